@@ -1,0 +1,11 @@
+#!/usr/bin/env python3
+"""The huggingface suite, with the flags of PyTorch's benchmarks/dynamo/huggingface.py."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).resolve().parents[1])  # this checkout's torchparity
+    from torchparity.cli.dropin import main
+
+    main("huggingface")

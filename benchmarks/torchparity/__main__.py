@@ -1,0 +1,3 @@
+from torchparity.cli.main import main
+
+main()

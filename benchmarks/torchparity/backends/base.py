@@ -1,0 +1,91 @@
+"""What a back end is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from torchparity.backends.flat import FlatModel
+from torchparity.models.inputs import Inputs
+from torchparity.results.record import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A model for a back end to prepare. Only torchparity makes these.
+
+    Attributes:
+        module: The model, on ``device``, in its dtype and mode. Leave its weights as they are.
+        args: The example's positional arguments.
+        kwargs: The example's keyword arguments.
+        dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names.
+        device: Where the inputs are.
+        training: Whether gradients will be taken of the outputs.
+        threads: How many CPU threads to use, so that timings compare with eager's.
+        folder: An empty folder for files, removed after the case.
+    """
+
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_axes: Mapping[str, Mapping[int, str]]
+    device: torch.device
+    training: bool
+    threads: int
+    folder: Path
+    _example_output: Any
+    _autocast_dtype: torch.dtype | None = None
+    _enter: Callable[[Stage], None] = field(default=lambda stage: None)
+
+    def flatten(self) -> FlatModel:
+        """The model as exporters like it: positional tensors in, and a tuple of tensors out.
+
+        The result is a module with ``inputs``, ``input_names`` and ``output_names``. Its
+        ``restore(run)`` turns a function of those tensors into one that is called like the model.
+        """
+        inputs = Inputs.of(self.module, self.args, self.kwargs)
+        return FlatModel(self.module, inputs, self._example_output, self.device, self._autocast_dtype)
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Any object with this method is a back end. Name it as ``--backend module:object``.
+
+    Training cases are skipped unless it also has ``supports_training = True``.
+
+    Example:
+        >>> import torch
+        >>> from torchparity import assert_parity
+        >>> class Exported:
+        ...     def prepare(self, request):
+        ...         flat = request.flatten()
+        ...         return flat.restore(torch.export.export(flat, flat.inputs).module())
+        >>> assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend=Exported())
+    """
+
+    def prepare(self, request: Request) -> Callable[..., Any]:
+        """Export or compile the model, and return a function that is called as the model is."""
+        ...
+
+
+@dataclass
+class Prepared:
+    """What the built-in back ends return: the function, and what the harness may ask of it."""
+
+    call: Callable[..., Any]
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
+    compiles_when_called: bool = False
+    keeps_effects: bool = False  # It changes arguments and buffers as eager does.
+    smallest_size: int = 0  # of a dynamic axis that the one graph serves
+    stats: Callable[[], dict[str, int]] = dict
+    fallback: Callable[[], str | None] = lambda: None  # why the back end did not really run, if so
+    release_memory: Callable[[], None] = lambda: None
+    weight_bytes: int | None = None  # where they differ from the module's
+    files: Sequence[Path] = ()
+    lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)

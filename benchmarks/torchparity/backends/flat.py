@@ -1,0 +1,105 @@
+"""A model with positional tensors in and a tuple of tensors out, and the way back."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchparity.models import tree
+from torchparity.models.inputs import Inputs
+
+_ROOT = "out"
+_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class FlatModel(torch.nn.Module):
+    """Python numbers among the outputs become tensors, so that one frozen at export is found out."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        example: Inputs,
+        example_output: Any,
+        device: torch.device,
+        autocast_dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.training = model.training
+        # Exporters inspect, copy and put back a module's tensor attributes, but leave a closure alone.
+        self._example = lambda: (example, example_output)
+        self._device, self._autocast_dtype = device, autocast_dtype
+        leaves = tree.leaves(example_output, _ROOT)
+        self.input_paths = list(example.tensors())
+        self.output_paths = [
+            p for p, leaf in leaves.items() if isinstance(leaf, torch.Tensor) or type(leaf) in _NUMBER_TYPES
+        ]
+        self._number_types = {path: _NUMBER_TYPES.get(type(leaves[path])) for path in self.output_paths}
+        names = _identifiers(
+            [*self.input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)]
+        )
+        self.input_names, self.output_names = names[: len(self.input_paths)], names[len(self.input_paths) :]
+
+    @property
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self._example()[0].clone().tensors().values())
+
+    @property
+    def example_outputs(self) -> list[Any]:
+        leaves = tree.leaves(self._example()[1], _ROOT)
+        return [leaves[path] for path in self.output_paths]
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = dict(zip(self.input_paths, tensors, strict=True))
+        inputs = self._example()[0].substitute(lambda path, _: given[path])
+        with (
+            torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
+        ):
+            leaves = tree.leaves(self.model(*inputs.args, **inputs.kwargs), _ROOT)
+        return tuple(
+            leaves[path]
+            if isinstance(leaves[path], torch.Tensor)
+            else torch.scalar_tensor(leaves[path], dtype=kind)
+            for path, kind in self._number_types.items()
+        )
+
+    def restore(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """``run`` takes the input tensors and returns the outputs, as tensors or NumPy arrays."""
+        example, template = self._example()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = Inputs(args, kwargs, example.arg_names).tensors()
+            if given.keys() != set(self.input_paths):
+                raise ValueError(f"the export takes {self.input_paths}, but this input has {list(given)}")
+            outputs = run(*(given[path] for path in self.input_paths))
+            outputs = [outputs] if isinstance(outputs, torch.Tensor | np.ndarray) else list(outputs)
+            if len(outputs) != len(self.output_paths):
+                raise ValueError(
+                    f"the back end returned {len(outputs)} outputs, the model {len(self.output_paths)}"
+                )
+            values = dict(zip(self.output_paths, outputs, strict=True))
+            return tree.rebuild(
+                template, _ROOT, lambda path, old: _like(values[path], old) if path in values else old
+            )
+
+        return call
+
+
+def _like(value: Any, eager: Any) -> Any:
+    value = torch.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
+    is_number = type(eager) in _NUMBER_TYPES and isinstance(value, torch.Tensor) and value.numel() == 1
+    return value.item() if is_number else value
+
+
+def _identifiers(paths: Iterable[str]) -> list[str]:
+    """Distinct names that any format accepts: ``out[0].keys`` becomes ``out_0_keys``."""
+    names: dict[str, None] = {}
+    for path in paths:
+        name = re.sub(r"\W+", "_", path, flags=re.ASCII).strip("_") or "value"
+        while name in names:
+            name += "_out"
+        names[name] = None
+    return list(names)

@@ -1,0 +1,160 @@
+"""Running an ONNX file in ONNX Runtime, on torch tensors."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import torch
+
+from torchparity.backends.base import Prepared, Request
+from torchparity.backends.flat import FlatModel
+from torchparity.backends.spec import BackendSpec
+from torchparity.errors import UsageError, unknown
+from torchparity.results.record import Stage
+
+_DEVICE_PROVIDERS = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "xpu": "OpenVINOExecutionProvider",
+}
+_ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mode": ort.ExecutionMode}
+_BFLOAT16 = "tensor(bfloat16)"
+
+
+def providers(spec: BackendSpec, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
+    """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
+    if not spec.providers and device.type not in _DEVICE_PROVIDERS:
+        raise UsageError(
+            f"no execution provider is known for device {device.type}; name one in the back end's config"
+        )
+    defaults: dict[str, dict[str, Any]] = {
+        "CUDAExecutionProvider": {"device_id": device.index or 0, "use_tf32": 0},
+        "OpenVINOExecutionProvider": (
+            {"device_type": f"GPU.{device.index or 0}", "precision": "FP32"} if device.type == "xpu" else {}
+        ),
+    }
+    names = spec.providers or [_DEVICE_PROVIDERS[device.type]]
+    for name in names:
+        if name not in ort.get_all_providers():
+            raise unknown("execution provider", name, ort.get_all_providers())
+        if name not in (available := ort.get_available_providers()):
+            raise UsageError(f"this ONNX Runtime has no {name}, only {', '.join(available)}")
+    return [(name, defaults.get(name, {}) | spec.provider_options.get(name, {})) for name in names]
+
+
+def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Spinning threads would take the cores from eager, whose turn comes next, and so double the speed-up.
+    chosen: dict[str, Any] = {"session.intra_op.allow_spinning": "0"} | spec.session_options
+    attributes = [name for name, value in vars(ort.SessionOptions).items() if isinstance(value, property)]
+    for key, value in chosen.items():
+        if "." in key:
+            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+            continue
+        if key not in attributes:
+            raise unknown("session option", key, attributes)
+        if key in _ENUMS:
+            if value not in (members := _ENUMS[key].__members__):
+                raise unknown(key, str(value), members)
+            value = members[value]
+        try:
+            setattr(options, key, value)
+        except TypeError:
+            raise UsageError(f"session option {key} cannot be {value!r}") from None
+    return options
+
+
+class Session:
+    def __init__(self, path: Path, spec: BackendSpec, device: torch.device, threads: int) -> None:
+        wanted = providers(spec, device)
+        self._session = ort.InferenceSession(
+            path, session_options(spec, threads), wanted, enable_fallback=False
+        )
+        if missing := [name for name, _ in wanted if name not in self._session.get_providers()]:
+            raise RuntimeError(f"ONNX Runtime could not start {missing[0]}")
+        self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._device = device if device.type == "cuda" else torch.device("cpu")
+        # NumPy has no bfloat16, and going through it would copy to and from a GPU.
+        self._binds = self._device.type == "cuda" or any(
+            v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs)
+        )
+        self._last_call: tuple[Mapping[str, torch.Tensor], Sequence[str]] | None = None
+
+    def run(
+        self, feeds: Mapping[str, torch.Tensor], outputs: Sequence[str], options: ort.RunOptions | None = None
+    ) -> list[Any]:
+        """``feeds`` may hold more than the graph takes: exporters drop inputs that go unused."""
+        self._last_call = (feeds, outputs)
+        tensors = {
+            value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs
+        }
+        if not self._binds:
+            arrays = self._session.run(
+                outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options
+            )
+            return [torch.from_numpy(array) if isinstance(array, np.ndarray) else array for array in arrays]
+        binding = self._session.io_binding()
+        place = (self._device.type, self._device.index or 0)
+        for name, tensor in tensors.items():
+            binding.bind_input(
+                name, *place, _element_type(tensor.dtype), tuple(tensor.shape), tensor.data_ptr()
+            )
+        for name in outputs:
+            binding.bind_output(name, *place)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self._session.run_with_iobinding(binding, options)
+        kinds = {value.name: value.type for value in self.outputs}
+        return [
+            torch.from_numpy(value.numpy()) if kinds[name] == "tensor(bool)" else torch.from_dlpack(value)
+            for name, value in zip(outputs, binding.get_outputs(), strict=True)
+        ]
+
+    def release_memory(self) -> None:
+        """Hand back the arena, so that the next run has to take what it needs again."""
+        if self._last_call:
+            options = ort.RunOptions()
+            place = "cpu:0" if self._device.type == "cpu" else f"gpu:{self._device.index or 0}"
+            if self._session.get_session_options().enable_cpu_mem_arena:
+                options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
+            self.run(*self._last_call, options)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """ONNX graphs from torch hold a complex number as two reals."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+
+
+def _element_type(dtype: torch.dtype) -> int:
+    if dtype == torch.bfloat16:
+        return int(onnx.TensorProto.BFLOAT16)
+    return onnx.helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=dtype).numpy().dtype)
+
+
+def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Request) -> Prepared:
+    """Run the file that an exporter has just written for ``flat``."""
+    if spec.opset is not None:
+        imports = onnx.load(path, load_external_data=False).opset_import
+        if (actual := next(entry.version for entry in imports if not entry.domain)) != spec.opset:
+            raise RuntimeError(f"opset {spec.opset} was asked for, but the exporter wrote opset {actual}")
+    if spec.checker:
+        onnx.checker.check_model(path, full_check=True)
+    request._enter(Stage.SESSION)
+    session = Session(path, spec, request.device, request.threads)
+    names = [value.name for value in session.outputs]
+    is_complex = [isinstance(value, torch.Tensor) and value.is_complex() for value in flat.example_outputs]
+
+    def run(*tensors: torch.Tensor) -> list[Any]:
+        outputs = session.run(dict(zip(flat.input_names, tensors, strict=True)), names)
+        return [
+            torch.view_as_complex(value) if index < len(is_complex) and is_complex[index] else value
+            for index, value in enumerate(outputs)
+        ]
+
+    return Prepared(
+        flat.restore(run), release_memory=session.release_memory, files=sorted(path.parent.iterdir())
+    )

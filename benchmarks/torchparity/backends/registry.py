@@ -1,0 +1,72 @@
+"""From a back end's name to the object that does the work."""
+
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchparity.backends import compiled
+from torchparity.backends.base import Backend
+from torchparity.backends.spec import DEFAULT_BACKENDS, DYNAMO_ONNX, ONNX_FILE, TORCHSCRIPT_ONNX, BackendSpec
+from torchparity.errors import UsageError, describe, unknown
+from torchparity.models import names
+
+# Imported when asked for. Any other name is a back end of torch.compile.
+_EXPORTERS = {
+    DYNAMO_ONNX: "torchparity.backends.dynamo_onnx:DynamoOnnx",
+    TORCHSCRIPT_ONNX: "torchparity.backends.torchscript_onnx:TorchScriptOnnx",
+}
+
+
+def create(
+    spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False, lossy: bool = False
+) -> Backend:
+    backend: Backend
+    if spec.base in _EXPORTERS:
+        backend = pkgutil.resolve_name(_EXPORTERS[spec.base])(spec)
+    elif spec.base == ONNX_FILE:
+        backend = pkgutil.resolve_name("torchparity.backends.onnx_file:OnnxFile")(spec, casts_floats=lossy)
+    else:
+        value = names.resolve(names.split(spec.base)) if spec.is_users else spec.base
+        backend = adopt(value, spec, freezing=freezing, all_dynamic=all_dynamic)
+    return backend
+
+
+def adopt(value: Any, spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False) -> Backend:
+    """A user's object as a back end: one of ours, a class of one, or a compiler for ``torch.compile``."""
+    if inspect.isclass(value) and hasattr(value, "prepare"):
+        value = value(**spec.options)
+    if isinstance(value, Backend):
+        return value
+    if isinstance(value, str) or callable(value):
+        return compiled.Compiled(spec, value, freezing=freezing, all_dynamic=all_dynamic)
+    raise UsageError(
+        f"{spec.base} is no back end: it needs a prepare(request) method, or to be a torch.compile back end"
+    )
+
+
+def check(spec: BackendSpec, device: torch.device, other_names: Sequence[str] = ()) -> None:
+    """Refuse, before any work, a back end that cannot run here."""
+    if spec.is_onnx:
+        from torchparity.backends import onnx_runtime
+
+        onnx_runtime.providers(spec, device)
+        onnx_runtime.session_options(spec, 1)
+        accepted = inspect.signature(torch.onnx.export).parameters
+        for key in spec.export_options.keys() - accepted.keys():
+            raise unknown("export option", key, accepted)
+    elif spec.is_users:
+        try:
+            create(spec)
+        except (Exception, SystemExit) as error:
+            raise UsageError(f"cannot load back end {spec.base}: {describe(error)}") from None
+    else:
+        if spec.base not in (valid := torch.compiler.list_backends(exclude_tags=())):
+            raise unknown("back end", spec.base, [*DEFAULT_BACKENDS, *other_names, *valid])
+        compiled.check_toolchain(spec.base, device)
+        try:
+            torch.compile(lambda: None, backend=spec.base, mode=spec.mode, options=spec.options or None)
+        except RuntimeError as error:
+            raise UsageError(f"back end {spec.base}: {describe(error, 200)}") from None

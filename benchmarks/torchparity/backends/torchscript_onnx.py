@@ -1,0 +1,38 @@
+"""``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torchparity.backends.base import Prepared, Request
+from torchparity.backends.flat import FlatModel
+from torchparity.backends.onnx_runtime import serve_export
+from torchparity.backends.spec import BackendSpec
+from torchparity.results.record import Stage
+
+
+@dataclass(frozen=True)
+class TorchScriptOnnx:
+    spec: BackendSpec
+
+    def prepare(self, request: Request) -> Prepared:
+        flat, path = request.flatten(), request.folder / "model.onnx"
+        request._enter(Stage.EXPORT)
+        self.export(flat, request, path)
+        return serve_export(path, flat, self.spec, request)
+
+    def export(self, flat: FlatModel, request: Request, path: Path) -> None:
+        names = dict(zip(flat.input_paths, flat.input_names, strict=True))
+        options = {"opset_version": self.spec.opset} | self.spec.export_options
+        with torch.no_grad():
+            torch.onnx.export(
+                flat,
+                flat.inputs,
+                str(path),  # Given a name, it moves the weights of a model over 2 GB to files beside it.
+                dynamo=False,
+                input_names=flat.input_names,
+                output_names=flat.output_names,
+                dynamic_axes={names[name]: dict(dims) for name, dims in request.dynamic_axes.items()} or None,
+                **options,  # type: ignore[arg-type]
+            )

@@ -1,0 +1,77 @@
+"""The ``torchparity`` command."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, NoReturn
+
+import typer
+
+from torchparity import __version__
+from torchparity.cli import bench, check, merge
+from torchparity.errors import TorchParityError
+
+COMMANDS: tuple[Callable[..., None], ...] = (
+    check.check,
+    bench.bench,
+    merge.merge,
+)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"torchparity {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """After export to ONNX or compilation, does a PyTorch model still compute the same thing, and how fast?
+
+    Exit codes: 0 every case as expected, 1 a case not as expected, 2 bad usage or input.
+    """
+
+
+def guarded(body: Callable[[], object]) -> NoReturn:
+    """Run a program. This is the one place where errors become a message and an exit code."""
+    try:
+        body()
+    except TorchParityError as error:
+        _fail(str(error), error.exit_code)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = ". Results so far are kept: make room, then run again with --resume" if full else ""
+        _fail(
+            f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}{advice}",
+            1 if full else 2,
+        )
+    sys.exit(0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"torchparity: {message}", file=sys.stderr)
+    sys.exit(code)
+
+
+def main() -> NoReturn:
+    guarded(lambda: app(prog_name="torchparity"))

@@ -1,0 +1,100 @@
+"""What every command that runs cases does around its experiment: list or run, gate, report."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchparity.errors import UsageError
+from torchparity.report import publish, terminal
+from torchparity.results import expectations, gate, store
+from torchparity.results.expectations import Expectations
+from torchparity.results.gate import Gate
+from torchparity.results.record import Result
+from torchparity.results.store import Run
+from torchparity.runner import execute
+from torchparity.runner.jobs import Experiment, RunOptions, parse_shard
+
+Summary = Callable[[Run, Gate], None]
+
+# How each experiment's results are shown on the terminal, after a run and after a merge.
+SUMMARIES: dict[str, Summary] = {
+    "check": terminal.parity_table,
+    "bench": terminal.parity_table,
+}
+
+
+@dataclass(frozen=True)
+class Gating:
+    """Where the known results come from."""
+
+    file: Path | None = None
+    update: bool = False
+    configured: Expectations = field(default_factory=Expectations)
+
+    def read(self) -> Expectations:
+        if self.update and self.file is None:
+            raise UsageError("--update-expected needs --expected FILE")
+        if self.file is None or (self.update and not self.file.exists()):
+            return self.configured
+        return Expectations([*self.configured, *expectations.read(self.file)])
+
+
+def run_options(
+    out: Path,
+    jobs: int | None,
+    threads: int | None,
+    timeout: float,
+    resume: bool,
+    shard: str | None,
+    *,
+    append: bool = False,
+) -> RunOptions:
+    if not timeout > 0:
+        raise UsageError(f"--timeout takes a number of seconds above 0, not {timeout}")
+    return RunOptions(
+        out, jobs, threads, timeout, resume, None if shard is None else parse_shard(shard), append
+    )
+
+
+def run(
+    experiment: Experiment,
+    options: RunOptions,
+    gating: Gating,
+    *,
+    list_only: bool = False,
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> int:
+    """Returns the exit code."""
+    plan = execute.make_plan(experiment, options.shard)
+    gating.read()  # A bad file is refused before any work.
+    if list_only:
+        print("".join(f"{terminal.plain(case_id).plain}\n" for case_id in plan.own_ids), end="")
+        return 0
+    with store.locked(options.out):
+        with closing(terminal.Progress()) as progress:
+            finished = execute.execute(experiment, options, progress, on_result)
+        return conclude(finished, gating)
+
+
+def conclude(finished: Run, gating: Gating) -> int:
+    """Gate a run, write its reports and print its verdict. Returns the exit code."""
+    if gating.update and gating.file:
+        if backup := expectations.update(gating.file, finished.results):
+            terminal.say(f"converted {gating.file} to torchparity's format; the original is {backup}")
+        terminal.say(f"updated {len(finished.results)} row(s) of {gating.file}")
+    known = gating.read().about(finished.results)
+    if len(known):  # Kept with the results, so that `report` and `merge` reach the same verdict.
+        known.write(finished.folder / store.EXPECTED)
+    else:
+        (finished.folder / store.EXPECTED).unlink(missing_ok=True)
+    if (exports := finished.folder / "exports").is_dir() and any(
+        "exports" in r.data for r in finished.results
+    ):
+        store.claim(finished.folder, [exports])
+    verdict = gate.judge(finished, known)
+    report = publish.publish(finished, verdict)
+    if finished.plan and finished.plan.experiment in SUMMARIES:
+        SUMMARIES[finished.plan.experiment](finished, verdict)
+    terminal.verdict(finished, verdict, report)
+    return verdict.exit_code

@@ -1,0 +1,1 @@
+"""`check` and `bench`: a model, or an operator, against its eager self."""

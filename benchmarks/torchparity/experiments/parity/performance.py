@@ -1,0 +1,72 @@
+"""Timing a back end that has passed, against eager."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchparity.backends.base import Prepared
+from torchparity.measure import devices, memory, timing
+from torchparity.measure.statistics import speedup
+from torchparity.models.subject import Subject
+from torchparity.results.record import Performance
+from torchparity.verdict import observe, state
+from torchparity.verdict.reference import Reference
+
+
+def measure(reference: Reference, prepared: Prepared, repeat: int, threads: int) -> Performance:
+    """The caller has the machine to itself."""
+    subject = reference.subject
+    eager, backend = (_step(call, reference) for call in (subject.module, prepared.call))
+    inputs = memory.tensor_bytes(subject.example.tensors().values())
+    weights = memory.tensor_bytes(state.weights(subject.module))
+    with state.restored(subject.module), prepared.settings():
+        eager_samples, backend_samples = timing.interleave([eager, backend], repeat)
+        eager_growth = memory.peak_growth(eager, subject.device)
+        prepared.release_memory()
+        backend_growth = memory.peak_growth(backend, subject.device)
+    ratio, interval = speedup(eager_samples, backend_samples)
+    return Performance(
+        threads=threads,
+        eager_samples_ms=eager_samples,
+        backend_samples_ms=backend_samples,
+        eager_ms=statistics.median(eager_samples),
+        backend_ms=statistics.median(backend_samples),
+        speedup=ratio,
+        speedup_interval=interval,
+        eager_peak_bytes=None if eager_growth is None else weights + inputs + eager_growth,
+        backend_peak_bytes=(
+            None if backend_growth is None else (prepared.weight_bytes or weights) + inputs + backend_growth
+        ),
+    )
+
+
+def _step(call: Callable[..., Any], reference: Reference) -> Callable[[], None]:
+    """What is timed: a forward pass, or in training a forward pass, a backward pass and a step of SGD."""
+    subject = reference.subject
+    example = subject.example.clone()
+    # Values that a model keeps writing to would drift into infinities or denormals, and change its speed.
+    needs_copies = subject.training or any(
+        name.startswith("argument") for name in reference.answers[0].effects
+    )
+    optimizer = _optimizer(subject)
+
+    def step() -> None:
+        inputs = observe.fresh(example, reference.grad_inputs)[0] if needs_copies else example
+        with torch.set_grad_enabled(subject.training), subject.autocast():
+            output = call(*inputs.args, **inputs.kwargs)
+        if subject.training and (loss := observe.loss_of(output, subject.seed)) is not None:
+            loss.backward()
+            if optimizer:
+                optimizer.step()
+                optimizer.zero_grad()
+        devices.synchronize(subject.device)
+
+    return step
+
+
+def _optimizer(subject: Subject) -> torch.optim.Optimizer | None:
+    """A rate of zero does the same work as any other, and leaves the weights as they are."""
+    parameters = [parameter for parameter in subject.module.parameters() if parameter.requires_grad]
+    return torch.optim.SGD(parameters, lr=0.0) if subject.training and parameters else None

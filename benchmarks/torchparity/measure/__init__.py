@@ -1,0 +1,1 @@
+"""How fast and how large: timing, memory and statistics."""

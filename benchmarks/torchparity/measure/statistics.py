@@ -1,0 +1,25 @@
+"""Speed-ups and their intervals."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+CONFIDENCE = 0.95
+
+
+def speedup(eager: Sequence[float], backend: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+    """The geometric mean of the rounds' ratios, with Student's interval; none for a single round.
+
+    Example:
+        >>> value, (low, high) = speedup([20, 22, 21], [10, 10, 10])
+        >>> round(value, 2), low < value < high
+        (2.1, True)
+    """
+    logs = [math.log(a / b) for a, b in zip(eager, backend, strict=True)]
+    mean = statistics.fmean(logs)
+    if len(logs) < 2:
+        return math.exp(mean), None
+    from scipy.special import stdtrit  # Slow to import, and only timed cases need it.
+
+    half = float(stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2)) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return math.exp(mean), (math.exp(mean - half), math.exp(mean + half))

@@ -1,0 +1,62 @@
+"""Latency samples, taken so that neither the machine's drift nor the other side's threads bias them."""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+WARM_UP_CALLS = 2
+_SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are timed several at a time
+_MOST_CALLS = 1000
+_QUIET_PERIOD, _QUIET_TRIES = 0.002, 100
+
+Clock = Callable[[], float]
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """No coverage tracer and no garbage collection."""
+    tracer, collecting = sys.gettrace(), gc.isenabled()
+    sys.settrace(None)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+        sys.settrace(tracer)
+
+
+def settle() -> None:
+    """Wait until this process's thread pools have stopped spinning."""
+    for _ in range(_QUIET_TRIES):
+        before = time.process_time()
+        time.sleep(_QUIET_PERIOD)
+        if time.process_time() - before < _QUIET_PERIOD / 4:
+            return
+
+
+def seconds(call: Callable[[], object], calls: int = 1, clock: Clock = time.perf_counter) -> float:
+    """The mean time of one call. ``call`` must wait for its device."""
+    start = clock()
+    for _ in range(calls):
+        call()
+    return (clock() - start) / calls
+
+
+def interleave(
+    sides: Sequence[Callable[[], object]], repeat: int, clock: Clock = time.perf_counter
+) -> list[list[float]]:
+    """``repeat`` samples of each side, in milliseconds. The sides take turns at going first."""
+    samples: list[list[float]] = [[] for _ in sides]
+    with undisturbed():
+        warm = [min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS)) for side in sides]
+        calls = [min(_MOST_CALLS, int(_SHORTEST_SAMPLE / max(one, 1e-9)) + 1) for one in warm]
+        for turn in range(repeat):
+            for index in sorted(range(len(sides)), reverse=turn % 2 == 1):
+                settle()
+                if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.
+                    sides[index]()
+                samples[index].append(1000 * seconds(sides[index], calls[index], clock))
+    return samples

@@ -1,0 +1,183 @@
+"""Models from transformers, with inputs that suit their task."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from torchparity.errors import UsageError, describe, unknown
+from torchparity.models import conditioning
+from torchparity.models.catalogue import Entry
+from torchparity.models.recipe import MORE_INPUTS, Built, Recipe
+from torchparity.models.target import Axis, Target
+
+REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128
+_LAYER_COUNTS = (
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "encoder_layers",
+    "decoder_layers",
+    "num_decoder_layers",
+)
+_PER_LAYER_LISTS = ("layer_types", "attention_layers", "attention_window")
+_AUDIO_SAMPLES = 16_000
+_FIRST_ORDINARY_TOKEN = 5
+
+
+def is_class_name(name: str) -> bool:
+    """Whether ``hf:NAME`` means a class. Hub ids without an owner, such as ``gpt2``, are in lower case."""
+    return name.isidentifier() and name[0].isupper() and not Path(name).is_dir()
+
+
+def check_name(name: str) -> None:
+    if is_class_name(name):
+        if not hasattr(transformers, name):
+            raise unknown("transformers class", name, dir(transformers))
+        return
+    try:
+        transformers.AutoConfig.from_pretrained(Path(name).expanduser() if name.startswith("~") else name)
+    except Exception as error:
+        raise UsageError(
+            f"hf:{name} is no class, model folder or reachable hub id: {describe(error, 200)}"
+        ) from None
+
+
+def hub_entry(name: str) -> Entry:
+    """The entry for a hub id or folder: the class that its weights were saved from."""
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    saved_as = transformers.AutoConfig.from_pretrained(location).architectures or []
+    known = [architecture for architecture in saved_as if hasattr(transformers, architecture)]
+    return Entry(library="hf", architecture=known[0] if known else "AutoModel", hub=location)
+
+
+def construct(entry: Entry, recipe: Recipe) -> Any:
+    """The architecture as transformers initialises it."""
+    kind = getattr(transformers, entry.architecture)
+    config = kind.config_class(**entry.config | (entry.reduced if recipe.reduced else {}))
+    config.use_cache = False
+    if recipe.reduced:
+        for key, value in list(vars(config).items()):
+            if key in _LAYER_COUNTS and isinstance(value, int):
+                vars(config)[key] = min(value, REDUCED_LAYERS)
+            elif key in _PER_LAYER_LISTS and isinstance(value, list):
+                vars(config)[key] = value[:REDUCED_LAYERS]
+    return kind(config)
+
+
+def _pretrained(entry: Entry) -> tuple[Any, str]:
+    if entry.hub is None:
+        raise UsageError(
+            f"no real weights are known for {entry.architecture}; name a hub id, as hf:OWNER/NAME"
+        )
+    options = {
+        key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config
+    }
+    try:
+        module, report = getattr(transformers, entry.architecture).from_pretrained(
+            entry.hub, dtype=torch.float32, output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise UsageError(f"no real weights from {entry.hub}: {describe(error)}") from None
+    # transformers fills what a checkpoint lacks with random values, and only warns.
+    missing = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})
+    if len(missing) > 4:
+        raise UsageError(
+            f"{entry.hub} lacks weights for {len(missing)} layers of {entry.architecture}: {missing[0]}, ..."
+        )
+    return module, "pretrained" + (f", but seeded in {', '.join(missing)}" if missing else "")
+
+
+def build(entry: Entry, recipe: Recipe) -> Built:
+    generator = recipe.generator()
+    if recipe.pretrained:
+        module, weights = _pretrained(entry)
+    else:
+        module, weights = construct(entry, recipe), "seeded"
+        conditioning.randomise_constants(module, generator)
+    length = seq_len(entry, recipe, module.config)
+    batches = [inputs(module, recipe, length, generator, number) for number in range(1 + MORE_INPUTS)]
+    axes = []
+    sequences = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (length,)}
+    if recipe.shapes == "dynamic" and sequences:
+        sizes = [size for size in (length - 3, length // 2) if size >= entry.min_seq_len]
+        axes.append(Axis("sequence", sequences, sizes=sizes or [length + 3]))
+    return Built(
+        Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, probes=False), weights
+    )
+
+
+def seq_len(entry: Entry, recipe: Recipe, config: Any) -> int:
+    if recipe.seq_len:
+        return recipe.seq_len
+    length = max(entry.min_seq_len, min(entry.seq_len, REDUCED_SEQ_LEN) if recipe.reduced else entry.seq_len)
+    limit = getattr(config, "max_position_embeddings", None)
+    return min(length, limit) if isinstance(limit, int) and limit > 0 else length
+
+
+def inputs(
+    module: Any, recipe: Recipe, length: int, generator: torch.Generator, number: int = 0
+) -> dict[str, torch.Tensor]:
+    """One batch. Each ``number`` pads by another amount, and number 1 not at all."""
+    config, batch = module.config, recipe.batch_size
+    accepted = inspect.signature(module.forward).parameters
+    main = module.main_input_name
+    values: dict[str, torch.Tensor] = {}
+    if main == "input_ids":
+        values["input_ids"], mask = _tokens(config.get_text_config(), batch, length, generator, number)
+        if "attention_mask" in accepted:
+            values["attention_mask"] = mask
+    if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
+        vision = getattr(config, "vision_config", getattr(config, "encoder", config))
+        size = getattr(vision, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else tuple(size)
+        values["pixel_values"] = conditioning.images(
+            (batch, getattr(vision, "num_channels", 3), *sides), generator
+        )
+    elif main == "input_features":
+        shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
+        values[main] = torch.randn(shape, generator=generator)
+    elif main == "input_values":
+        values[main] = torch.randn(batch, _AUDIO_SAMPLES, generator=generator)
+    if not values:
+        raise UsageError(
+            f"cannot make up a {main} for {type(module).__name__}; write a target function for it"
+        )
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
+        values["decoder_input_ids"], _ = _tokens(
+            config.get_text_config(decoder=True), batch, length, generator, 1
+        )
+    return values | (_labels(module, values, generator) if recipe.training else {})
+
+
+def _tokens(
+    config: Any, batch: int, length: int, generator: torch.Generator, number: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    low = min(_FIRST_ORDINARY_TOKEN, config.vocab_size - 1)
+    ids = torch.randint(low, config.vocab_size, (batch, length), generator=generator)
+    padding = 0 if number == 1 else (length // 8) * (1 + (torch.arange(batch)[:, None] + number) % 3)
+    mask = (torch.arange(length) < length - padding).long().expand(batch, length).contiguous()
+    pad = getattr(config, "pad_token_id", None)
+    return ids.where(mask.bool(), pad if pad is not None and 0 <= pad < config.vocab_size else 0), mask
+
+
+def _labels(
+    module: Any, values: dict[str, torch.Tensor], generator: torch.Generator
+) -> dict[str, torch.Tensor]:
+    task, config = type(module).__name__, module.config
+    first = values.get("decoder_input_ids", next(iter(values.values())))
+
+    def draw(limit: int, *shape: int) -> torch.Tensor:
+        return torch.randint(limit, (len(first), *shape), generator=generator)
+
+    if task.endswith("ForQuestionAnswering"):
+        return {name: draw(first.shape[1] // 2) for name in ("start_positions", "end_positions")}
+    if task.endswith(("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")):
+        return {"labels": draw(config.num_labels)}
+    if task.endswith("ForTokenClassification"):
+        return {"labels": draw(config.num_labels, first.shape[1])}
+    if task.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+        return {"labels": draw(config.get_text_config(decoder=True).vocab_size, first.shape[1])}
+    return {}

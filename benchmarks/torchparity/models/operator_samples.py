@@ -1,0 +1,146 @@
+"""Seeded samples of an OpInfo entry, packed into one module."""
+
+import functools
+import itertools
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchparity.models import tree
+from torchparity.models.inputs import Inputs
+from torchparity.models.loading import seed_everything
+from torchparity.models.operator_table import MAX_SAMPLES, Operator
+from torchparity.models.target import Target
+
+_MOST_GENERATED = 2048
+_SPECIAL_VALUES = (float("nan"), float("inf"), float("-inf"))
+
+
+@functools.cache
+def database() -> dict[str, Any]:
+    """The OpInfo entries by name. This is a private API of torch."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    # Importing it freezes torch's global flags, as torch's own tests want.
+    vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
+    return {info.full_name: info for info in op_db}
+
+
+@dataclass(frozen=True)
+class Sample:
+    number: int  # its place among all that the entry generates
+    inputs: Inputs
+    second: Inputs  # the same call on other values
+
+    def __str__(self) -> str:
+        def show(_: str, leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return getattr(leaf, "__name__", leaf) if callable(leaf) else leaf
+            return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+
+        words = [str(tree.rebuild(arg, "", show)) for arg in self.inputs.args]
+        words += [f"{key}={tree.rebuild(value, '', show)}" for key, value in self.inputs.kwargs.items()]
+        return f"sample {self.number} ({', '.join(words)[:140]})".replace("'", "")
+
+
+def _generate(info: Any, dtype: torch.dtype, device: str, seed: int) -> list[Inputs]:
+    seed_everything(seed)
+    generated = itertools.islice(info.sample_inputs_func(info, device, dtype, False), _MOST_GENERATED)
+    calls = [((sample.input, *sample.args), sample.kwargs) for sample in generated]
+    return [Inputs(args, dict(kwargs), tuple(f"arg{i}" for i in range(len(args)))) for args, kwargs in calls]
+
+
+def _runs(function: Callable[..., Any], inputs: Inputs) -> bool:
+    if any(tensor.layout != torch.strided for tensor in inputs.tensors().values()):
+        return False
+    try:
+        given = inputs.clone()
+        function(*given.args, **given.kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[Sample]:
+    """At most ``MAX_SAMPLES`` of those that eager accepts, chosen by the seed."""
+    info = database()[name]
+    with warnings.catch_warnings(action="ignore"):
+        first, second = (_generate(info, dtype, device, seed + draw) for draw in (0, 1))
+        order = random.Random(seed).sample(range(len(first)), len(first))
+        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n])), MAX_SAMPLES))
+        return [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1])) for n in numbers]
+
+
+def _other_values(function: Callable[..., Any], inputs: Inputs, candidates: list[Inputs]) -> Inputs:
+    """The second draw's tensors in the first draw's call, where they fit it."""
+
+    def outline(given: Inputs) -> list[Any]:
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in given.tensors().items()]
+
+    for candidate in candidates:
+        if outline(candidate) == outline(inputs):
+            tensors = candidate.tensors()
+            other = inputs.substitute(lambda name, _: tensors[name])  # noqa: B023 (called at once)
+            if _runs(function, other):
+                return other
+    return inputs
+
+
+class Packed(torch.nn.Module):
+    """All the samples' calls in one graph. Their tensors are its inputs; all else is constant."""
+
+    def __init__(self, function: Callable[..., Any], calls: Sequence[Inputs]) -> None:
+        super().__init__()
+        self.function = function
+        self.templates = [_template(call) for call in calls]
+
+    def forward(self, tensors: list[list[torch.Tensor]]) -> list[Any]:
+        return [
+            self.function(*_fill(args, own), **{key: _fill(value, own) for key, value in kwargs.items()})
+            for (args, kwargs), own in zip(self.templates, tensors, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int
+
+
+def _template(call: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    names = list(call.tensors())
+    slotted = call.substitute(lambda name, _: _Slot(names.index(name)))  # type: ignore[arg-type, return-value]
+    return slotted.args, slotted.kwargs
+
+
+def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """Plain enough for dynamo to trace, which ``tree.rebuild`` is not."""
+    if isinstance(value, _Slot):
+        return tensors[value.index]
+    if type(value) in (tuple, list):
+        return type(value)([_fill(item, tensors) for item in value])
+    return value
+
+
+def pack(name: str, row: Operator, chosen: Sequence[Sample]) -> Target:
+    def arguments(calls: Sequence[Inputs]) -> tuple[list[list[torch.Tensor]]]:
+        # Copied one by one, because samples share tensors and some operators write to theirs.
+        return ([list(call.clone().tensors().values()) for call in calls],)
+
+    calls = [sample.inputs for sample in chosen]
+    more = [arguments([sample.second for sample in chosen])]
+    if row.special_values:
+        more.append(arguments([call.substitute(_with_special_values) for call in calls]))
+    return Target(Packed(database()[name].op, calls), arguments(calls), more_inputs=more, probes=False)
+
+
+def _with_special_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if name != "arg0" or not tensor.is_floating_point():
+        return tensor
+    values = tensor.flatten().clone()
+    for offset, special in enumerate(_SPECIAL_VALUES):
+        values[2 * offset :: 7] = special
+    return values.view(tensor.shape)

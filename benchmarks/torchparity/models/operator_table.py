@@ -1,0 +1,33 @@
+"""The operator suite's table: which entries of torch's OpInfo database are compared, and in what dtypes."""
+
+import functools
+import tomllib
+
+from pydantic import BaseModel, ConfigDict
+
+from torchparity.models.catalogue import FOLDER
+
+TABLE = FOLDER / "operators.toml"
+DTYPES = ("float32", "int64", "bool")
+TIERS = ("pull-request", "nightly")
+MAX_SAMPLES = 32
+
+
+class Operator(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dtypes: list[str] = []
+    pull_request: bool = False
+    special_values: bool = False  # also run with NaN and infinities in its first argument
+    seconds: float = 1.0  # recorded, for one dtype on both exporters
+    excluded: str = ""  # why it cannot be compared
+
+
+@functools.cache
+def table() -> dict[str, Operator]:
+    return {name: Operator(**row) for name, row in tomllib.loads(TABLE.read_text(encoding="utf-8")).items()}
+
+
+@functools.cache
+def comparable() -> dict[str, Operator]:
+    return {name: operator for name, operator in table().items() if not operator.excluded}

@@ -1,0 +1,87 @@
+"""What a target function may return, beyond ``(module, args)`` and ``(module, args, kwargs)``."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A size that may change after export, such as the batch or the sequence length.
+
+    ``dims`` maps an argument, by name or position, to its dimension. Every tensor inside that
+    argument is meant. The model is exported once, then run at ``min``, a little above the example's
+    size and at ``max``; or at exactly ``sizes``, for a model that accepts only some.
+
+    Example:
+        >>> from torchparity import Axis
+        >>> Axis("sequence", {"input_ids": 1, "attention_mask": 1}, min=2, max=512).max
+        512
+    """
+
+    name: str
+    dims: Mapping[Any, int]
+    _: KW_ONLY
+    min: int = 1
+    max: int | None = None
+    sizes: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dims, Mapping) or not self.dims:
+            raise ValueError(f"axis {self.name!r}: dims maps inputs to dimensions, such as {{'x': 0}}")
+        if self.min < 0 or (self.max is not None and self.max <= self.min):
+            raise ValueError(f"axis {self.name!r}: min must be at least 0 and below max")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An error accepted on purpose, as a share of each output's largest value. Results show the reason.
+
+    Example:
+        >>> from torchparity import Tolerance
+        >>> Tolerance(0.02, "weights are quantised to int8").relative
+        0.02
+    """
+
+    relative: float
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not (math.isfinite(self.relative) and 0 < self.relative < 1):
+            raise ValueError(f"a tolerance is a share between 0 and 1, not {self.relative}")
+        if not self.reason.strip():
+            raise ValueError("a tolerance needs its reason")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model with its example input.
+
+    Each of ``more_inputs`` is a tuple in place of ``args``, or a dict that replaces arguments by
+    name. ``probes=False`` stops torchparity from deriving further inputs from the example.
+
+    Example:
+        >>> import torch
+        >>> from torchparity import Axis, Target
+        >>> target = Target(
+        ...     torch.nn.Linear(4, 2),
+        ...     (torch.randn(3, 4),),
+        ...     more_inputs=[(torch.zeros(3, 4),)],
+        ...     dynamic_axes=[Axis("batch", {0: 0}, max=64)],
+        ... )
+        >>> len(target.more_inputs)
+        1
+    """
+
+    module: "torch.nn.Module"
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    more_inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]] = ()
+    dynamic_axes: Sequence[Axis] = ()
+    tolerance: Tolerance | None = None
+    probes: bool = True

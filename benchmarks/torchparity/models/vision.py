@@ -1,0 +1,88 @@
+"""Image models from timm and torchvision."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchparity.errors import UsageError, describe, unknown
+from torchparity.models import conditioning
+from torchparity.models.catalogue import Entry
+from torchparity.models.recipe import MORE_INPUTS, Built, Recipe
+from torchparity.models.target import Target
+
+_CALIBRATION_IMAGES = 2
+
+
+def check_name(library: str, name: str) -> None:
+    if library == "timm":
+        import timm
+
+        if not timm.is_model(name):
+            raise unknown("timm model", name, timm.list_models())
+    else:
+        import torchvision
+
+        if name not in (valid := torchvision.models.list_models()):
+            raise unknown("torchvision model", name, valid)
+
+
+def construct(entry: Entry, recipe: Recipe) -> nn.Module:
+    """The architecture as its library initialises it, or with its published weights."""
+    try:
+        module = _timm(entry, recipe) if entry.library == "timm" else _torchvision(entry, recipe)
+    except Exception as error:
+        if recipe.pretrained:
+            raise UsageError(f"no real weights for {entry.architecture}: {describe(error)}") from None
+        raise
+    if recipe.reduced:
+        _drop_repeats(module)
+    return module
+
+
+def _timm(entry: Entry, recipe: Recipe) -> Any:
+    import timm
+
+    return timm.create_model(entry.architecture, pretrained=recipe.pretrained, **entry.config)
+
+
+def _torchvision(entry: Entry, recipe: Recipe) -> Any:
+    import inspect
+
+    import torchvision
+
+    builder = torchvision.models.get_model_builder(entry.architecture)
+    options = dict(entry.config)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        options["weights_backbone"] = None  # It would be downloaded even with weights=None.
+    return builder(weights="DEFAULT" if recipe.pretrained else None, **options)
+
+
+def _drop_repeats(module: nn.Module) -> None:
+    """In every run of identical blocks, keep the first two."""
+    for stack in [layer for layer in module.modules() if isinstance(layer, nn.Sequential | nn.ModuleList)]:
+        looks = [repr(block) for block in stack]
+        for index in reversed(range(2, len(looks))):
+            if looks[index] == looks[index - 1] == looks[index - 2]:
+                del stack[index]
+
+
+def image_shape(entry: Entry, module: nn.Module) -> tuple[int, ...]:
+    """The shape of one image, from the model's own config."""
+    if entry.library == "timm":
+        return tuple(module.pretrained_cfg["input_size"])  # type: ignore[index, arg-type]
+    side = 299 if entry.architecture == "inception_v3" else getattr(module, "image_size", 224)
+    return (3, side, side)
+
+
+def build(entry: Entry, recipe: Recipe) -> Built:
+    module, generator = construct(entry, recipe), recipe.generator()
+    shape = image_shape(entry, module)
+    if not recipe.pretrained:
+        conditioning.randomise_constants(module, generator)
+        conditioning.calibrate(module, conditioning.images((_CALIBRATION_IMAGES, *shape), generator))
+    batches: list[tuple[torch.Tensor]] = [
+        (conditioning.images((recipe.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
+    ]
+    target = Target(module, batches[0], more_inputs=batches[1:], probes=False)
+    return Built(target, "pretrained" if recipe.pretrained else "seeded")

@@ -1,0 +1,1 @@
+"""Results as people and CI systems read them. Nothing here imports torch."""

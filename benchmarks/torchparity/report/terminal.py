@@ -1,0 +1,196 @@
+"""A run on the terminal: progress while it goes, then a table and the verdict."""
+
+import os
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from torchparity.results.gate import Finding, Gate
+from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.results.store import Run
+
+MAX_ROWS, MAX_FINDINGS = 200, 30
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_UNBOUNDED = 10_000
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that neither rich, a terminal nor the log of GitHub Actions will take for a command."""
+    line = _CONTROL.sub(" ", str(text))
+    if os.environ.get("GITHUB_ACTIONS"):
+        line = re.sub(r"^(\s*):(?=:)", "\\1:\u200b", line).replace("##[", "##\u200b[")
+    return Text(line, style=style)
+
+
+def console(*, errors: bool = False) -> Console:
+    stream = sys.stderr if errors else sys.stdout
+    return Console(file=stream, highlight=False, width=None if stream.isatty() else _UNBOUNDED)
+
+
+def say(text: object = "", style: str = "", *, errors: bool = False) -> None:
+    console(errors=errors).print(plain(text, style), soft_wrap=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
+    """Print a table whose first ``left`` columns are text. Columns that stay empty are left out."""
+    body = [
+        [cell if isinstance(cell, Text) else plain("" if cell is None else cell) for cell in row]
+        for row in rows
+    ]
+    used = [index for index in range(len(headers)) if any(row[index].plain for row in body)]
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for index in used:
+        grid.add_column(headers[index], justify="left" if index < left else "right", overflow="fold")
+    for row in body:
+        grid.add_row(*(row[index] for index in used))
+    console().print(grid)
+
+
+def status_text(status: Status, known: bool = False) -> Text:
+    style = "green" if status == Status.PASS else "red" if status.is_failure and not known else "yellow"
+    return plain(f"{status} (known)" if known else status, style)
+
+
+class Progress:
+    """A line for each result and, on a terminal, one for what is running.
+
+    Nothing is drawn on a timer, which would disturb a worker that is timing.
+    """
+
+    def __init__(self) -> None:
+        self._console = console(errors=True)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._done = self._total = 0
+
+    def note(self, message: str) -> None:
+        self._console.print(plain(message, "yellow"), soft_wrap=True)
+
+    def started(self, run: Run, remaining: int) -> None:
+        self._done, self._total = len(run.results), len(run.results) + remaining
+        self._console.print(plain(f"running {remaining} case(s) into {run.folder}"), soft_wrap=True)
+        if self._console.is_terminal:
+            self._live.start()
+
+    def activity(self, current: list[tuple[Case, Stage]]) -> None:
+        if self._live.is_started:
+            lines = [plain(f"  {case.model}, {case.backend}: {stage} ...", "dim") for case, stage in current]
+            self._live.update(Text("\n").join(lines), refresh=True)
+
+    def result(self, result: Result) -> None:
+        self._done += 1
+        count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
+        line = Text.assemble(
+            count, status_text(result.status), plain(f" {result.case_id} ({result.seconds:.1f} s)")
+        )
+        self._console.print(line, soft_wrap=True)
+
+    def close(self) -> None:
+        if self._live.is_started:
+            self._live.stop()
+
+
+def parity_table(run: Run, gate: Gate) -> None:
+    """A row for each model and back end, with its accuracy and performance cases side by side."""
+    pairs: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+    for result in run.results:
+        axes = (result.mode, result.dtype, result.device, *result.qualifiers)
+        pairs[result.suite or "", result.model, result.backend, *axes].append(result)
+    if len(pairs) > MAX_ROWS:
+        return
+    common = set.intersection(*(set(key[3:]) for key in pairs)) if pairs else set()
+    rows = []
+    for (_, model, backend, *axes), results in pairs.items():
+        worst = next((result for result in results if result.status != Status.PASS), results[-1])
+        accuracy, compiled, timed = worst.accuracy, worst.compilation, worst.performance
+        sensitivity = accuracy.sensitivity if accuracy and worst.status == Status.PASS else None
+        row: list[object] = [model, backend, " ".join(axis for axis in axes if axis not in common)]
+        row += [status_text(worst.status, worst.case_id in gate.known_failures)]
+        row += ["" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "exact"]
+        row += [f"{compiled.seconds:.1f}" if compiled else ""]
+        if timed and timed.speedup:
+            interval = " ({:.2f}-{:.2f})".format(*timed.speedup_interval) if timed.speedup_interval else ""
+            peaks = [
+                f"{peak / 1e6:.0f}" for peak in (timed.eager_peak_bytes, timed.backend_peak_bytes) if peak
+            ]
+            row += [
+                f"{timed.eager_ms:.4g} > {timed.backend_ms:.4g}",
+                f"{timed.speedup:.2f}x{interval}",
+                " > ".join(peaks),
+            ]
+        rows.append(row + [""] * (9 - len(row)))
+    say()
+    say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
+    headers = [
+        "model",
+        "back end",
+        "",
+        "status",
+        "catches",
+        "build s",
+        "ms: eager > this",
+        "speed-up (95%)",
+        "peak MB",
+    ]
+    table(headers, rows, left=4)
+    for line in dict.fromkeys(line for result in run.results for line in _caveats(result)):
+        say(line, "dim")
+
+
+def _caveats(result: Result) -> list[str]:
+    """What a reader must know to weigh a result that is not red."""
+    lines = [f"skipped: {result.detail}"] if result.status == Status.SKIPPED else []
+    if accuracy := result.accuracy:
+        lines += accuracy.notes
+        if accuracy.tolerance:
+            lines.append(f"judged with a tolerance of {accuracy.tolerance:g}: {accuracy.tolerance_reason}")
+        if result.dtype == "float32" and accuracy.precision != "float32":
+            lines.append(f"judged at the precision of {accuracy.precision}")
+    if result.weights and "," in result.weights:
+        lines.append(f"weights: {result.weights}")
+    return [f"{result.model}, {result.backend}: {line}" for line in lines]
+
+
+def _finding(finding: Finding, folder: Path) -> None:
+    say()
+    say(finding.case_id or finding.message, "bold red")
+    if finding.case_id:
+        say(f"  what:    {finding.message}")
+    if result := finding.result:
+        for label, text in (
+            ("log", result.log and folder / result.log),
+            ("repeat", result.repeat),
+            ("explain", result.explain),
+        ):
+            if text:
+                say(f"  {label + ':':<8} {text}")
+
+
+def verdict(run: Run, gate: Gate, report: Path) -> None:
+    for warning in run.warnings:
+        say(warning, "yellow")
+    # A performance case that only repeats its accuracy case's failure adds nothing.
+    distinct = {
+        (f.case_id.replace("/performance/", "/accuracy/"), f.message): f for f in reversed(gate.findings)
+    }
+    findings = list(reversed(distinct.values()))
+    for finding in findings[:MAX_FINDINGS]:
+        _finding(finding, run.folder)
+    if len(findings) > MAX_FINDINGS:
+        say(f"... and {len(findings) - MAX_FINDINGS} more, all in the report")
+    counts = Counter(result.status for result in run.results)
+    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common()) or "no cases"
+    known = f" ({len(gate.known_failures)} known)" if gate.known_failures else ""
+    say()
+    if gate.green:
+        say(f"GREEN: {tally}{known}", "bold green")
+    else:
+        say(f"RED: {len(gate.findings)} not as expected; {tally}{known}", "bold red")
+    say(f"report: {report}")

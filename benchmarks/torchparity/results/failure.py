@@ -1,0 +1,59 @@
+"""Turning what goes wrong inside a case into its status."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torchparity.errors import describe, root_cause
+from torchparity.results.record import Case, Result, Stage, Status
+
+_ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "bad_alloc", "failed to allocate memory")
+
+
+class CaseFailed(Exception):
+    """A case cannot go on. This is its result."""
+
+    def __init__(self, status: Status, stage: Stage, detail: str) -> None:
+        super().__init__(detail)
+        self.status, self.stage, self.detail = status, stage, detail
+
+    def result(self, case: Case) -> Result:
+        return case.result(self.status, self.stage, self.detail)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    cause = root_cause(error)
+    return isinstance(cause, MemoryError) or any(
+        words in str(cause).lower() for words in _ALLOCATION_FAILURES
+    )
+
+
+class Steps:
+    """Follows a case through its stages, and knows which one an exception belongs to."""
+
+    def __init__(
+        self, announce: Callable[[Stage], None] = lambda stage: None, *, verbose: bool = True
+    ) -> None:
+        self.current = Stage.PLAN
+        self._announce = announce
+        self._verbose = verbose
+
+    def enter(self, stage: Stage) -> None:
+        self.current = stage
+        self._announce(stage)
+
+    @contextmanager
+    def attempt(self, stage: Stage, status: Status, context: str = "") -> Iterator[None]:
+        """Enter ``stage``. Anything raised inside, ``sys.exit`` included, ends the case with ``status``."""
+        self.enter(stage)
+        try:
+            yield
+        except (CaseFailed, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            if self._verbose:
+                traceback.print_exc()
+            detail = f"{context}: {describe(error)}" if context else describe(error)
+            raise CaseFailed(
+                Status.OOM if is_out_of_memory(error) else status, self.current, detail
+            ) from error

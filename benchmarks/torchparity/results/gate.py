@@ -1,0 +1,91 @@
+"""Green or red: a run held against its plan and its expectations."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torchparity.results import expectations, store
+from torchparity.results.expectations import Expectation, Expectations
+from torchparity.results.record import Result, Status
+from torchparity.results.store import Run
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason for red. It has a result unless it is about a missing case or the whole run."""
+
+    message: str
+    case_id: str = ""
+    result: Result | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    findings: list[Finding]
+    known_failures: dict[str, Expectation]  # by case id
+
+    @property
+    def green(self) -> bool:
+        return not self.findings
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if self.green else 1
+
+
+def surprise(result: Result, expected: Expectation | None) -> str | None:
+    """Why a result is not as expected, or None when it is."""
+    got = f"{result.status} at {result.stage}" if result.status.is_failure else str(result.status)
+    detail = f": {result.detail}" if result.detail else ""
+    if expected is None or (expected.imported_from and result.status == Status.SKIPPED):
+        return got + detail if result.status.is_failure else None
+    wanted = f"{expected.status} at {expected.stage}" if expected.stage else str(expected.status)
+    if result.status == Status.PASS and expected.status != Status.PASS:
+        return f"unexpected pass (expected {wanted}); update the expectations"
+    if result.status != expected.status or (
+        result.status.is_failure and expected.stage not in (None, result.stage)
+    ):
+        return f"{got} (expected {wanted}){detail}"
+    if expected.graph_breaks is not None and (result.graph_breaks or 0) > expected.graph_breaks:
+        return f"{result.graph_breaks} graph break(s), expected at most {expected.graph_breaks}"
+    return None
+
+
+def incomplete(run: Run) -> list[Finding]:
+    """The one check that every planned case has exactly one result."""
+    counts = Counter(result.case_id for result in run.results)
+    findings = [Finding(f"doubled: {n} results for one case", id_) for id_, n in counts.items() if n > 1]
+    if run.plan:
+        planned = dict.fromkeys(run.plan.own_ids)
+        findings += [
+            Finding("missing: planned, but has no result", id_) for id_ in planned if id_ not in counts
+        ]
+        findings += [
+            Finding("unplanned: has a result, but no plan", id_) for id_ in counts if id_ not in planned
+        ]
+    return findings
+
+
+def stored_expectations(run: Run) -> Expectations:
+    """The expectations that the run was made with."""
+    path = run.folder / store.EXPECTED
+    return expectations.read(path) if path.exists() else Expectations()
+
+
+def judge(run: Run, known: Expectations | None = None) -> Gate:
+    known = stored_expectations(run) if known is None else known
+    findings = [Finding(problem) for problem in run.problems]
+    known_failures = {}
+    for result in run.results:
+        expected = known.find(result)
+        if message := surprise(result, expected):
+            findings.append(Finding(message, result.case_id, result))
+        elif expected and result.status.is_failure:
+            known_failures[result.case_id] = expected
+    findings += incomplete(run)
+    # With more shards than jobs, some shards are rightly empty; the merge judges the whole.
+    empty_shard = run.plan is not None and run.plan.selected == []
+    if not findings and not empty_shard and all(r.status == Status.SKIPPED for r in run.results):
+        findings.append(
+            Finding("nothing was checked: " + ("every case was skipped" if run.results else "no results"))
+        )
+    return Gate(findings, known_failures)

@@ -1,0 +1,60 @@
+"""Joining shards into one run."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchparity.errors import UsageError
+from torchparity.results import gate, store
+from torchparity.results.expectations import Expectations
+from torchparity.results.store import Run
+
+
+def merge(shards: Sequence[Run], out: Path) -> Run:
+    """One run that answers to the shards' whole plan. What does not fit becomes its problems."""
+    for shard in shards:
+        if shard.plan is None or shard.environment is None:
+            raise UsageError(
+                f"{shard.folder} lacks {store.PLAN} or {store.ENVIRONMENT}, so it cannot be merged"
+            )
+    first = shards[0]
+    assert first.plan and first.environment
+    merged = Run(out, first.plan.model_copy(update={"shard": None, "selected": None}), first.environment, [])
+    for shard in shards:
+        assert shard.plan and shard.environment
+        if shard is not first and shard.plan.digest != first.plan.digest:
+            how = "; ".join(first.plan.differences(shard.plan)) or "another experiment"
+            merged.problems.append(f"{shard.folder} has another plan than {first.folder}: {how}")
+        if versions := first.environment.differences(shard.environment, machine=False):
+            merged.problems.append(
+                f"{shard.folder} has other packages than {first.folder}: {'; '.join(versions)}"
+            )
+        merged.results += shard.results
+        merged.problems += shard.problems
+        merged.warnings += shard.warnings
+    merged.problems += _uneven(Counter(s.plan.shard for s in shards if s.plan and s.plan.shard))
+    order = {case.case_id: index for index, case in enumerate(first.plan.cases)}
+    merged.results.sort(key=lambda result: order.get(result.case_id, len(order)))
+    return merged
+
+
+def _uneven(present: Counter[tuple[int, int]]) -> list[str]:
+    totals = sorted({total for _, total in present})
+    if len(totals) > 1:
+        return [f"the shards come from different splits: into {' and '.join(map(str, totals))}"]
+    return [
+        f"shard {index}/{total} " + ("is missing" if count == 0 else f"was given {count} times")
+        for total in totals
+        for index in range(1, total + 1)
+        if (count := present[index, total]) != 1
+    ]
+
+
+def gather(shards: Sequence[Run], out: Path) -> Expectations:
+    """Copy the shards' logs to ``out``, and return the expectations that they ran with."""
+    (out / "logs").mkdir(exist_ok=True)
+    for shard in shards:
+        for log in shard.folder.glob("logs/*.log"):
+            shutil.copyfile(log, out / "logs" / log.name)
+    return Expectations(row for shard in shards for row in gate.stored_expectations(shard))

@@ -1,0 +1,110 @@
+"""The CSV files of PyTorch's ``benchmarks/dynamo`` runner, written from results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from torchparity.errors import UsageError
+from torchparity.files import format_csv, read_rows, write_text
+from torchparity.results.record import Case, Result, Status
+
+STATS = (
+    "calls_captured",
+    "unique_graphs",
+    "fallbacks_to_eager",
+    "graph_breaks",
+    "unique_graph_breaks",
+    "autograd_captures",
+    "autograd_compiles",
+    "cudagraph_skips",
+)
+_FIGURES = (
+    "speedup",
+    "abs_latency",
+    "compilation_latency",
+    "compression_ratio",
+    "eager_peak_mem",
+    "dynamo_peak_mem",
+)
+COLUMNS = {
+    "accuracy": ("dev", "name", "batch_size", "accuracy", *STATS, "compilation_latency"),
+    "performance": ("dev", "name", "batch_size", *_FIGURES, *STATS),
+}
+
+
+def _row(result: Result) -> list[object]:
+    stats = result.compilation.stats if result.compilation else {}
+    values: dict[str, object] = {
+        "dev": result.device,
+        "name": result.model,
+        "batch_size": result.batch_size or result.data.get("batch_size", 0),
+        "accuracy": result.status,
+        "compilation_latency": result.compilation.seconds if result.compilation else 0,
+        **stats,
+    }
+    if result.status == Status.PASS and (timed := result.performance):
+        values |= {"speedup": timed.speedup, "abs_latency": timed.backend_ms}
+        if timed.eager_peak_bytes and timed.backend_peak_bytes:
+            values["compression_ratio"] = timed.eager_peak_bytes / timed.backend_peak_bytes
+            values["eager_peak_mem"] = timed.eager_peak_bytes / 1e9
+            values["dynamo_peak_mem"] = timed.backend_peak_bytes / 1e9
+    cells = (values.get(column, 0) for column in COLUMNS[result.scenario])
+    return [f"{cell:.6f}" if isinstance(cell, float) else cell for cell in cells]
+
+
+def file_name(result: Case) -> str:
+    """``{compiler}_{suite}_{dtype}_{mode}_{device}_{scenario}.csv``."""
+    compiler = "".join(c if c.isalnum() or c in "-_." else "_" for c in result.backend)
+    parts = [compiler, result.suite or result.experiment, result.dtype, result.mode, result.device]
+    return "_".join([*parts, result.scenario]) + ".csv"
+
+
+def write_all(folder: Path, results: Iterable[Result]) -> list[Path]:
+    """One file for each back end, suite, dtype, mode, device and scenario."""
+    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        # A name may stand only once in a file, so runs of several shapes get a file for each.
+        groups[file_name(result)][result.shapes].append(result)
+    written = []
+    for name, by_shapes in groups.items():
+        for shapes, members in by_shapes.items():
+            suffix = "" if shapes == "static" or len(by_shapes) == 1 else f"_{shapes}"
+            written.append(folder / name.replace(".csv", f"{suffix}.csv"))
+            rows = {result.model: _row(result) for result in members}
+            write_text(written[-1], format_csv([COLUMNS[members[0].scenario], *rows.values()]))
+    return written
+
+
+def existing_rows(path: Path, scenario: str) -> list[list[str]]:
+    """The rows that ``path`` has already. A file of another kind is refused, not overwritten."""
+    rows = [row.cells for row in read_rows(path)] if path.exists() else []
+    if rows and tuple(rows[0]) != COLUMNS[scenario]:
+        raise UsageError(
+            f"{path} does not have the columns of {scenario} results; choose another output file"
+        )
+    return rows[1:]
+
+
+def add_rows(path: Path, results: Sequence[Result]) -> None:
+    """Add to a file that other processes also write. A model's new row replaces its old one."""
+    scenario = results[0].scenario
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        rows: dict[str, Sequence[object]] = {
+            row[1]: row for row in existing_rows(path, scenario) if len(row) > 1
+        }
+        rows |= {result.model: _row(result) for result in results}
+        write_text(path, format_csv([COLUMNS[scenario], *rows.values()]))
+
+
+def add_to_log_tree(root: Path, result: Result, run_folder: Path) -> None:
+    """``root/{suite}/{dtype}/`` gets the result's row, and its log at the end of a ``.log`` of the same stem."""
+    name = file_name(result)
+    if result.shapes != "static":
+        name = name.replace(".csv", f"_{result.shapes}.csv")
+    table = root / (result.suite or result.experiment) / result.dtype / name
+    add_rows(table, [result])
+    with table.with_suffix(".log").open("ab") as log:
+        log.write((run_folder / result.log).read_bytes() if result.log else b"")

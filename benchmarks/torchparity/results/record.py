@@ -1,0 +1,167 @@
+"""A planned case and its one result: the lines of ``results.jsonl``."""
+
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from torchparity.axes import Mode, Scenario, Shapes
+
+SCHEMA = 1
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAIL_ACCURACY = "fail_accuracy"
+    FAIL_TO_RUN = "fail_to_run"
+    CRASH = "crash"
+    OOM = "OOM"
+    TIMEOUT = "timeout"
+    MODEL_FAIL_TO_LOAD = "model_fail_to_load"
+    EAGER_FAIL_TO_RUN = "eager_fail_to_run"
+    EAGER_TWO_RUNS_DIFFER = "eager_two_runs_differ"
+    INCONCLUSIVE = "inconclusive"
+    SKIPPED = "skipped"
+    PREDICTED = "predicted"
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Status.PASS, Status.SKIPPED, Status.PREDICTED)
+
+
+class Stage(StrEnum):
+    """The step at which a case ended."""
+
+    PLAN = "plan"
+    LOAD = "load"
+    PREDICT = "predict"
+    EAGER = "eager"
+    REFERENCE = "reference"
+    EXPORT = "export"
+    SESSION = "session"
+    COMPILE = "compile"
+    RUN = "run"
+    TRAIN = "train"
+    COMPARE = "compare"
+    TIMING = "timing"
+
+
+class Record(BaseModel):
+    """Base of everything stored: immutable, and with NaN and infinities kept as JSON strings."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", serialize_by_alias=True)
+
+
+class Case(Record):
+    """One point of a plan."""
+
+    case_id: str = ""
+    experiment: str
+    suite: str | None = None
+    model: str
+    backend: str
+    scenario: Scenario = "accuracy"
+    mode: Mode = "inference"
+    dtype: str = "float32"
+    device: str = "cpu"
+    batch_size: int | None = None
+    shapes: Shapes = "static"
+    # Further axes, left out when at their default so that a new axis changes no existing id.
+    variant: dict[str, bool | int | float | str] = {}
+
+    @model_validator(mode="after")
+    def _name(self) -> "Case":
+        if not self.case_id:
+            head = [self.suite or self.experiment, self.model, self.backend, self.scenario]
+            parts = [*head, self.mode, self.dtype, self.device, *self.qualifiers]
+            object.__setattr__(self, "case_id", "/".join(parts))
+        return self
+
+    @property
+    def qualifiers(self) -> list[str]:
+        """The optional axes that are set, as they are spelt in the case id."""
+        parts = [] if self.batch_size is None else [f"batch={self.batch_size}"]
+        parts += [] if self.shapes == "static" else [self.shapes]
+        return parts + [k if v is True else f"{k}={v}" for k, v in sorted(self.variant.items())]
+
+    def result(self, status: Status, stage: Stage, detail: str = "", **more: Any) -> "Result":
+        axes = {name: getattr(self, name) for name in Case.model_fields}
+        return Result(**axes, status=status, stage=stage, detail=detail, **more)
+
+
+class OutputSample(Record):
+    """A few reference values of one output, for ``compare`` to hold against another run."""
+
+    name: str
+    shape: list[int]
+    values: list[float]
+    bound: float
+
+
+class Accuracy(Record):
+    """What the verdict looked at, and how keenly."""
+
+    reference: str  # "float64", or "eager" with the reason in `notes`
+    inputs: list[str]
+    dropped_inputs: dict[str, str] = {}
+    outputs: int
+    blind_outputs: list[str] = []
+    sensitivity: float | None = None  # smallest error caught, as a share of the output's largest value
+    gradient_sensitivity: float | None = None  # the median of the same over the gradients
+    worst_error: float | None = None  # as a multiple of the allowed error; above 1 fails
+    failed_output: str | None = None
+    failed_input: str | None = None
+    dynamic_axes: dict[str, list[int]] = {}
+    precision: str = "float32"
+    tolerance: float | None = None
+    tolerance_reason: str | None = None
+    fingerprint: str = ""  # of the weights and the example input
+    sample: list[OutputSample] = []
+    notes: list[str] = []
+
+
+class Compilation(Record):
+    seconds: float
+    stats: dict[str, int] = {}
+
+
+class Performance(Record):
+    """Latencies are medians of the raw samples. Sample ``i`` of both sides was taken in one round."""
+
+    threads: int
+    eager_samples_ms: list[float] = []
+    backend_samples_ms: list[float] = []
+    eager_ms: float | None = None
+    backend_ms: float | None = None
+    speedup: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    eager_peak_bytes: int | None = None
+    backend_peak_bytes: int | None = None
+
+
+class Result(Case):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    status: Status
+    stage: Stage
+    detail: str = ""
+    repeat: str = ""  # the command that runs this case alone
+    explain: str = ""  # the command that locates the fault
+    log: str | None = None  # relative to the run's folder
+    seconds: float = 0.0
+    card: str | None = None
+    weights: str | None = None  # "seeded", "pretrained" or "user"
+    sources: dict[str, str] = {}  # hashes of the local modules that the model imported
+    imported: bool = False
+    accuracy: Accuracy | None = None
+    compilation: Compilation | None = None
+    performance: Performance | None = None
+    data: dict[str, Any] = {}  # what only one experiment records
+
+    @field_validator("detail")
+    @classmethod
+    def _storable(cls, text: str) -> str:
+        return text.encode(errors="backslashreplace").decode()
+
+    @property
+    def graph_breaks(self) -> int | None:
+        return self.compilation.stats.get("graph_breaks") if self.compilation else None

@@ -1,0 +1,1 @@
+"""Workers, shards and resume. Nothing here imports torch or knows what a case computes."""

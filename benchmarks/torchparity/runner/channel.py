@@ -1,0 +1,84 @@
+"""The worker's side: its task, and its line to the scheduler."""
+
+import json
+import pkgutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from torchparity.errors import UsageError
+from torchparity.results.record import Case, Record, Result, Stage
+from torchparity.runner.process import flush_output
+
+
+class Task(Record):
+    entry: str
+    cases: list[Case]
+    settings: dict[str, Any]
+    out: Path
+    scratch: Path  # removed when the worker ends
+    threads: int  # for timed work, which has the machine to itself
+    shared_threads: int  # for work beside other workers
+    memory: int  # bytes that were free when the run began
+    card: str | None = None
+    is_preflight: bool = False
+
+    @property
+    def device(self) -> str:
+        return self.card or self.cases[0].device
+
+
+class Channel:
+    """What a worker tells the scheduler, so that its death can be put down to a case and a stage."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._waited = 0.0
+
+    def working_on(self, cases: Iterable[Case]) -> None:
+        """These cases get what is printed from now on, and share the result if the worker dies."""
+        self._ask(working_on=[case.case_id for case in cases])
+
+    def stage(self, stage: Stage) -> None:
+        """Enter a stage. This waits while another worker is timing, or wants to."""
+        self._ask(stage=stage)
+
+    def deliver(self, result: Result) -> None:
+        self._ask(result=result.model_dump_json())
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Have the machine alone: every other worker waits between two of its stages."""
+        self._ask(exclusive=True)
+        try:
+            yield
+        finally:
+            self._ask(exclusive=False)
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while this worker waits for others."""
+        return time.perf_counter() - self._waited
+
+    def _ask(self, **message: Any) -> None:
+        flush_output()
+        start = time.perf_counter()
+        self._connection.send_bytes(json.dumps(message).encode())
+        self._connection.recv_bytes()
+        self._waited += time.perf_counter() - start
+
+
+def serve(connection: Connection) -> None:
+    """The whole life of a worker."""
+    task = Task.model_validate_json(connection.recv_bytes())
+    entry = pkgutil.resolve_name(task.entry)
+    if not task.is_preflight:
+        entry(task, Channel(connection))
+        return
+    try:
+        reply = {"facts": entry(task)}
+    except UsageError as error:
+        reply = {"refusal": str(error)}
+    connection.send_bytes(json.dumps(reply).encode())

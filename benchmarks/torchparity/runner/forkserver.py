@@ -1,0 +1,179 @@
+"""A process that pays for the imports once, then forks a worker on each request.
+
+``multiprocessing`` has one too, but its workers outlive a parent that is killed outright. This one
+watches its line to the parent, and when that closes it kills every descendant and clears their files.
+"""
+
+import gc
+import json
+import os
+import pkgutil
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe, reduction
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from torchparity.errors import TorchParityError, UsageError, describe
+from torchparity.runner import channel, process
+
+_START = "import sys; sys.path.append(sys.argv[1]); from torchparity.runner.forkserver import serve; serve()"
+
+
+class ForkServer:
+    """The parent's handle on the server."""
+
+    def __init__(self, preload: Sequence[str]) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="torchparity-"))
+        self.exits: dict[int, int] = {}  # exit codes by process id
+        self.connection, theirs = Pipe()
+        self._ready = False
+        self._log = self.scratch / "server.log"
+        package_home = str(Path(__file__).parents[2])
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _START,
+                    package_home,
+                    str(theirs.fileno()),
+                    self.scratch,
+                    *preload,
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            )
+        theirs.close()
+
+    def spawn(self, task: channel.Task) -> tuple[int, Connection, int]:
+        """Start a worker. Returns its process id, its line, and the pipe that it prints to."""
+        while not self._ready:
+            self.receive()
+        ours, theirs = Pipe()
+        read_end, write_end = os.pipe()
+        with suppress(OSError):  # A dead server is reported by `receive`.
+            self.connection.send_bytes(b"spawn")
+            for descriptor in (theirs.fileno(), write_end):
+                reduction.send_handle(self.connection, descriptor, self._process.pid)
+        theirs.close()
+        os.close(write_end)
+        while "started" not in (message := self.receive()):
+            pass
+        with suppress(OSError):  # A dead worker is reported by the server.
+            ours.send_bytes(task.model_dump_json().encode())
+        os.set_blocking(read_end, False)
+        return message["started"], ours, read_end
+
+    def receive(self) -> dict[str, Any]:
+        try:
+            message: dict[str, Any] = json.loads(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            last_words = "\n".join(self._log.read_text(errors="replace").splitlines()[-5:])
+            how = process.describe_exit(self._process.wait())
+            raise TorchParityError(f"the process that starts workers {how}\n{last_words}".strip()) from None
+        if "refusal" in message:
+            raise UsageError(message["refusal"])
+        if "exited" in message:
+            self.exits[message["exited"]] = message["code"]
+        self._ready = True
+        return message
+
+    def close(self) -> None:
+        self.connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10 if self._ready else 0)
+        if self._process.poll() is None:
+            process.kill_tree(self._process.pid)
+            self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def serve() -> None:
+    _, _, descriptor, scratch, *preload = sys.argv
+    del sys.argv[1:]  # A user's model file may parse arguments when it is imported.
+    parent = Connection(int(descriptor))
+    os.set_inheritable(parent.fileno(), False)
+    process.adopt_orphans()
+    try:
+        if refusal := _preload(preload):
+            parent.send_bytes(json.dumps({"refusal": refusal}).encode())
+        else:
+            _fork_on_request(parent)
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        while children := psutil.Process().children():
+            for child in children:
+                process.kill_tree(child.pid)
+                with suppress(ChildProcessError):
+                    os.waitpid(child.pid, 0)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # Unloading torch in the usual way takes a second.
+
+
+def _preload(names: Sequence[str]) -> str | None:
+    gc.disable()  # Collecting during imports finds nothing, at a fifth of their time.
+    for name in names:
+        try:
+            loaded = pkgutil.resolve_name(name if ":" in name else f"{name}:")
+            if ":" in name:
+                loaded()
+        except Exception as error:
+            return f"cannot import {name.partition(':')[0]} in {sys.executable}: {describe(error)}"
+    gc.freeze()  # Workers then never copy these pages just to mark them.
+    gc.enable()
+    return None
+
+
+def _fork_on_request(parent: Connection) -> None:
+    alarm, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.set_wakeup_fd(bell.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    workers = set()
+
+    def send(**message: int) -> None:
+        parent.send_bytes(json.dumps(message).encode())
+
+    def work(line: int) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (parent, alarm, bell):
+            inherited.close()
+        channel.serve(Connection(line))
+
+    send(ready=1)
+    while True:
+        ready = wait([parent, alarm])
+        if parent in ready:
+            parent.recv_bytes()
+            line, output = reduction.recv_handle(parent), reduction.recv_handle(parent)
+            pid = process.fork(lambda: work(line), output)  # noqa: B023 (called at once)
+            os.close(line)
+            os.close(output)
+            workers.add(pid)
+            send(started=pid)
+        if alarm in ready:
+            alarm.recv(4096)
+            with suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    if ended[0] in workers:
+                        workers.remove(ended[0])
+                        with suppress(ProcessLookupError, PermissionError):
+                            os.killpg(ended[0], signal.SIGKILL)  # compilers that it left running
+                        send(exited=ended[0], code=os.waitstatus_to_exitcode(ended[1]))

@@ -1,0 +1,139 @@
+"""Running jobs in isolated workers, so that every case ends with exactly one result."""
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from multiprocessing.connection import wait
+from typing import Any
+
+from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.runner import machine, process
+from torchparity.runner.channel import Task
+from torchparity.runner.forkserver import ForkServer
+from torchparity.runner.jobs import Job
+from torchparity.runner.worker import State, Worker
+
+_TICK_SECONDS = 0.2
+_MEMORY_RESERVE = 200 * 2**20
+_ALL_MEMORY = 2**62
+
+
+@dataclass
+class Scheduler:
+    server: ForkServer
+    template: Task  # each worker gets a copy with its own cases, folder and card
+    slots: int
+    cards: Sequence[str]
+    timeout: float
+    on_result: Callable[[Result], None]
+    on_activity: Callable[[list[tuple[Case, Stage]]], None]
+    check_interrupt: Callable[[], None]
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        self._queue = sorted(jobs, key=lambda job: -job.cost)
+        self._workers: list[Worker] = []
+        self._numbers = itertools.count()
+        try:
+            while self._queue or self._workers:
+                self.check_interrupt()
+                self._start_what_fits()
+                self._listen()
+                self._enforce_limits()
+                self._grant()
+        finally:
+            for worker in self._workers:
+                process.kill_tree(worker.pid)
+                worker.close()
+
+    def _start_what_fits(self) -> None:
+        while len(self._workers) < self.slots and not self._machine_wanted():
+            room = self.template.memory - sum(worker.job.memory for worker in self._workers)
+            job = next((job for job in self._queue if not self._workers or job.memory <= room), None)
+            if job is None:
+                return
+            self._queue.remove(job)
+            taken = {worker.task.card for worker in self._workers}
+            own = {
+                "cases": list(job.cases),
+                "scratch": self.server.scratch / f"worker-{next(self._numbers)}",
+                "card": next((card for card in self.cards if card not in taken), None),
+            }
+            self._workers.append(Worker(self.server, job, self.template.model_copy(update=own)))
+            for worker in self._workers:
+                worker.had_company |= len(self._workers) > 1
+
+    def _machine_wanted(self) -> bool:
+        return any(worker.timing or worker.state is State.WANTS_MACHINE for worker in self._workers)
+
+    def _listen(self) -> None:
+        sources: list[Any] = [source for worker in self._workers for source in worker.sources]
+        ended = any(worker.pid in self.server.exits for worker in self._workers)
+        ready = wait([self.server.connection, *sources], 0 if ended else _TICK_SECONDS)
+        if self.server.connection in ready:
+            self.server.receive()
+        for worker in list(self._workers):
+            gone = worker.pid in self.server.exits
+            if gone or any(source in ready for source in worker.sources):
+                worker.read_output()
+                self._read_message(worker)
+            if gone:
+                self._bury(worker, self.server.exits.pop(worker.pid))
+
+    def _read_message(self, worker: Worker) -> None:
+        try:
+            if not worker.connection.poll():
+                return
+            message = json.loads(worker.connection.recv_bytes())
+        except (EOFError, OSError):
+            worker.stop_watching(worker.connection)
+            return
+        worker.read_output()  # What it printed before this message belongs to the cases before it.
+        worker.hold(State.WANTS_MACHINE if message.get("exclusive") else State.WAITING)
+        if "result" in message:
+            self.on_result(worker.accept(Result.model_validate_json(message["result"])))
+        if "working_on" in message:
+            worker.active = [case_id for case_id in message["working_on"] if case_id in worker.pending]
+        if "stage" in message:
+            worker.stage = Stage(message["stage"])
+            self.on_activity([(w.blamed()[0], w.stage) for w in self._workers if w.pending])
+        if message.get("exclusive") is False:
+            worker.timing = False
+
+    def _grant(self) -> None:
+        """Let waiting workers go on, unless one of them is to have the machine alone."""
+        chosen = [worker for worker in self._workers if worker.timing]
+        if not chosen:
+            chosen = [worker for worker in self._workers if worker.state is State.WANTS_MACHINE][:1]
+            if chosen and any(worker.state is State.RUNNING for worker in self._workers):
+                return
+        for worker in chosen or self._workers:
+            if worker.state is not State.RUNNING:
+                worker.release()
+
+    def _enforce_limits(self) -> None:
+        alive = [worker for worker in self._workers if not worker.killed_for]
+        for worker in alive:
+            if worker.case_seconds > self.timeout:
+                worker.kill(Status.TIMEOUT, f"no result after {self.timeout:g} s, during {worker.stage}")
+        if alive and len(alive) == len(self._workers) and machine.free_memory() < _MEMORY_RESERVE:
+            largest = max(alive, key=Worker.memory)
+            largest.kill(Status.OOM, f"memory ran out with the worker at {largest.memory() / 2**30:.1f} GiB")
+
+    def _bury(self, worker: Worker, code: int) -> None:
+        self._workers.remove(worker)
+        try:
+            if not worker.pending:
+                return
+            status, detail = worker.cause_of_death(code)
+            # Others may have taken the memory, so only a job that ran alone is out of memory.
+            again_alone = status == Status.OOM and worker.had_company
+            for case in [] if again_alone else worker.blamed():
+                self.on_result(worker.accept(case.result(status, worker.stage, detail)))
+            if worker.pending:
+                memory = _ALL_MEMORY if again_alone else worker.job.memory
+                self._queue.insert(
+                    0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory)
+                )
+        finally:
+            worker.close()

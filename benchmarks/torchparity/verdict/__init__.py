@@ -1,0 +1,1 @@
+"""Is it right: the reference, its noise, and the inputs that probe it."""

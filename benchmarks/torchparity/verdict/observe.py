@@ -1,0 +1,186 @@
+"""One call of a model, and everything about it that can be compared."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchparity.models import tree
+from torchparity.models.inputs import Inputs
+from torchparity.models.subject import Subject
+from torchparity.verdict import state
+
+OUTPUT = "out"
+GRADIENT = "gradient of "
+_STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of their norm.
+_FLOAT16_LOSS_SCALE = 256.0
+
+
+@dataclass
+class Observation:
+    values: dict[str, Any] = field(default_factory=dict)  # outputs and gradients
+    containers: dict[str, str] = field(default_factory=dict)  # the kind of container at each path
+    effects: dict[str, torch.Tensor] = field(default_factory=dict)  # arguments and buffers that changed
+    output: Any = None
+    random_state: bytes = b""
+
+    def record(self, output: Any, path: str) -> None:
+        for where, node, is_leaf in tree.walk(output, path):
+            if is_leaf:
+                self.values[where] = _kept(node)
+            else:
+                self.containers[where] = _kind(node)
+
+
+def _kind(node: Any) -> str:
+    if isinstance(node, tuple | list):
+        return f"{'list' if isinstance(node, list) else 'tuple'} of {len(node)}"
+    return "mapping" if isinstance(node, Mapping) else type(node).__name__
+
+
+def _kept(value: Any) -> Any:
+    """A leaf in a form that later calls cannot change."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(value.copy())
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.Tensor):
+        dense = value.detach().to_dense() if value.layout != torch.strided else value.detach()
+        return (dense.dequantize() if dense.is_quantized else dense).resolve_conj().to("cpu", copy=True)
+    return value
+
+
+def observe(
+    call: Callable[..., Any], subject: Subject, inputs: Inputs, grad_inputs: frozenset[str] = frozenset()
+) -> Observation:
+    """Call the module, or what a back end made of it, from the module's first state and a fixed seed."""
+    torch.manual_seed(subject.seed)
+    with state.restored(subject.module) as snapshot:
+        return observe_as_is(call, subject, inputs, grad_inputs, snapshot)
+
+
+def observe_as_is(
+    call: Callable[..., Any],
+    subject: Subject,
+    inputs: Inputs,
+    grad_inputs: frozenset[str],
+    snapshot: state.Snapshot,
+) -> Observation:
+    seen = Observation()
+    given, sources = fresh(inputs, grad_inputs)
+    with torch.set_grad_enabled(subject.training), subject.autocast():
+        output = call(*given.args, **given.kwargs)
+    seen.record(output, OUTPUT)
+    seen.output = tree.rebuild(output, OUTPUT, lambda path, leaf: seen.values[path])
+    before = inputs.tensors()
+    for name, tensor in given.tensors().items():
+        if name in before and not state.identical(tensor.detach(), before[name]):
+            seen.effects[f"argument {name} after the call"] = _kept(tensor)
+    seen.effects |= {f"buffer {name}": _kept(value) for name, value in snapshot.changed_buffers().items()}
+    if subject.training:
+        _train(call, subject, inputs, grad_inputs, output, sources, seen)
+    seen.random_state = torch.get_rng_state().numpy().tobytes()
+    return seen
+
+
+def fresh(inputs: Inputs, grad_inputs: frozenset[str]) -> tuple[Inputs, dict[str, torch.Tensor]]:
+    """A copy of the inputs, and the leaves that their gradients will reach."""
+    sources: dict[str, torch.Tensor] = {}
+
+    def track(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in grad_inputs:
+            return tensor
+        sources[f"input {name}"] = tensor.requires_grad_()
+        return tensor.clone()  # Unlike a leaf, this may be written to in place.
+
+    return inputs.clone().map(track), sources
+
+
+def loss_of(output: Any, seed: int) -> torch.Tensor | None:
+    """The model's own loss, or else its outputs weighted at random.
+
+    A plain sum would not do: after a softmax or a normalisation, its gradient is zero.
+    """
+    live = {
+        path: torch.view_as_real(leaf) if leaf.is_complex() else leaf
+        for path, leaf in tree.leaves(output, OUTPUT).items()
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+    }
+    if f"{OUTPUT}.loss" in live:
+        return live[f"{OUTPUT}.loss"].mean()
+    generator = torch.Generator().manual_seed(seed)
+    total = None
+    for leaf in live.values():
+        weights = torch.randn(leaf.shape, generator=generator, dtype=torch.float32).to(leaf.device)
+        term = (leaf * weights).sum() / max(leaf.numel(), 1) ** 0.5
+        total = term if total is None else total + term
+    return total
+
+
+def _train(
+    call: Callable[..., Any],
+    subject: Subject,
+    inputs: Inputs,
+    grad_inputs: frozenset[str],
+    output: Any,
+    sources: dict[str, torch.Tensor],
+    seen: Observation,
+) -> None:
+    """Record the gradients, then the outputs after one step of SGD: stale weights show there."""
+    parameters = {name: value for name, value in subject.module.named_parameters() if value.requires_grad}
+    loss, wanted = loss_of(output, subject.seed), parameters | sources
+    if loss is None or not wanted:
+        return
+    if subject.precision == torch.float16 and f"{OUTPUT}.loss" in seen.values:
+        loss = loss * _FLOAT16_LOSS_SCALE  # A mean over many tokens has gradients that underflow.
+    with _gradients_aside(wanted):
+        loss.backward()
+        gradients = {name: value.grad for name, value in wanted.items()}
+    # An unused input has no gradient in eager and may have zeros when compiled. Both mean the same.
+    for name, gradient in gradients.items():
+        seen.values[GRADIENT + name] = _kept(torch.zeros_like(wanted[name]) if gradient is None else gradient)
+    moved = [
+        (value, gradient.to_dense())
+        for name, value in parameters.items()
+        if (gradient := gradients[name]) is not None
+    ]
+    if moved:
+        with _stepped(moved), torch.enable_grad(), subject.autocast():
+            given, _ = fresh(inputs, grad_inputs)
+            seen.record(call(*given.args, **given.kwargs), f"after a step, {OUTPUT}")
+
+
+@contextmanager
+def _gradients_aside(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    before = [(tensor, tensor.grad) for tensor in tensors.values()]
+    try:
+        for tensor, _ in before:
+            tensor.grad = None
+        yield
+    finally:
+        for tensor, gradient in before:
+            tensor.grad = gradient if gradient is None or gradient.dtype == tensor.dtype else None
+
+
+@contextmanager
+def _stepped(moved: list[tuple[torch.nn.Parameter, torch.Tensor]]) -> Iterator[None]:
+    """SGD, because Adam would blow the noise of a zero gradient up to a full step."""
+    saved = [parameter.detach().clone() for parameter, _ in moved]
+    steps = [gradient.nan_to_num(0, 0, 0) for _, gradient in moved]
+    weight_norm, step_norm = (
+        sum(float(t.double().norm()) ** 2 for t in group) ** 0.5 for group in (saved, steps)
+    )
+    try:
+        with torch.no_grad():
+            for (parameter, _), step in zip(moved, steps, strict=True):
+                parameter.sub_(
+                    step, alpha=min(1.0, _STEP_SHARE * weight_norm / step_norm) if step_norm else 0.0
+                )
+        yield
+    finally:
+        with torch.no_grad():
+            for (parameter, _), values in zip(moved, saved, strict=True):
+                parameter.copy_(values)

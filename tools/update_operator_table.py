@@ -1,0 +1,91 @@
+"""Rewrite the operator table from the OpInfo database of the installed torch.
+
+The choices made by hand (``pull_request``, ``special_values``) and the recorded ``seconds`` are kept.
+Whether an entry can be compared, and in which dtypes, is found by running its samples in eager.
+"""
+
+import json
+import warnings
+from typing import Any
+
+import torch
+
+from torchparity.models import operator_samples, operator_table, tree
+from torchparity.models.operator_table import DTYPES, Operator
+
+HEADER = """\
+# The entries of torch's OpInfo database. tools/update_operator_table.py rewrites this file,
+# keeping `pull_request` and `special_values`, which are chosen by hand. See `operator_table.Operator`.
+"""
+SAMPLE_DEPENDENT = {
+    "as_strided.partial_views": "reads storage outside its input, which no export can see",
+    "resize_": "the new elements are uninitialised",
+    "resize_as_": "the new elements are uninitialised",
+}
+
+
+def _draws_random_numbers(info: Any, samples: list[operator_samples.Sample]) -> bool:
+    if "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ()):
+        return True
+    before = torch.get_rng_state()
+    _outputs(info, samples)
+    return not torch.equal(before, torch.get_rng_state())
+
+
+def _outputs(info: Any, samples: list[operator_samples.Sample]) -> list[Any]:
+    calls = [sample.inputs.clone() for sample in samples]
+    return list(tree.leaves([info.op(*call.args, **call.kwargs) for call in calls], "out").values())
+
+
+def survey(name: str, info: Any) -> dict[str, Any]:
+    supported = [dtype for dtype in DTYPES if getattr(torch, dtype) in info.supported_dtypes("cpu")]
+    if not supported:
+        return {"excluded": "takes none of float32, int64 and bool on the CPU"}
+    if name in SAMPLE_DEPENDENT:
+        return {"excluded": SAMPLE_DEPENDENT[name]}
+    if info.has_nondeterministic_output:
+        return {"excluded": "its output is uninitialised"}
+    samples = {dtype: operator_samples.samples(name, getattr(torch, dtype), "cpu") for dtype in supported}
+    dtypes = [dtype for dtype in supported if samples[dtype]]
+    if not dtypes:
+        return {"excluded": "has no sample of dense tensors that eager runs on the CPU"}
+    if _draws_random_numbers(info, samples[dtypes[0]]):
+        return {"excluded": "its samples draw random numbers"}
+    if any(
+        getattr(output, "layout", torch.strided) != torch.strided
+        for output in _outputs(info, samples[dtypes[0]])
+    ):
+        return {"excluded": "returns a sparse tensor"}
+    return {"dtypes": dtypes}
+
+
+def write(table: dict[str, Operator]) -> None:
+    lines = []
+    for name, row in sorted(table.items()):
+        fields = ", ".join(
+            f"{key} = {json.dumps(value)}" for key, value in row.model_dump(exclude_defaults=True).items()
+        )
+        lines.append(f"{name if name.isidentifier() else json.dumps(name)} = {{ {fields} }}\n")
+    operator_table.TABLE.write_text(HEADER + "".join(lines), encoding="utf-8")
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    old = operator_table.table()
+    table = {}
+    for name, info in operator_samples.database().items():
+        found = survey(name, info)
+        kept = (
+            {}
+            if "excluded" in found or name not in old
+            else old[name].model_dump(exclude={"dtypes", "excluded"})
+        )
+        table[name] = Operator(**kept | found)
+    write(table)
+    print(
+        f"{len(table)} entries, of which {sum(bool(row.excluded) for row in table.values())} cannot be compared"
+    )
+
+
+if __name__ == "__main__":
+    main()
