@@ -17,19 +17,11 @@ HEADER = """\
 # The entries of torch's OpInfo database. tools/update_operator_table.py rewrites this file,
 # keeping `pull_request` and `special_values`, which are chosen by hand. See `operator_table.Operator`.
 """
-SAMPLE_DEPENDENT = {
+EXCLUDED = {
     "as_strided.partial_views": "reads storage outside its input, which no export can see",
     "resize_": "the new elements are uninitialised",
     "resize_as_": "the new elements are uninitialised",
 }
-
-
-def _draws_random_numbers(info: Any, samples: list[operator_samples.Sample]) -> bool:
-    if "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ()):
-        return True
-    before = torch.get_rng_state()
-    _outputs(info, samples)
-    return not torch.equal(before, torch.get_rng_state())
 
 
 def _outputs(info: Any, samples: list[operator_samples.Sample]) -> list[Any]:
@@ -41,16 +33,14 @@ def survey(name: str, info: Any) -> dict[str, Any]:
     supported = [dtype for dtype in DTYPES if getattr(torch, dtype) in info.supported_dtypes("cpu")]
     if not supported:
         return {"excluded": "takes none of float32, int64 and bool on the CPU"}
-    if name in SAMPLE_DEPENDENT:
-        return {"excluded": SAMPLE_DEPENDENT[name]}
+    if name in EXCLUDED:
+        return {"excluded": EXCLUDED[name]}
     if info.has_nondeterministic_output:
         return {"excluded": "its output is uninitialised"}
     samples = {dtype: operator_samples.samples(name, getattr(torch, dtype), "cpu") for dtype in supported}
     dtypes = [dtype for dtype in supported if samples[dtype]]
     if not dtypes:
-        return {"excluded": "has no sample of dense tensors that eager runs on the CPU"}
-    if _draws_random_numbers(info, samples[dtypes[0]]):
-        return {"excluded": "its samples draw random numbers"}
+        return {"excluded": "each sample is random, sparse, or does not run in eager on the CPU"}
     if any(
         getattr(output, "layout", torch.strided) != torch.strided
         for output in _outputs(info, samples[dtypes[0]])

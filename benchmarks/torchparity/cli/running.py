@@ -1,5 +1,6 @@
 """What every command that runs cases does around its experiment: list or run, gate, report."""
 
+import pkgutil
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,18 +10,19 @@ from torchparity.errors import UsageError
 from torchparity.report import publish, terminal
 from torchparity.results import expectations, gate, store
 from torchparity.results.expectations import Expectations
-from torchparity.results.gate import Gate
 from torchparity.results.record import Result
 from torchparity.results.store import Run
 from torchparity.runner import execute
 from torchparity.runner.jobs import Experiment, RunOptions, parse_shard
 
-Summary = Callable[[Run, Gate], None]
-
-# How each experiment's results are shown on the terminal, after a run and after a merge.
-SUMMARIES: dict[str, Summary] = {
-    "check": terminal.parity_table,
-    "bench": terminal.parity_table,
+# For each experiment, after a run or a merge: the function (Run) -> list[Path] that writes its own
+# tables, if it has any, and the function (Run, Gate) -> None that shows it on the terminal.
+_PRESENTERS: dict[str, tuple[str | None, str]] = {
+    "check": ("results.pytorch_csv:write_all", "report.terminal:parity_table"),
+    "bench": ("results.pytorch_csv:write_all", "report.terminal:parity_table"),
+    "sweep": ("report.sweep:write_csv", "report.sweep:show"),
+    "finetune": (None, "report.training:show_finetune"),
+    "amp": (None, "report.training:show_amp"),
 }
 
 
@@ -93,8 +95,11 @@ def conclude(finished: Run, gating: Gating) -> int:
     ):
         store.claim(finished.folder, [exports])
     verdict = gate.judge(finished, known)
+    write_tables, show = _PRESENTERS.get(finished.plan.experiment if finished.plan else "", (None, None))
+    if write_tables:
+        store.claim(finished.folder, pkgutil.resolve_name(f"torchparity.{write_tables}")(finished))
     report = publish.publish(finished, verdict)
-    if finished.plan and finished.plan.experiment in SUMMARIES:
-        SUMMARIES[finished.plan.experiment](finished, verdict)
+    if show:
+        pkgutil.resolve_name(f"torchparity.{show}")(finished, verdict)
     terminal.verdict(finished, verdict, report)
     return verdict.exit_code

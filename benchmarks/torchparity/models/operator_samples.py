@@ -23,11 +23,14 @@ _SPECIAL_VALUES = (float("nan"), float("inf"), float("-inf"))
 @functools.cache
 def database() -> dict[str, Any]:
     """The OpInfo entries by name. This is a private API of torch."""
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as entries
 
+    # Entries that may draw random numbers reseed on each call, which no exporter can trace.
+    # Without that, their samples that draw none, such as attention without dropout, can be compared.
+    entries.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     # Importing it freezes torch's global flags, as torch's own tests want.
     vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
-    return {info.full_name: info for info in op_db}
+    return {info.full_name: info for info in entries.op_db}
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,17 @@ def _generate(info: Any, dtype: torch.dtype, device: str, seed: int) -> list[Inp
 def _runs(function: Callable[..., Any], inputs: Inputs) -> bool:
     if any(tensor.layout != torch.strided for tensor in inputs.tensors().values()):
         return False
+    random_state = torch.get_rng_state()
     try:
         given = inputs.clone()
         function(*given.args, **given.kwargs)
     except Exception:
         return False
-    return True
+    return torch.equal(random_state, torch.get_rng_state())
 
 
 def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[Sample]:
-    """At most ``MAX_SAMPLES`` of those that eager accepts, chosen by the seed."""
+    """At most ``MAX_SAMPLES`` of those that eager runs without drawing random numbers, chosen by the seed."""
     info = database()[name]
     with warnings.catch_warnings(action="ignore"):
         first, second = (_generate(info, dtype, device, seed + draw) for draw in (0, 1))

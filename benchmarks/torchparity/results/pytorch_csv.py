@@ -1,7 +1,7 @@
 """The CSV files of PyTorch's ``benchmarks/dynamo`` runner, written from results."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -9,6 +9,7 @@ from filelock import FileLock
 from torchparity.errors import UsageError
 from torchparity.files import format_csv, read_rows, write_text
 from torchparity.results.record import Case, Result, Status
+from torchparity.results.store import Run
 
 STATS = (
     "calls_captured",
@@ -61,17 +62,17 @@ def file_name(result: Case) -> str:
     return "_".join([*parts, result.scenario]) + ".csv"
 
 
-def write_all(folder: Path, results: Iterable[Result]) -> list[Path]:
+def write_all(run: Run) -> list[Path]:
     """One file for each back end, suite, dtype, mode, device and scenario."""
     groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in results:
+    for result in run.results:
         # A name may stand only once in a file, so runs of several shapes get a file for each.
         groups[file_name(result)][result.shapes].append(result)
     written = []
     for name, by_shapes in groups.items():
         for shapes, members in by_shapes.items():
             suffix = "" if shapes == "static" or len(by_shapes) == 1 else f"_{shapes}"
-            written.append(folder / name.replace(".csv", f"{suffix}.csv"))
+            written.append(run.folder / name.replace(".csv", f"{suffix}.csv"))
             rows = {result.model: _row(result) for result in members}
             write_text(written[-1], format_csv([COLUMNS[members[0].scenario], *rows.values()]))
     return written

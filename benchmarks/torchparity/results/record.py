@@ -148,6 +148,7 @@ class Result(Case):
     explain: str = ""  # the command that locates the fault
     log: str | None = None  # relative to the run's folder
     seconds: float = 0.0
+    cpu_seconds: float = 0.0  # unlike `seconds`, the same on a busy machine as on an idle one
     card: str | None = None
     weights: str | None = None  # "seeded", "pretrained" or "user"
     sources: dict[str, str] = {}  # hashes of the local modules that the model imported

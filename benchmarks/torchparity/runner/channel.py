@@ -1,6 +1,7 @@
 """The worker's side: its task, and its line to the scheduler."""
 
 import json
+import os
 import pkgutil
 import time
 from collections.abc import Iterable, Iterator
@@ -36,7 +37,7 @@ class Channel:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._waited = 0.0
+        self._waited = self._cpu_used = 0.0
 
     def working_on(self, cases: Iterable[Case]) -> None:
         """These cases get what is printed from now on, and share the result if the worker dies."""
@@ -47,6 +48,9 @@ class Channel:
         self._ask(stage=stage)
 
     def deliver(self, result: Result) -> None:
+        used = sum(os.times()[:4])  # with its compilers
+        result = result.model_copy(update={"cpu_seconds": round(used - self._cpu_used, 3)})
+        self._cpu_used = used
         self._ask(result=result.model_dump_json())
 
     @contextmanager

@@ -58,8 +58,8 @@ class Band:
         if not isinstance(self.centre, torch.Tensor):
             return 0.0
         if (
-            len(self.ties) > self.centre.numel() / 2
-            and self.tie_errors.median() >= self.size
+            (len(self.ties) > self.centre.numel() / 2
+            and self.tie_errors.median() >= self.size)
             or not self.centre.numel()
         ):
             return float("inf")

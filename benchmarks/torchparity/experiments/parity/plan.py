@@ -11,9 +11,9 @@ from typing import Any
 from torchparity.axes import choose
 from torchparity.backends.spec import ONNX_FILE, BackendSpec
 from torchparity.errors import UsageError, nearest, unknown
+from torchparity.experiments.parity.settings import Settings
 from torchparity.files import digest
 from torchparity.models import catalogue, names, operator_table
-from torchparity.experiments.parity.settings import Settings
 from torchparity.results.record import Case, Result, Status
 from torchparity.runner.jobs import Experiment, Job
 

@@ -1,0 +1,71 @@
+"""Fixtures for every test folder."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+
+@dataclass
+class Finished:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+
+class Cli:
+    """The real command, in a process of its own, in an empty folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("GITHUB_")}
+
+    def start(self, *arguments, program=("-m", "torchparity"), env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        command = [sys.executable, *map(str, (*program, *arguments))]
+        return subprocess.Popen(command, cwd=self.folder, env=self.env | (env or {}), text=True, **options)
+
+    def __call__(self, *arguments, code=None, **options):
+        process = self.start(*arguments, **options)
+        try:
+            stdout, stderr = process.communicate(timeout=900)
+        finally:
+            process.kill()
+        finished = Finished(process.returncode, stdout, stderr)
+        assert "Traceback" not in finished.output, finished.output
+        assert code is None or finished.code == code, finished.output
+        return finished
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def results(self, out):
+        return [json.loads(line) for line in (self.folder / out / "results.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_cli(tmp_path_factory):
+    """For a run that several tests look at: each start of torch costs seconds."""
+    return Cli(tmp_path_factory.mktemp("cli"))
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parents[1]
