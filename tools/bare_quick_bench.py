@@ -21,10 +21,7 @@ def work(name: str) -> None:
     model: Any
     if name == "electra":
         model = ElectraForQuestionAnswering(ElectraConfig(use_cache=False, return_dict=False)).eval()
-        inputs = {
-            "input_ids": torch.randint(30_000, (1, 512)),
-            "attention_mask": torch.ones(1, 512, dtype=torch.long),
-        }
+        inputs = {"input_ids": torch.randint(30_000, (1, 512)), "attention_mask": torch.ones(1, 512, dtype=torch.long)}
     else:
         model, inputs = timm.create_model(name).eval(), {"x": torch.randn(1, 3, 224, 224)}
     args = tuple(inputs.values())

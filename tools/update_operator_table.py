@@ -41,10 +41,7 @@ def survey(name: str, info: Any) -> dict[str, Any]:
     dtypes = [dtype for dtype in supported if samples[dtype]]
     if not dtypes:
         return {"excluded": "each sample is random, sparse, or does not run in eager on the CPU"}
-    if any(
-        getattr(output, "layout", torch.strided) != torch.strided
-        for output in _outputs(info, samples[dtypes[0]])
-    ):
+    if any(getattr(output, "layout", torch.strided) != torch.strided for output in _outputs(info, samples[dtypes[0]])):
         return {"excluded": "returns a sparse tensor"}
     return {"dtypes": dtypes}
 
@@ -65,16 +62,10 @@ def main() -> None:
     table = {}
     for name, info in operator_samples.database().items():
         found = survey(name, info)
-        kept = (
-            {}
-            if "excluded" in found or name not in old
-            else old[name].model_dump(exclude={"dtypes", "excluded"})
-        )
+        kept = {} if "excluded" in found or name not in old else old[name].model_dump(exclude={"dtypes", "excluded"})
         table[name] = Operator(**kept | found)
     write(table)
-    print(
-        f"{len(table)} entries, of which {sum(bool(row.excluded) for row in table.values())} cannot be compared"
-    )
+    print(f"{len(table)} entries, of which {sum(bool(row.excluded) for row in table.values())} cannot be compared")
 
 
 if __name__ == "__main__":

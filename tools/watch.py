@@ -25,9 +25,7 @@ def watch(command: Sequence[str], *, memory: bool = False, exit_codes: Sequence[
         while memory and process.poll() is None:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
-                usage.peak_bytes = max(
-                    usage.peak_bytes, sum(member.memory_full_info().pss for member in family)
-                )
+                usage.peak_bytes = max(usage.peak_bytes, sum(member.memory_full_info().pss for member in family))
                 usage.parent_bytes.append(process.memory_info().rss)
             time.sleep(0.1)
         code = process.wait()

@@ -71,19 +71,13 @@ def assert_parity(
         raise ValueError(str(error)) from None
     checked = [outcome for outcome in outcomes if outcome[1].status != Status.SKIPPED]
     if not checked:
-        raise ValueError(
-            "nothing was checked: " + ("no back end given can train" if outcomes else "no back end given")
-        )
+        raise ValueError("nothing was checked: " + ("no back end given can train" if outcomes else "no back end given"))
     if failed := [(name, outcome) for name, outcome in checked if outcome.status != Status.PASS]:
-        lines = [
-            f"  {name}: {outcome.status} at {outcome.stage}: {outcome.detail}" for name, outcome in failed
-        ]
+        lines = [f"  {name}: {outcome.status} at {outcome.stage}: {outcome.detail}" for name, outcome in failed]
         raise AssertionError("\n".join([f"{type(target.module).__name__} does not match eager:", *lines]))
 
 
-def _try(
-    target: Target, wanted: Any, dtype: str, training: bool, dynamic_batch: bool
-) -> tuple[str, trial.Trial]:
+def _try(target: Target, wanted: Any, dtype: str, training: bool, dynamic_batch: bool) -> tuple[str, trial.Trial]:
     name = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", type(wanted).__name__)
     spec = config.read().backend(name) if isinstance(wanted, str) else BackendSpec(base=name)
     if spec.tolerance:
@@ -104,6 +98,4 @@ def _try(
     except CaseFailed as failure:
         return name, trial.Trial(failure.status, failure.stage, failure.detail)
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
-        return name, trial.attempt(
-            backend, reference, steps, threads=torch.get_num_threads(), folder=Path(folder)
-        )
+        return name, trial.attempt(backend, reference, steps, threads=torch.get_num_threads(), folder=Path(folder))

@@ -62,9 +62,7 @@ def warm_up() -> None:
 
     def reuse(opset_version: int = ONNX_DEFAULT_OPSET) -> ONNXRegistry:
         # A model's own file may register or replace translations; the table then has to be built anew.
-        translations = tuple(
-            id(function) for _, entry in default_registry.items() for function in entry.overloads
-        )
+        translations = tuple(id(function) for _, entry in default_registry.items() for function in entry.overloads)
         registry = copy.copy(built(opset_version, translations))
         registry.functions = {operator: list(options) for operator, options in registry.functions.items()}
         return registry

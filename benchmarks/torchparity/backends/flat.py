@@ -38,9 +38,7 @@ class FlatModel(torch.nn.Module):
             p for p, leaf in leaves.items() if isinstance(leaf, torch.Tensor) or type(leaf) in _NUMBER_TYPES
         ]
         self._number_types = {path: _NUMBER_TYPES.get(type(leaves[path])) for path in self.output_paths}
-        names = _identifiers(
-            [*self.input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)]
-        )
+        names = _identifiers([*self.input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)])
         self.input_names, self.output_names = names[: len(self.input_paths)], names[len(self.input_paths) :]
 
     @property
@@ -55,14 +53,10 @@ class FlatModel(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = dict(zip(self.input_paths, tensors, strict=True))
         inputs = self._example()[0].substitute(lambda path, _: given[path])
-        with (
-            torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
-        ):
+        with torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext():
             leaves = tree.leaves(self.model(*inputs.args, **inputs.kwargs), _ROOT)
         return tuple(
-            leaves[path]
-            if isinstance(leaves[path], torch.Tensor)
-            else torch.scalar_tensor(leaves[path], dtype=kind)
+            leaves[path] if isinstance(leaves[path], torch.Tensor) else torch.scalar_tensor(leaves[path], dtype=kind)
             for path, kind in self._number_types.items()
         )
 
@@ -77,13 +71,9 @@ class FlatModel(torch.nn.Module):
             outputs = run(*(given[path] for path in self.input_paths))
             outputs = [outputs] if isinstance(outputs, torch.Tensor | np.ndarray) else list(outputs)
             if len(outputs) != len(self.output_paths):
-                raise ValueError(
-                    f"the back end returned {len(outputs)} outputs, the model {len(self.output_paths)}"
-                )
+                raise ValueError(f"the back end returned {len(outputs)} outputs, the model {len(self.output_paths)}")
             values = dict(zip(self.output_paths, outputs, strict=True))
-            return tree.rebuild(
-                template, _ROOT, lambda path, old: _like(values[path], old) if path in values else old
-            )
+            return tree.rebuild(template, _ROOT, lambda path, old: _like(values[path], old) if path in values else old)
 
         return call
 

@@ -34,18 +34,14 @@ class OnnxFile:
         session = Session(path, self.spec, request.device, request.threads)
         given = flat.inputs
         inputs = match("input", [value.name for value in session.inputs], flat.input_names)
-        kinds = [
-            self._input_type(value, given[index]) for value, index in zip(session.inputs, inputs, strict=True)
-        ]
+        kinds = [self._input_type(value, given[index]) for value, index in zip(session.inputs, inputs, strict=True)]
         eager = flat.example_outputs
         tensors = [index for index, value in enumerate(eager) if isinstance(value, torch.Tensor)]
         output_names = [value.name for value in session.outputs]
         outputs = [tensors[i] for i in match("output", output_names, [flat.output_names[i] for i in tensors])]
 
         def run(*values: torch.Tensor) -> list[Any]:
-            feeds = {
-                v.name: values[i].to(kind) for v, i, kind in zip(session.inputs, inputs, kinds, strict=True)
-            }
+            feeds = {v.name: values[i].to(kind) for v, i, kind in zip(session.inputs, inputs, kinds, strict=True)}
             results = list(eager)
             for index, value in zip(outputs, session.run(feeds, output_names), strict=True):
                 cast = self.casts_floats and value.is_floating_point() and eager[index].is_floating_point()
@@ -55,9 +51,7 @@ class OnnxFile:
         return Prepared(
             flat.restore(run),
             release_memory=session.release_memory,
-            weight_bytes=sum(
-                file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name)
-            ),
+            weight_bytes=sum(file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name)),
             lacks=frozenset(flat.output_paths) - {flat.output_paths[index] for index in outputs},
         )
 

@@ -15,11 +15,7 @@ from torchparity.backends.spec import BackendSpec
 from torchparity.errors import UsageError, unknown
 from torchparity.results.record import Stage
 
-_DEVICE_PROVIDERS = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "xpu": "OpenVINOExecutionProvider",
-}
+_DEVICE_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
 _ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mode": ort.ExecutionMode}
 _BFLOAT16 = "tensor(bfloat16)"
 
@@ -27,9 +23,7 @@ _BFLOAT16 = "tensor(bfloat16)"
 def providers(spec: BackendSpec, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
     """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
     if not spec.providers and device.type not in _DEVICE_PROVIDERS:
-        raise UsageError(
-            f"no execution provider is known for device {device.type}; name one in the back end's config"
-        )
+        raise UsageError(f"no execution provider is known for device {device.type}; name one in the back end's config")
     defaults: dict[str, dict[str, Any]] = {
         "CUDAExecutionProvider": {"device_id": device.index or 0, "use_tf32": 0},
         "OpenVINOExecutionProvider": (
@@ -71,17 +65,13 @@ def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
 class Session:
     def __init__(self, path: Path, spec: BackendSpec, device: torch.device, threads: int) -> None:
         wanted = providers(spec, device)
-        self._session = ort.InferenceSession(
-            path, session_options(spec, threads), wanted, enable_fallback=False
-        )
+        self._session = ort.InferenceSession(path, session_options(spec, threads), wanted, enable_fallback=False)
         if missing := [name for name, _ in wanted if name not in self._session.get_providers()]:
             raise RuntimeError(f"ONNX Runtime could not start {missing[0]}")
         self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
         self._device = device if device.type == "cuda" else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
-        self._binds = self._device.type == "cuda" or any(
-            v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs)
-        )
+        self._binds = self._device.type == "cuda" or any(v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs))
         self._last_call: tuple[Mapping[str, torch.Tensor], Sequence[str]] | None = None
 
     def run(
@@ -89,20 +79,14 @@ class Session:
     ) -> list[Any]:
         """``feeds`` may hold more than the graph takes: exporters drop inputs that go unused."""
         self._last_call = (feeds, outputs)
-        tensors = {
-            value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs
-        }
+        tensors = {value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs}
         if not self._binds:
-            arrays = self._session.run(
-                outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options
-            )
+            arrays = self._session.run(outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options)
             return [torch.from_numpy(array) if isinstance(array, np.ndarray) else array for array in arrays]
         binding = self._session.io_binding()
         place = (self._device.type, self._device.index or 0)
         for name, tensor in tensors.items():
-            binding.bind_input(
-                name, *place, _element_type(tensor.dtype), tuple(tensor.shape), tensor.data_ptr()
-            )
+            binding.bind_input(name, *place, _element_type(tensor.dtype), tuple(tensor.shape), tensor.data_ptr())
         for name in outputs:
             binding.bind_output(name, *place)
         if self._device.type == "cuda":
@@ -155,6 +139,4 @@ def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Reques
             for index, value in enumerate(outputs)
         ]
 
-    return Prepared(
-        flat.restore(run), release_memory=session.release_memory, files=sorted(path.parent.iterdir())
-    )
+    return Prepared(flat.restore(run), release_memory=session.release_memory, files=sorted(path.parent.iterdir()))

@@ -20,9 +20,7 @@ _EXPORTERS = {
 }
 
 
-def create(
-    spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False, lossy: bool = False
-) -> Backend:
+def create(spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False, lossy: bool = False) -> Backend:
     backend: Backend
     if spec.base in _EXPORTERS:
         backend = pkgutil.resolve_name(_EXPORTERS[spec.base])(spec)

@@ -4,12 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-DYNAMO_ONNX, TORCHSCRIPT_ONNX, INDUCTOR, ONNX_FILE = (
-    "dynamo-onnx",
-    "torchscript-onnx",
-    "inductor",
-    "onnx-file",
-)
+DYNAMO_ONNX, TORCHSCRIPT_ONNX, INDUCTOR, ONNX_FILE = ("dynamo-onnx", "torchscript-onnx", "inductor", "onnx-file")
 EXPORTERS = (DYNAMO_ONNX, TORCHSCRIPT_ONNX)
 DEFAULT_BACKENDS = (*EXPORTERS, INDUCTOR)
 

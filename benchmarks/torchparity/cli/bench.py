@@ -14,23 +14,15 @@ from torchparity.errors import UsageError
 
 def bench(
     suite: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="huggingface, timm_models, torchbench or operators. Repeatable."),
+        list[str] | None, Option(metavar="NAME", help="huggingface, timm_models, torchbench or operators. Repeatable.")
     ] = None,
     quick: Annotated[bool, Option("--quick", help="Electra and lcnet_050 on both exporters, timed.")] = False,
     model: Annotated[list[str] | None, Option(metavar="NAME", help="Only this model. Repeatable.")] = None,
-    keep: Annotated[
-        list[str] | None, Option("-k", "--filter", metavar="REGEX", help="Only models that match.")
-    ] = None,
-    drop: Annotated[
-        list[str] | None, Option("-x", "--exclude", metavar="REGEX", help="No models that match.")
-    ] = None,
+    keep: Annotated[list[str] | None, Option("-k", "--filter", metavar="REGEX", help="Only models that match.")] = None,
+    drop: Annotated[list[str] | None, Option("-x", "--exclude", metavar="REGEX", help="No models that match.")] = None,
     tier: Annotated[
         str | None,
-        Option(
-            metavar="NAME",
-            help="Operators: pull-request for the common ones, nightly for all in three dtypes.",
-        ),
+        Option(metavar="NAME", help="Operators: pull-request for the common ones, nightly for all in three dtypes."),
     ] = None,
     backend: o.Backends = None,
     dtype: o.DTypes = None,
@@ -52,9 +44,7 @@ def bench(
     keep_exports: o.KeepExports = False,
     inductor_log: Annotated[
         Path | None,
-        Option(
-            metavar="DIR", help="Also add rows and logs under DIR/{suite}/{dtype}/, as PyTorch's scripts do."
-        ),
+        Option(metavar="DIR", help="Also add rows and logs under DIR/{suite}/{dtype}/, as PyTorch's scripts do."),
     ] = None,
     out: o.Out = None,
     jobs: o.Jobs = None,
@@ -103,6 +93,4 @@ def bench(
             pytorch_csv.add_to_log_tree(inductor_log, result, options.out)
 
     gating = running.Gating(expected, update_expected)
-    raise typer.Exit(
-        running.run(selection.experiment(), options, gating, list_only=list_cases, on_result=on_result)
-    )
+    raise typer.Exit(running.run(selection.experiment(), options, gating, list_only=list_cases, on_result=on_result))

@@ -11,9 +11,7 @@ from torchparity.cli import options as o
 def check(
     targets: Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", show_default=False)] = None,
     backend: o.Backends = None,
-    onnx: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Judge this ONNX file against the TARGET.")
-    ] = None,
+    onnx: Annotated[Path | None, typer.Option(metavar="FILE", help="Judge this ONNX file against the TARGET.")] = None,
     dtype: o.DTypes = None,
     device: o.Devices = None,
     training: o.Training = False,

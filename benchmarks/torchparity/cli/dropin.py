@@ -49,11 +49,7 @@ def _parser(suite: str) -> _Parser:
             group.add_argument(f"--{value}", dest=name, action="store_const", const=value)
     group.add_argument("--backend", help="default: inductor")
     add = parser.add_argument
-    add(
-        "--amp-dtype",
-        choices=_AMP,
-        help="default: $INDUCTOR_AMP_DT, else float16 on cuda and bfloat16 elsewhere",
-    )
+    add("--amp-dtype", choices=_AMP, help="default: $INDUCTOR_AMP_DT, else float16 on cuda and bfloat16 elsewhere")
     add("-d", "--device", "--devices", default="cpu", help="default: cpu")
     add("--device-index", type=int, help="the card")
     add("-n", "--repeat", type=_positive, default=30, help="timing samples")
@@ -63,11 +59,7 @@ def _parser(suite: str) -> _Parser:
     add("-x", "--exclude", action="append", default=[], metavar="REGEX")
     add("--only", metavar="NAME")
     add("--no-skip", action="store_true", help="changes nothing: no model is ever skipped here")
-    add(
-        "--dashboard",
-        action="store_true",
-        help="changes nothing: it widens a skip list, and there is none here",
-    )
+    add("--dashboard", action="store_true", help="changes nothing: it widens a skip list, and there is none here")
     for flag in ("--freezing", "--channels-last", "--dynamic-shapes", "--dynamic-batch-only"):
         add(flag, action="store_true")
     add("--total-partitions", type=_positive, default=1)
@@ -113,9 +105,7 @@ def _flags(args: argparse.Namespace) -> Flags:
         mode=[args.mode],
         scenario=[args.scenario],
         repeat=args.repeat,
-        shapes=[
-            "dynamic_batch" if args.dynamic_batch_only else "dynamic" if args.dynamic_shapes else "static"
-        ],
+        shapes=["dynamic_batch" if args.dynamic_batch_only else "dynamic" if args.dynamic_shapes else "static"],
         batch_size=args.batch_size,
         freezing=freezing,
         channels_last=args.channels_last,
@@ -126,9 +116,7 @@ def _run(suite: str, arguments: Sequence[str]) -> NoReturn:
     args = _parse(suite, arguments)
     selection = Selection(_flags(args))
     only = [args.only] if args.only else []
-    selection.add_suite_models(
-        plan.select_models(plan.suite_models([suite]), only, args.filter, args.exclude)
-    )
+    selection.add_suite_models(plan.select_models(plan.suite_models([suite]), only, args.filter, args.exclude))
     experiment = selection.experiment()
     if not experiment.jobs:
         raise UsageError("the selection is empty: there is no case to run")
@@ -144,9 +132,7 @@ def _run(suite: str, arguments: Sequence[str]) -> NoReturn:
     shard = f"{args.partition_id + 1}/{args.total_partitions}" if args.total_partitions > 1 else None
     run_options = running.run_options(out, None, args.threads, args.timeout, False, shard)
     sys.exit(
-        running.run(
-            experiment, run_options, gating, on_result=lambda result: pytorch_csv.add_rows(table, [result])
-        )
+        running.run(experiment, run_options, gating, on_result=lambda result: pytorch_csv.add_rows(table, [result]))
     )
 
 

@@ -36,7 +36,5 @@ def merge(
             terminal.say(f"moved the earlier results in {out} to {aside}", "yellow", errors=True)
         store.save(merged)
         inherited = merging.gather(shards, out)
-        gating = (
-            running.Gating(expected, update_expected) if expected else running.Gating(configured=inherited)
-        )
+        gating = running.Gating(expected, update_expected) if expected else running.Gating(configured=inherited)
         raise typer.Exit(running.conclude(merged, gating))

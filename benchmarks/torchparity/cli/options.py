@@ -13,26 +13,18 @@ DEFAULT_TIMEOUT = 1800.0
 MAX_BATCH_SIZE = 2**24
 
 # Running cases
-Out = Annotated[
-    Path | None, Option("--out", metavar="DIR", help="Where results go. [default: reports/COMMAND]")
-]
+Out = Annotated[Path | None, Option("--out", metavar="DIR", help="Where results go. [default: reports/COMMAND]")]
 Jobs = Annotated[
-    int | None,
-    Option("--jobs", "-j", min=1, max=1024, metavar="N", help="Workers at a time. [default: cores]"),
+    int | None, Option("--jobs", "-j", min=1, max=1024, metavar="N", help="Workers at a time. [default: cores]")
 ]
 Threads = Annotated[
-    int | None,
-    Option("--threads", min=1, max=1024, metavar="N", help="Threads when timing. [default: cores]"),
+    int | None, Option("--threads", min=1, max=1024, metavar="N", help="Threads when timing. [default: cores]")
 ]
 Timeout = Annotated[float, Option("--timeout", min=0.001, metavar="SECONDS", help="Limit for one case.")]
 Resume = Annotated[bool, Option("--resume", help="Finish the run in --out.")]
 ListCases = Annotated[bool, Option("--list", help="Print the cases, and run none.")]
-Shard = Annotated[
-    str | None, Option("--shard", metavar="I/N", help="Run the I-th of N balanced parts, from 1.")
-]
-Expected = Annotated[
-    Path | None, Option("--expected", metavar="FILE", help="Known results; any other is red.")
-]
+Shard = Annotated[str | None, Option("--shard", metavar="I/N", help="Run the I-th of N balanced parts, from 1.")]
+Expected = Annotated[Path | None, Option("--expected", metavar="FILE", help="Known results; any other is red.")]
 UpdateExpected = Annotated[bool, Option("--update-expected", help="Rewrite the rows of --expected that ran.")]
 
 # Axes
@@ -45,31 +37,21 @@ Backends = Annotated[
         "or module:object. Repeatable. [default: the first three]",
     ),
 ]
-DTypes = Annotated[
-    list[str] | None, Option("--dtype", metavar="DTYPE", help=f"{', '.join(DTYPES)}. Repeatable.")
-]
+DTypes = Annotated[list[str] | None, Option("--dtype", metavar="DTYPE", help=f"{', '.join(DTYPES)}. Repeatable.")]
 Devices = Annotated[
     list[str] | None,
-    Option(
-        "--device",
-        metavar="DEVICE",
-        help="A torch device. Repeat it for a worker on each card. [default: cpu]",
-    ),
+    Option("--device", metavar="DEVICE", help="A torch device. Repeat it for a worker on each card. [default: cpu]"),
 ]
 Modes = Annotated[
-    list[str] | None,
-    Option("--mode", metavar="MODE", help="inference (eval) or training (train). Repeatable."),
+    list[str] | None, Option("--mode", metavar="MODE", help="inference (eval) or training (train). Repeatable.")
 ]
-Training = Annotated[
-    bool, Option("--training", help="Compare gradients and buffers too; short for --mode training.")
-]
+Training = Annotated[bool, Option("--training", help="Compare gradients and buffers too; short for --mode training.")]
 Scenarios = Annotated[
     list[str] | None, Option("--scenario", metavar="NAME", help="accuracy or performance. Repeatable.")
 ]
 Performance = Annotated[bool, Option("--performance", help="Time the back ends as well.")]
 Repeat = Annotated[
-    int | None,
-    Option("--repeat", "-n", min=1, max=100_000, metavar="N", help="Timing samples. [default: 10]"),
+    int | None, Option("--repeat", "-n", min=1, max=100_000, metavar="N", help="Timing samples. [default: 10]")
 ]
 Shapes = Annotated[
     list[str] | None, Option("--shapes", metavar="KIND", help="static, dynamic or dynamic_batch. Repeatable.")
@@ -78,26 +60,19 @@ DynamicBatch = Annotated[bool, Option("--dynamic-batch", help="Export once and r
 BatchSize = Annotated[
     int | None, Option("--batch-size", "-b", min=1, max=MAX_BATCH_SIZE, metavar="N", help="Batch size.")
 ]
-SeqLen = Annotated[
-    int | None, Option("--seq-len", min=1, max=2**20, metavar="N", help="Tokens for a text model.")
-]
+SeqLen = Annotated[int | None, Option("--seq-len", min=1, max=2**20, metavar="N", help="Tokens for a text model.")]
 Freezing = Annotated[bool, Option("--freezing", help="Let inductor fold the weights in, for inference.")]
 ChannelsLast = Annotated[bool, Option("--channels-last", help="Use the channels-last memory format.")]
 Reduced = Annotated[bool, Option("--reduced", help="Build a library's model with few layers.")]
 Pretrained = Annotated[bool, Option("--pretrained", help="Download real weights in place of seeded ones.")]
 Seed = Annotated[int, Option("--seed", min=0, max=2**32 - 2, metavar="N", help="Seed of weights and inputs.")]
-KeepExports = Annotated[
-    bool, Option("--keep-exports", help="Keep the checked ONNX files, in exports/ under --out.")
-]
+KeepExports = Annotated[bool, Option("--keep-exports", help="Keep the checked ONNX files, in exports/ under --out.")]
 Precision = Annotated[
-    str | None,
-    Option("--precision", metavar="DTYPE", help="Accept float16 or bfloat16 rounding from the back end."),
+    str | None, Option("--precision", metavar="DTYPE", help="Accept float16 or bfloat16 rounding from the back end.")
 ]
 Tolerance = Annotated[
     float | None,
-    Option(
-        "--tolerance", metavar="SHARE", help="Accept errors up to this share of an output's largest value."
-    ),
+    Option("--tolerance", metavar="SHARE", help="Accept errors up to this share of an output's largest value."),
 ]
 ToleranceReason = Annotated[
     str | None, Option("--tolerance-reason", metavar="TEXT", help="Why; shown with the result.")
@@ -111,9 +86,7 @@ def devices(given: list[str] | None) -> tuple[str, list[str]]:
         >>> devices(["cuda:0", "cuda:1"])
         ('cuda', ['cuda:0', 'cuda:1'])
     """
-    parts = [
-        re.fullmatch(r"([a-z_][a-z0-9_]*)(?::(\d{1,3}))?", text.strip().lower()) for text in given or ["cpu"]
-    ]
+    parts = [re.fullmatch(r"([a-z_][a-z0-9_]*)(?::(\d{1,3}))?", text.strip().lower()) for text in given or ["cpu"]]
     found = [part for part in parts if part]
     if len(found) < len(parts):
         raise UsageError(

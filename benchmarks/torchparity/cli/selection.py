@@ -65,17 +65,10 @@ class Selection:
     def experiment(self) -> Experiment:
         flags = self.flags
         if flags.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
-            raise UsageError(
-                "--freezing applies to inference under torch.compile, and no such case is selected"
-            )
-        chosen: dict[str, Any] = {
-            "keep_exports": flags.keep_exports,
-            "backend_names": list(self.config.backends),
-        }
+            raise UsageError("--freezing applies to inference under torch.compile, and no such case is selected")
+        chosen: dict[str, Any] = {"keep_exports": flags.keep_exports, "backend_names": list(self.config.backends)}
         chosen |= {"repeat": flags.repeat} if flags.repeat else {}
-        return plan.experiment(
-            self.cases, self.settings.model_copy(update=chosen), options.devices(flags.device)[1]
-        )
+        return plan.experiment(self.cases, self.settings.model_copy(update=chosen), options.devices(flags.device)[1])
 
     def expectations(self) -> Expectations:
         return Expectations(self.known)
@@ -120,21 +113,11 @@ class Selection:
                 self.cases += plan.cases(model, suite, axes, self.settings.backends)
 
     def _add_operator(self, name: str, axes: Axes, tier: str | None) -> None:
-        if (
-            tuple(axes.shapes) != ("static",)
-            or axes.batch_size
-            or axes.seq_len
-            or axes.reduced
-            or axes.pretrained
-        ):
-            raise UsageError(
-                "operators have their own samples: shapes, sizes, --reduced and --pretrained do not apply"
-            )
+        if tuple(axes.shapes) != ("static",) or axes.batch_size or axes.seq_len or axes.reduced or axes.pretrained:
+            raise UsageError("operators have their own samples: shapes, sizes, --reduced and --pretrained do not apply")
         row = operator_table.comparable()[name]
         if row.pull_request or tier != "pull-request":
-            dtypes = [
-                d for d in axes.dtypes if (d if d in operator_table.DTYPES else "float32") in row.dtypes
-            ]
+            dtypes = [d for d in axes.dtypes if (d if d in operator_table.DTYPES else "float32") in row.dtypes]
             self.cases += plan.cases(name, OPERATORS, replace(axes, dtypes=dtypes), self.settings.backends)
 
     def _axes(self, table: TargetTable | None, valid_dtypes: Sequence[str] = DTYPES) -> Axes:
@@ -147,9 +130,7 @@ class Selection:
         scenarios = [choose("scenario", text, SCENARIOS) for text in flags.scenario or ["accuracy"]]
         timed = flags.performance or (table and table.performance and not flags.scenario)
         shapes = [choose("shapes", text.replace("-", "_"), SHAPES) for text in flags.shapes or []]
-        shapes += (
-            ["dynamic_batch"] if flags.dynamic_batch or (table and table.dynamic_batch and not shapes) else []
-        )
+        shapes += ["dynamic_batch"] if flags.dynamic_batch or (table and table.dynamic_batch and not shapes) else []
         dtypes = [choose("dtype", text, valid_dtypes) for text in flags.dtype or []]
         passed_on = ("batch_size", "seq_len", "freezing", "channels_last", "reduced", "pretrained", "seed")
         return Axes(
@@ -175,9 +156,7 @@ class Selection:
             stated["precision"] = choose("precision", flags.precision, ["float16", "bfloat16"])
         if flags.tolerance is not None or flags.tolerance_reason:
             if not (flags.tolerance and 0 < flags.tolerance < 1 and (flags.tolerance_reason or "").strip()):
-                raise UsageError(
-                    "--tolerance takes a share between 0 and 1, and goes with --tolerance-reason"
-                )
+                raise UsageError("--tolerance takes a share between 0 and 1, and goes with --tolerance-reason")
             stated["tolerance"] = ToleranceSpec(relative=flags.tolerance, reason=flags.tolerance_reason or "")
         return spec.model_copy(update=stated)
 
@@ -185,11 +164,7 @@ class Selection:
 def _known(table: TargetTable, cases: Iterable[Case]) -> list[Expectation]:
     return [
         Expectation(
-            Status(row.status),
-            case.case_id,
-            Stage(row.stage) if row.stage else None,
-            row.graph_breaks,
-            row.reason,
+            Status(row.status), case.case_id, Stage(row.stage) if row.stage else None, row.graph_breaks, row.reason
         )
         for case in cases
         for row in table.expected

@@ -20,9 +20,7 @@ def check(name: str) -> dict[str, str | int]:
     if device.type == "cpu":
         return facts
     module = getattr(torch, device.type, None)
-    count = (
-        module.device_count() if module and hasattr(module, "is_available") and module.is_available() else 0
-    )
+    count = module.device_count() if module and hasattr(module, "is_available") and module.is_available() else 0
     if (device.index or 0) >= count:
         raise UsageError(
             f"device {name} is not available: torch {torch.__version__} sees {count} of kind {device.type}"

@@ -38,9 +38,7 @@ class Cost(BaseModel):
 def suite(name: str) -> dict[str, Entry]:
     table = tomllib.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
     defaults = table.get("defaults", {})
-    return {
-        model: Entry(**{"architecture": model} | defaults | row) for model, row in table["models"].items()
-    }
+    return {model: Entry(**{"architecture": model} | defaults | row) for model, row in table["models"].items()}
 
 
 @functools.cache

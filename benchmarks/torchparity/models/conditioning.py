@@ -45,9 +45,7 @@ def calibrate(module: nn.Module, images: torch.Tensor) -> None:
         layer.running_var.copy_(variance + _VARIANCE_FLOOR * (variance + mean.square()).mean())
         layer.running_mean.copy_(mean)
 
-    norms = [
-        layer for layer in module.modules() if isinstance(layer, _BATCH_NORMS) and layer.track_running_stats
-    ]
+    norms = [layer for layer in module.modules() if isinstance(layer, _BATCH_NORMS) and layer.track_running_stats]
     hooks = [layer.register_forward_pre_hook(measure) for layer in norms]
     try:
         if hooks:

@@ -14,14 +14,7 @@ from torchparity.models.recipe import MORE_INPUTS, Built, Recipe
 from torchparity.models.target import Axis, Target
 
 REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128
-_LAYER_COUNTS = (
-    "num_hidden_layers",
-    "num_layers",
-    "n_layer",
-    "encoder_layers",
-    "decoder_layers",
-    "num_decoder_layers",
-)
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "encoder_layers", "decoder_layers", "num_decoder_layers")
 _PER_LAYER_LISTS = ("layer_types", "attention_layers", "attention_window")
 _AUDIO_SAMPLES = 16_000
 _FIRST_ORDINARY_TOKEN = 5
@@ -40,9 +33,7 @@ def check_name(name: str) -> None:
     try:
         transformers.AutoConfig.from_pretrained(Path(name).expanduser() if name.startswith("~") else name)
     except Exception as error:
-        raise UsageError(
-            f"hf:{name} is no class, model folder or reachable hub id: {describe(error, 200)}"
-        ) from None
+        raise UsageError(f"hf:{name} is no class, model folder or reachable hub id: {describe(error, 200)}") from None
 
 
 def hub_entry(name: str) -> Entry:
@@ -69,12 +60,8 @@ def construct(entry: Entry, recipe: Recipe) -> Any:
 
 def _pretrained(entry: Entry) -> tuple[Any, str]:
     if entry.hub is None:
-        raise UsageError(
-            f"no real weights are known for {entry.architecture}; name a hub id, as hf:OWNER/NAME"
-        )
-    options = {
-        key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config
-    }
+        raise UsageError(f"no real weights are known for {entry.architecture}; name a hub id, as hf:OWNER/NAME")
+    options = {key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config}
     try:
         module, report = getattr(transformers, entry.architecture).from_pretrained(
             entry.hub, dtype=torch.float32, output_loading_info=True, **options
@@ -104,9 +91,7 @@ def build(entry: Entry, recipe: Recipe) -> Built:
     if recipe.shapes == "dynamic" and sequences:
         sizes = [size for size in (length - 3, length // 2) if size >= entry.min_seq_len]
         axes.append(Axis("sequence", sequences, sizes=sizes or [length + 3]))
-    return Built(
-        Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, probes=False), weights
-    )
+    return Built(Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, probes=False), weights)
 
 
 def seq_len(entry: Entry, recipe: Recipe, config: Any) -> int:
@@ -133,22 +118,16 @@ def inputs(
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
         size = getattr(vision, "image_size", 224)
         sides = (size, size) if isinstance(size, int) else tuple(size)
-        values["pixel_values"] = conditioning.images(
-            (batch, getattr(vision, "num_channels", 3), *sides), generator
-        )
+        values["pixel_values"] = conditioning.images((batch, getattr(vision, "num_channels", 3), *sides), generator)
     elif main == "input_features":
         shape = (batch, config.num_mel_bins, 2 * config.max_source_positions)
         values[main] = torch.randn(shape, generator=generator)
     elif main == "input_values":
         values[main] = torch.randn(batch, _AUDIO_SAMPLES, generator=generator)
     if not values:
-        raise UsageError(
-            f"cannot make up a {main} for {type(module).__name__}; write a target function for it"
-        )
+        raise UsageError(f"cannot make up a {main} for {type(module).__name__}; write a target function for it")
     if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
-        values["decoder_input_ids"], _ = _tokens(
-            config.get_text_config(decoder=True), batch, length, generator, 1
-        )
+        values["decoder_input_ids"], _ = _tokens(config.get_text_config(decoder=True), batch, length, generator, 1)
     return values | (_labels(module, values, generator) if recipe.training else {})
 
 
@@ -163,9 +142,7 @@ def _tokens(
     return ids.where(mask.bool(), pad if pad is not None and 0 <= pad < config.vocab_size else 0), mask
 
 
-def _labels(
-    module: Any, values: dict[str, torch.Tensor], generator: torch.Generator
-) -> dict[str, torch.Tensor]:
+def _labels(module: Any, values: dict[str, torch.Tensor], generator: torch.Generator) -> dict[str, torch.Tensor]:
     task, config = type(module).__name__, module.config
     first = values.get("decoder_input_ids", next(iter(values.values())))
 

@@ -46,9 +46,7 @@ class Inputs:
         """The names of the tensors in one argument, or in one part of it."""
         names = list(self.by_name())
         prefix = names[key] if isinstance(key, int) and key < len(names) else str(key)
-        found = [
-            name for name in self.tensors() if name == prefix or name.startswith((f"{prefix}.", f"{prefix}["))
-        ]
+        found = [name for name in self.tensors() if name == prefix or name.startswith((f"{prefix}.", f"{prefix}["))]
         if not found:
             raise unknown("tensor input", prefix, self.tensors())
         return found
@@ -63,9 +61,7 @@ class Inputs:
         def leaf(path: str, value: Any) -> Any:
             return change(path, value) if isinstance(value, torch.Tensor) else value
 
-        return self.override(
-            {name: tree.rebuild(value, name, leaf) for name, value in self.by_name().items()}
-        )
+        return self.override({name: tree.rebuild(value, name, leaf) for name, value in self.by_name().items()})
 
     def map(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Inputs":
         """Like ``substitute``, but a tensor that is passed twice stays one tensor."""
@@ -80,9 +76,7 @@ class Inputs:
 
     def map_values(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
         """Apply an element-wise function, keeping strides and which inputs overlap in memory."""
-        distinct = {
-            id(tensor): tensor for tensor in self.tensors().values() if tensor.layout == torch.strided
-        }
+        distinct = {id(tensor): tensor for tensor in self.tensors().values() if tensor.layout == torch.strided}
         users = Counter(tensor.untyped_storage().data_ptr() for tensor in distinct.values())
         bases: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
@@ -91,17 +85,11 @@ class Inputs:
             if id(tensor) in distinct and tensor.numel() and not tensor.is_conj():
                 storage = tensor.untyped_storage()
                 shared = users[storage.data_ptr()] > 1
-                if shared or (
-                    not tensor.is_contiguous() and storage.nbytes() <= _MAX_PADDING * tensor.nbytes
-                ):
+                if shared or (not tensor.is_contiguous() and storage.nbytes() <= _MAX_PADDING * tensor.nbytes):
                     key = (storage.data_ptr(), tensor.dtype)
                     if key not in bases:
-                        bases[key] = change(
-                            plain.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
-                        )
-                    return (
-                        bases[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
-                    )
+                        bases[key] = change(plain.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0))
+                    return bases[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
             return change(plain)
 
         return self.map(convert)

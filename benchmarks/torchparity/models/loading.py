@@ -78,12 +78,6 @@ def local_sources(modules_before: set[str]) -> dict[str, str]:
     """Hashes of the modules imported since then that belong to no installed package."""
     paths = sysconfig.get_paths()
     installed = (paths["stdlib"], paths["purelib"], paths["platlib"], str(Path(__file__).parents[1]))
-    files = {
-        vars(sys.modules[name]).get("__file__")
-        for name in set(sys.modules) - modules_before
-        if sys.modules[name]
-    }
-    own = sorted(
-        file for file in files if file and not file.startswith(installed) and "-packages" not in file
-    )
+    files = {vars(sys.modules[name]).get("__file__") for name in set(sys.modules) - modules_before if sys.modules[name]}
+    own = sorted(file for file in files if file and not file.startswith(installed) and "-packages" not in file)
     return {file: digest(Path(file)) for file in own if Path(file).is_file() and "_remote_module" not in file}

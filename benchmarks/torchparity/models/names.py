@@ -61,9 +61,7 @@ def check(text: str, kind: str = "target") -> Name:
         siblings = [str(path) for path in Path(name.home).parent.glob("*.py")]
         raise unknown("file", name.home, siblings if nearest(name.home, siblings) else [])
     if source is None:
-        raise unknown(
-            "module or library", name.home, [*LIBRARIES, *(path.stem for path in Path().glob("*.py"))]
-        )
+        raise unknown("module or library", name.home, [*LIBRARIES, *(path.stem for path in Path().glob("*.py"))])
     defined = _defined_names(source)
     if defined is not None and name.member.partition(".")[0] not in defined:
         raise unknown("function" if kind == "target" else "object", name.member, defined, name.home)
@@ -73,9 +71,7 @@ def check(text: str, kind: str = "target") -> Name:
 def sources(texts: list[str]) -> dict[str, str]:
     """Hashes of the user's files behind these names."""
     names = [split(text) for text in texts if ":" in text]
-    return {
-        name.member if name.library else name.home: digest(path) for name in names if (path := name.source())
-    }
+    return {name.member if name.library else name.home: digest(path) for name in names if (path := name.source())}
 
 
 def _module_file(dotted: str) -> Path | None:

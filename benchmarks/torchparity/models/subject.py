@@ -84,9 +84,7 @@ def prepare(
     example = Inputs.of(module, target.args, target.kwargs)
     grad_inputs = frozenset(name for name, tensor in example.tensors().items() if tensor.requires_grad)
     more = [
-        example.override(item)
-        if isinstance(item, Mapping)
-        else Inputs.of(module, _as_args(item), target.kwargs)
+        example.override(item) if isinstance(item, Mapping) else Inputs.of(module, _as_args(item), target.kwargs)
         for item in target.more_inputs
     ]
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
@@ -101,13 +99,9 @@ def prepare(
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     def convert(inputs: Inputs) -> Inputs:
-        inputs = inputs.map_values(
-            lambda t: t.to(device=device, dtype=cast if t.is_floating_point() else None)
-        )
+        inputs = inputs.map_values(lambda t: t.to(device=device, dtype=cast if t.is_floating_point() else None))
         if channels_last:
-            inputs = inputs.map(
-                lambda _, t: t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t
-            )
+            inputs = inputs.map(lambda _, t: t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t)
         return inputs
 
     example, more = convert(example), [convert(inputs) for inputs in more]

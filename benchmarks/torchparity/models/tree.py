@@ -30,11 +30,7 @@ def _children(node: Any, depth: int) -> list[tuple[Any, Any]] | None:
     if isinstance(node, torch.SymInt | torch.SymFloat | torch.SymBool) or not hasattr(node, "__dict__"):
         return None
     public = [(key, value) for key, value in vars(node).items() if not key.startswith("_")]
-    return [
-        (key, value)
-        for key, value in public
-        if not isinstance(value, bool | type | torch.device | torch.dtype)
-    ]
+    return [(key, value) for key, value in public if not isinstance(value, bool | type | torch.device | torch.dtype)]
 
 
 def _step(path: str, key: Any) -> str:

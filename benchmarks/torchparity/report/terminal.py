@@ -41,10 +41,7 @@ def say(text: object = "", style: str = "", *, errors: bool = False) -> None:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
     """Print a table whose first ``left`` columns are text. Columns that stay empty are left out."""
-    body = [
-        [cell if isinstance(cell, Text) else plain("" if cell is None else cell) for cell in row]
-        for row in rows
-    ]
+    body = [[cell if isinstance(cell, Text) else plain("" if cell is None else cell) for cell in row] for row in rows]
     used = [index for index in range(len(headers)) if any(row[index].plain for row in body)]
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index in used:
@@ -87,9 +84,7 @@ class Progress:
     def result(self, result: Result) -> None:
         self._done += 1
         count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
-        line = Text.assemble(
-            count, status_text(result.status), plain(f" {result.case_id} ({result.seconds:.1f} s)")
-        )
+        line = Text.assemble(count, status_text(result.status), plain(f" {result.case_id} ({result.seconds:.1f} s)"))
         self._console.print(line, soft_wrap=True)
 
     def close(self) -> None:
@@ -117,9 +112,7 @@ def parity_table(run: Run, gate: Gate) -> None:
         row += [f"{compiled.seconds:.1f}" if compiled else ""]
         if timed and timed.speedup:
             interval = " ({:.2f}-{:.2f})".format(*timed.speedup_interval) if timed.speedup_interval else ""
-            peaks = [
-                f"{peak / 1e6:.0f}" for peak in (timed.eager_peak_bytes, timed.backend_peak_bytes) if peak
-            ]
+            peaks = [f"{peak / 1e6:.0f}" for peak in (timed.eager_peak_bytes, timed.backend_peak_bytes) if peak]
             row += [
                 f"{timed.eager_ms:.4g} > {timed.backend_ms:.4g}",
                 f"{timed.speedup:.2f}x{interval}",
@@ -128,17 +121,7 @@ def parity_table(run: Run, gate: Gate) -> None:
         rows.append(row + [""] * (9 - len(row)))
     say()
     say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
-    headers = [
-        "model",
-        "back end",
-        "",
-        "status",
-        "catches",
-        "build s",
-        "ms: eager > this",
-        "speed-up (95%)",
-        "peak MB",
-    ]
+    headers = ["model", "back end", "", "status", "catches", "build s", "ms: eager > this", "speed-up (95%)", "peak MB"]
     table(headers, rows, left=4)
     for line in dict.fromkeys(line for result in run.results for line in _caveats(result)):
         say(line, "dim")
@@ -177,9 +160,7 @@ def verdict(run: Run, gate: Gate, report: Path) -> None:
     for warning in run.warnings:
         say(warning, "yellow")
     # A performance case that only repeats its accuracy case's failure adds nothing.
-    distinct = {
-        (f.case_id.replace("/performance/", "/accuracy/"), f.message): f for f in reversed(gate.findings)
-    }
+    distinct = {(f.case_id.replace("/performance/", "/accuracy/"), f.message): f for f in reversed(gate.findings)}
     findings = list(reversed(distinct.values()))
     for finding in findings[:MAX_FINDINGS]:
         _finding(finding, run.folder)

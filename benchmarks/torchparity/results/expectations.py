@@ -113,9 +113,7 @@ def read(path: Path) -> Expectations:
     """Read a file in torchparity's, PyTorch's or Intel's layout."""
     banner = re.search(_BANNER.format(r"(\d+)").replace(", ", r"\W+"), read_text(path)[:1000], re.IGNORECASE)
     if banner and int(banner[1]) > FORMAT:
-        raise UsageError(
-            f"{path} has format {banner[1]}, but this torchparity reads up to {FORMAT}: upgrade it"
-        )
+        raise UsageError(f"{path} has format {banner[1]}, but this torchparity reads up to {FORMAT}: upgrade it")
     rows = read_rows(path)
     if not rows:
         return Expectations()
@@ -131,9 +129,7 @@ def read(path: Path) -> Expectations:
         for row in [_own_row(values, where)] if "case_id" in header else _foreign_rows(values, where):
             first_line, first = seen.setdefault(row.key, (line, row))
             if first != row:
-                raise UsageError(
-                    f"{where}: {row.case_id or row.model} has another entry on line {first_line}"
-                )
+                raise UsageError(f"{where}: {row.case_id or row.model} has another entry on line {first_line}")
     return Expectations(row for _, row in seen.values())
 
 
@@ -143,9 +139,7 @@ def _header(path: Path, rows: list[Row]) -> tuple[int, list[str]]:
         if {"case_id", "status"} <= set(names):
             for name in set(names) - {*_COLUMNS, ""}:
                 if (match := nearest(name, _COLUMNS)) and match not in names and len(name) > 4:
-                    raise UsageError(
-                        f"{path}, line {row.line}: unknown column {name!r}. Did you mean {match!r}?"
-                    )
+                    raise UsageError(f"{path}, line {row.line}: unknown column {name!r}. Did you mean {match!r}?")
             return index, names
         if "name" in names and {"accuracy", *DTYPES} & set(names):
             return index, names

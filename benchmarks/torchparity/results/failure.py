@@ -23,17 +23,13 @@ class CaseFailed(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     cause = root_cause(error)
-    return isinstance(cause, MemoryError) or any(
-        words in str(cause).lower() for words in _ALLOCATION_FAILURES
-    )
+    return isinstance(cause, MemoryError) or any(words in str(cause).lower() for words in _ALLOCATION_FAILURES)
 
 
 class Steps:
     """Follows a case through its stages, and knows which one an exception belongs to."""
 
-    def __init__(
-        self, announce: Callable[[Stage], None] = lambda stage: None, *, verbose: bool = True
-    ) -> None:
+    def __init__(self, announce: Callable[[Stage], None] = lambda stage: None, *, verbose: bool = True) -> None:
         self.current = Stage.PLAN
         self._announce = announce
         self._verbose = verbose
@@ -54,6 +50,4 @@ class Steps:
             if self._verbose:
                 traceback.print_exc()
             detail = f"{context}: {describe(error)}" if context else describe(error)
-            raise CaseFailed(
-                Status.OOM if is_out_of_memory(error) else status, self.current, detail
-            ) from error
+            raise CaseFailed(Status.OOM if is_out_of_memory(error) else status, self.current, detail) from error

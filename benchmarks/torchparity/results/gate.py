@@ -41,9 +41,7 @@ def surprise(result: Result, expected: Expectation | None) -> str | None:
     wanted = f"{expected.status} at {expected.stage}" if expected.stage else str(expected.status)
     if result.status == Status.PASS and expected.status != Status.PASS:
         return f"unexpected pass (expected {wanted}); update the expectations"
-    if result.status != expected.status or (
-        result.status.is_failure and expected.stage not in (None, result.stage)
-    ):
+    if result.status != expected.status or (result.status.is_failure and expected.stage not in (None, result.stage)):
         return f"{got} (expected {wanted}){detail}"
     if expected.graph_breaks is not None and (result.graph_breaks or 0) > expected.graph_breaks:
         return f"{result.graph_breaks} graph break(s), expected at most {expected.graph_breaks}"
@@ -56,12 +54,8 @@ def incomplete(run: Run) -> list[Finding]:
     findings = [Finding(f"doubled: {n} results for one case", id_) for id_, n in counts.items() if n > 1]
     if run.plan:
         planned = dict.fromkeys(run.plan.own_ids)
-        findings += [
-            Finding("missing: planned, but has no result", id_) for id_ in planned if id_ not in counts
-        ]
-        findings += [
-            Finding("unplanned: has a result, but no plan", id_) for id_ in counts if id_ not in planned
-        ]
+        findings += [Finding("missing: planned, but has no result", id_) for id_ in planned if id_ not in counts]
+        findings += [Finding("unplanned: has a result, but no plan", id_) for id_ in counts if id_ not in planned]
     return findings
 
 
@@ -85,7 +79,5 @@ def judge(run: Run, known: Expectations | None = None) -> Gate:
     # With more shards than jobs, some shards are rightly empty; the merge judges the whole.
     empty_shard = run.plan is not None and run.plan.selected == []
     if not findings and not empty_shard and all(r.status == Status.SKIPPED for r in run.results):
-        findings.append(
-            Finding("nothing was checked: " + ("every case was skipped" if run.results else "no results"))
-        )
+        findings.append(Finding("nothing was checked: " + ("every case was skipped" if run.results else "no results")))
     return Gate(findings, known_failures)

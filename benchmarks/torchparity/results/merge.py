@@ -15,9 +15,7 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
     """One run that answers to the shards' whole plan. What does not fit becomes its problems."""
     for shard in shards:
         if shard.plan is None or shard.environment is None:
-            raise UsageError(
-                f"{shard.folder} lacks {store.PLAN} or {store.ENVIRONMENT}, so it cannot be merged"
-            )
+            raise UsageError(f"{shard.folder} lacks {store.PLAN} or {store.ENVIRONMENT}, so it cannot be merged")
     first = shards[0]
     assert first.plan and first.environment
     merged = Run(out, first.plan.model_copy(update={"shard": None, "selected": None}), first.environment, [])
@@ -27,9 +25,7 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
             how = "; ".join(first.plan.differences(shard.plan)) or "another experiment"
             merged.problems.append(f"{shard.folder} has another plan than {first.folder}: {how}")
         if versions := first.environment.differences(shard.environment, machine=False):
-            merged.problems.append(
-                f"{shard.folder} has other packages than {first.folder}: {'; '.join(versions)}"
-            )
+            merged.problems.append(f"{shard.folder} has other packages than {first.folder}: {'; '.join(versions)}")
         merged.results += shard.results
         merged.problems += shard.problems
         merged.warnings += shard.warnings

@@ -21,14 +21,7 @@ STATS = (
     "autograd_compiles",
     "cudagraph_skips",
 )
-_FIGURES = (
-    "speedup",
-    "abs_latency",
-    "compilation_latency",
-    "compression_ratio",
-    "eager_peak_mem",
-    "dynamo_peak_mem",
-)
+_FIGURES = ("speedup", "abs_latency", "compilation_latency", "compression_ratio", "eager_peak_mem", "dynamo_peak_mem")
 COLUMNS = {
     "accuracy": ("dev", "name", "batch_size", "accuracy", *STATS, "compilation_latency"),
     "performance": ("dev", "name", "batch_size", *_FIGURES, *STATS),
@@ -82,9 +75,7 @@ def existing_rows(path: Path, scenario: str) -> list[list[str]]:
     """The rows that ``path`` has already. A file of another kind is refused, not overwritten."""
     rows = [row.cells for row in read_rows(path)] if path.exists() else []
     if rows and tuple(rows[0]) != COLUMNS[scenario]:
-        raise UsageError(
-            f"{path} does not have the columns of {scenario} results; choose another output file"
-        )
+        raise UsageError(f"{path} does not have the columns of {scenario} results; choose another output file")
     return rows[1:]
 
 
@@ -93,9 +84,7 @@ def add_rows(path: Path, results: Sequence[Result]) -> None:
     scenario = results[0].scenario
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        rows: dict[str, Sequence[object]] = {
-            row[1]: row for row in existing_rows(path, scenario) if len(row) > 1
-        }
+        rows: dict[str, Sequence[object]] = {row[1]: row for row in existing_rows(path, scenario) if len(row) > 1}
         rows |= {result.model: _row(result) for result in results}
         write_text(path, format_csv([COLUMNS[scenario], *rows.values()]))
 

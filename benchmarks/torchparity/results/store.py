@@ -97,9 +97,7 @@ def _parse(data: bytes, kind: type[R], where: str) -> R:
 
 def _refuse_newer(schema: object, where: str) -> None:
     if isinstance(schema, int) and schema > SCHEMA:
-        raise UsageError(
-            f"{where} has schema {schema}, but this torchparity reads up to {SCHEMA}: upgrade it"
-        )
+        raise UsageError(f"{where} has schema {schema}, but this torchparity reads up to {SCHEMA}: upgrade it")
 
 
 @contextmanager
@@ -113,9 +111,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise UsageError(
-            f"another run is writing to {folder}; wait for it, or choose another --out"
-        ) from None
+        raise UsageError(f"another run is writing to {folder}; wait for it, or choose another --out") from None
     try:
         yield
     finally:

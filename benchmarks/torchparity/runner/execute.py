@@ -81,9 +81,7 @@ def execute(
         with interruptible(caught.append):
             run = _open(Run(options.out, plan, environment, []), options, observer)
             done = {result.case_id for result in run.results}
-            left = [
-                replace(job, cases=tuple(c for c in job.cases if c.case_id not in done)) for job in chosen
-            ]
+            left = [replace(job, cases=tuple(c for c in job.cases if c.case_id not in done)) for job in chosen]
             observer.started(run, sum(len(job.cases) for job in left))
 
             def record(result: Result) -> None:
@@ -100,14 +98,7 @@ def execute(
                     raise Interrupted(caught[0], hint)
 
             Scheduler(
-                server,
-                template,
-                slots,
-                experiment.cards,
-                options.timeout,
-                record,
-                observer.activity,
-                check_interrupt,
+                server, template, slots, experiment.cards, options.timeout, record, observer.activity, check_interrupt
             ).run([job for job in left if job.cases])
     finished = store.load(options.out)
     order = {case.case_id: index for index, case in enumerate(run.plan.cases if run.plan else [])}

@@ -41,16 +41,7 @@ class ForkServer:
         package_home = str(Path(__file__).parents[2])
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _START,
-                    package_home,
-                    str(theirs.fileno()),
-                    self.scratch,
-                    *preload,
-                ],
+                [sys.executable, "-P", "-c", _START, package_home, str(theirs.fileno()), self.scratch, *preload],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

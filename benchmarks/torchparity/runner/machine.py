@@ -42,9 +42,7 @@ def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = [allowed, psutil.cpu_count(logical=False) or allowed]
     for group in _cgroups("cpu"):
-        quota = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(
-            group / "cpu.cfs_period_us"
-        )
+        quota = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         if len(parts := quota.split()) == 2 and parts[0].isdigit():
             limits.append(math.ceil(int(parts[0]) / int(parts[1])))
     return max(1, min(limits))
@@ -58,9 +56,7 @@ def free_memory() -> int:
         used = (_read(group / "memory.current") or _read(group / "memory.usage_in_bytes")).strip()
         if limit.isdigit() and used.isdigit() and int(limit) < 2**60:
             stat = _counters(group / "memory.stat")
-            cache = sum(
-                stat.get(f"total_{key}", stat.get(key, 0)) for key in ("inactive_file", "active_file")
-            )
+            cache = sum(stat.get(f"total_{key}", stat.get(key, 0)) for key in ("inactive_file", "active_file"))
             free.append(int(limit) - int(used) + cache)
     return max(0, min(free))
 
@@ -88,11 +84,7 @@ def environment(threads: int, seed: int = 0, **more: str | int) -> Environment:
             packages[name] = metadata.version(name)
     return Environment(
         packages=packages,
-        machine={
-            "platform": f"{platform.system()} {platform.machine()}",
-            "cpu": _cpu_name(),
-            "threads": threads,
-        }
+        machine={"platform": f"{platform.system()} {platform.machine()}", "cpu": _cpu_name(), "threads": threads}
         | more,
         seed=seed,
         started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

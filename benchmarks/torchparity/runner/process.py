@@ -81,6 +81,4 @@ def describe_exit(code: int) -> str:
     """
     if code >= 0:
         return f"exited with code {code}"
-    return (
-        f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
-    )
+    return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"

@@ -132,8 +132,6 @@ class Scheduler:
                 self.on_result(worker.accept(case.result(status, worker.stage, detail)))
             if worker.pending:
                 memory = _ALL_MEMORY if again_alone else worker.job.memory
-                self._queue.insert(
-                    0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory)
-                )
+                self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory))
         finally:
             worker.close()

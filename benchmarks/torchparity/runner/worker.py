@@ -82,14 +82,8 @@ class Worker:
         """Strike a case off, and complete its result with what only the scheduler knows."""
         del self.pending[result.case_id]
         self.active = [case_id for case_id in self.active if case_id != result.case_id]
-        self._log(result.case_id).close(
-            f"{result.case_id}: {result.status} at {result.stage}. {result.detail}"
-        )
-        more = {
-            "seconds": round(self.case_seconds, 3),
-            "log": store.log_name(result.case_id),
-            "card": self.task.card,
-        }
+        self._log(result.case_id).close(f"{result.case_id}: {result.status} at {result.stage}. {result.detail}")
+        more = {"seconds": round(self.case_seconds, 3), "log": store.log_name(result.case_id), "card": self.task.card}
         self._spent, self._since = 0.0, time.monotonic()
         return result.model_copy(update=more)
 

@@ -1,5 +1,6 @@
 """The values that count as correct for one output on one input."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +30,7 @@ def as_tensor(value: Any) -> torch.Tensor | None:
 
 
 def kind_of(value: Any) -> str:
-    return (
-        str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else type(value).__name__
-    )
+    return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else type(value).__name__
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,8 @@ class Band:
         if not isinstance(self.centre, torch.Tensor):
             return 0.0
         if (
-            (len(self.ties) > self.centre.numel() / 2
-            and self.tie_errors.median() >= self.size)
-            or not self.centre.numel()
-        ):
+            len(self.ties) > self.centre.numel() / 2 and self.tie_errors.median() >= self.size
+        ) or not self.centre.numel():
             return float("inf")
         if not self.centre.is_floating_point():
             return 0.0
@@ -87,15 +84,9 @@ class Band:
             return Deviation(float("inf"), f"is {kind_of(value)}, but {self.kind} in eager")
         if (got := as_tensor(value)) is None:
             same = repr(value) == repr(self.centre) or value == self.centre
-            return (
-                Deviation(0.0)
-                if same
-                else Deviation(float("inf"), f"is {value!r}, but {self.centre!r} in eager")
-            )
+            return Deviation(0.0) if same else Deviation(float("inf"), f"is {value!r}, but {self.centre!r} in eager")
         if got.shape != self.centre.shape:
-            return Deviation(
-                float("inf"), f"has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager"
-            )
+            return Deviation(float("inf"), f"has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager")
         return self.measure_numbers(got)
 
     def measure_numbers(self, got: torch.Tensor) -> Deviation:
@@ -117,9 +108,7 @@ class Band:
             return Deviation(worst)
         found = self._report(got, ratios > 1, ratios, "values are off")
         error = float((got - centre).reshape(-1)[ratios.argmax()].abs())
-        return Deviation(
-            worst, f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed"
-        )
+        return Deviation(worst, f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed")
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
         index = tuple(int(i) for i in torch.unravel_index(badness.argmax(), got.shape)) if got.dim() else ()
@@ -188,11 +177,7 @@ class Evidence:
 
     def add_repeat(self, value: Any) -> None:
         """A second eager run. Kernels that add up in no fixed order differ from themselves."""
-        if (
-            self._is_float
-            and (again := self._comparable(value)) is not None
-            and not identical(again, self._eager)
-        ):
+        if self._is_float and (again := self._comparable(value)) is not None and not identical(again, self._eager):
             self._smooth = self._smooth.maximum(self._distance(again) * margin(self._precision))
 
     def band(self, *, least_size: float = 0.0, tolerance: float = 0.0, jumps_spread: bool = False) -> Band:
@@ -211,9 +196,7 @@ class Evidence:
         smooth = _finite(jump * 2 if jumps_spread else self._smooth.reshape(-1))
         # Where only eager overflows, a back end may rightly do either.
         jump = (
-            jump.masked_fill(~eager.isfinite() & centre.isfinite(), float("inf"))
-            if own_error.max().isinf()
-            else jump
+            jump.masked_fill(~eager.isfinite() & centre.isfinite(), float("inf")) if own_error.max().isinf() else jump
         )
         tiers: list[tuple[float, float, float]] = []
         tie_parts, allowed, low = [], 0.0, 0.0
@@ -260,7 +243,7 @@ def _tier_limits(magnitude: torch.Tensor) -> list[float]:
     octaves = counts.nonzero().flatten().tolist()
     limits = [
         2.0 ** (lower + _TIER_GAP // 2)
-        for lower, upper in zip(octaves, octaves[1:], strict=False)
+        for lower, upper in itertools.pairwise(octaves)
         if upper - lower >= _TIER_GAP and counts[: lower + 1].sum() > 1
     ]
     return [*limits, float("inf")]

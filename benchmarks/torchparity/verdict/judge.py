@@ -42,9 +42,7 @@ class Judge:
             ours, theirs = (side.get(path, "single value") for side in (answer.containers, got.containers))
             if ours != theirs:
                 return {path: differs(f"is a {theirs}, but a {ours} in eager")}
-        found = {
-            name: differs("is not among eager's outputs") for name in got.values if name not in answer.values
-        }
+        found = {name: differs("is not among eager's outputs") for name in got.values if name not in answer.values}
         for name, band in answer.values.items():
             if name not in self.lacks:
                 found[name] = band.measure(got.values[name]) if name in got.values else differs("is missing")
@@ -75,9 +73,7 @@ class Judge:
             inputs=[answer.name for answer in self.seen],
             dropped_inputs=reference.dropped,
             outputs=len(bands) - len(self.lacks),
-            blind_outputs=[name for name in bands if name not in keen and name not in self.lacks][
-                :_LISTED_BLIND
-            ],
+            blind_outputs=[name for name in bands if name not in keen and name not in self.lacks][:_LISTED_BLIND],
             sensitivity=max(forward or keen.values(), default=None),
             gradient_sensitivity=statistics.median(gradients) if gradients else None,
             worst_error=self.worst if self.worst < float("inf") else None,
@@ -100,17 +96,11 @@ class Judge:
         for axis, tried in sizes.items():
             if len(tried) == 1:
                 advice = "give sizes that it accepts with torchparity.Axis"
-                return (
-                    Status.INCONCLUSIVE,
-                    f"the model ran at no other size of axis {axis!r}; {advice}",
-                    accuracy,
-                )
+                return (Status.INCONCLUSIVE, f"the model ran at no other size of axis {axis!r}; {advice}", accuracy)
         return Status.PASS, "", accuracy
 
     def _why_blind(self, bands: list[Band]) -> str:
-        tensors = [
-            band.centre for band in bands if isinstance(band.centre, torch.Tensor) and band.centre.numel()
-        ]
+        tensors = [band.centre for band in bands if isinstance(band.centre, torch.Tensor) and band.centre.numel()]
         if not tensors:
             why = "the model returns no numbers"
         elif not any(tensor.isfinite().any() for tensor in tensors):
@@ -133,9 +123,7 @@ def _sample(answer: Answer) -> list[OutputSample]:
             allowed = torch.as_tensor(band.allowed()).reshape(-1).expand(count)[places]
             values = [float(f"{value:.9g}") for value in band.centre.reshape(-1)[places].double().tolist()]
             samples.append(
-                OutputSample(
-                    name=name, shape=list(band.centre.shape), values=values, bound=float(allowed.max())
-                )
+                OutputSample(name=name, shape=list(band.centre.shape), values=values, bound=float(allowed.max()))
             )
         if len(samples) == _SAMPLED_OUTPUTS:
             break

@@ -63,11 +63,7 @@ def observe(
 
 
 def observe_as_is(
-    call: Callable[..., Any],
-    subject: Subject,
-    inputs: Inputs,
-    grad_inputs: frozenset[str],
-    snapshot: state.Snapshot,
+    call: Callable[..., Any], subject: Subject, inputs: Inputs, grad_inputs: frozenset[str], snapshot: state.Snapshot
 ) -> Observation:
     seen = Observation()
     given, sources = fresh(inputs, grad_inputs)
@@ -143,9 +139,7 @@ def _train(
     for name, gradient in gradients.items():
         seen.values[GRADIENT + name] = _kept(torch.zeros_like(wanted[name]) if gradient is None else gradient)
     moved = [
-        (value, gradient.to_dense())
-        for name, value in parameters.items()
-        if (gradient := gradients[name]) is not None
+        (value, gradient.to_dense()) for name, value in parameters.items() if (gradient := gradients[name]) is not None
     ]
     if moved:
         with _stepped(moved), torch.enable_grad(), subject.autocast():
@@ -170,15 +164,11 @@ def _stepped(moved: list[tuple[torch.nn.Parameter, torch.Tensor]]) -> Iterator[N
     """SGD, because Adam would blow the noise of a zero gradient up to a full step."""
     saved = [parameter.detach().clone() for parameter, _ in moved]
     steps = [gradient.nan_to_num(0, 0, 0) for _, gradient in moved]
-    weight_norm, step_norm = (
-        sum(float(t.double().norm()) ** 2 for t in group) ** 0.5 for group in (saved, steps)
-    )
+    weight_norm, step_norm = (sum(float(t.double().norm()) ** 2 for t in group) ** 0.5 for group in (saved, steps))
     try:
         with torch.no_grad():
             for (parameter, _), step in zip(moved, steps, strict=True):
-                parameter.sub_(
-                    step, alpha=min(1.0, _STEP_SHARE * weight_norm / step_norm) if step_norm else 0.0
-                )
+                parameter.sub_(step, alpha=min(1.0, _STEP_SHARE * weight_norm / step_norm) if step_norm else 0.0)
         yield
     finally:
         with torch.no_grad():

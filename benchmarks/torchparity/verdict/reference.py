@@ -57,9 +57,7 @@ class Reference:
         for name, first in answers[0].items():
             best = min(bands[name].sensitivity for bands in answers if name in bands)
             others = (bands.get(name) for bands in same_size[1:])
-            if best < 1 and any(
-                not other or first.tells_apart(other) or other.tells_apart(first) for other in others
-            ):
+            if best < 1 and any(not other or first.tells_apart(other) or other.tells_apart(first) for other in others):
                 found[name] = best
         return found
 
@@ -106,9 +104,7 @@ def _run_twice(reference: Reference) -> tuple[Observation, Observation]:
         torch.manual_seed(subject.seed)
         with state.restored(subject.module) as snapshot:
             return run(snapshot), run(snapshot)
-    floats = frozenset(
-        name for name, tensor in subject.example.tensors().items() if tensor.is_floating_point()
-    )
+    floats = frozenset(name for name, tensor in subject.example.tensors().items() if tensor.is_floating_point())
     reference.grad_inputs = floats
     try:
         first = reference.observe(subject.module, subject.example)
@@ -119,9 +115,7 @@ def _run_twice(reference: Reference) -> tuple[Observation, Observation]:
         reference.notes.append(f"only inputs marked requires_grad get a gradient: {describe(error, 120)}")
         first = reference.observe(subject.module, subject.example)
     if not any(name.startswith(GRADIENT) for name in first.values):
-        raise CaseFailed(
-            Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check"
-        )
+        raise CaseFailed(Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check")
     return first, reference.observe(subject.module, subject.example)
 
 
@@ -129,9 +123,7 @@ def _difference(first: Observation, second: Observation, precision: torch.dtype)
     """The first output on which two eager runs differ by more than any order of summation explains."""
     if first.containers != second.containers:
         return "the structure of the output"
-    tensors = {
-        name: tensor for name, value in first.values.items() if (tensor := as_tensor(value)) is not None
-    }
+    tensors = {name: tensor for name, value in first.values.items() if (tensor := as_tensor(value)) is not None}
     for name, value in first.values.items():
         one, other = tensors.get(name), as_tensor(second.values[name])
         if one is None or other is None:
@@ -142,24 +134,16 @@ def _difference(first: Observation, second: Observation, precision: torch.dtype)
                 return name
             # A gradient that is zero but for noise is measured against the other gradients.
             peers = (
-                [t for key, t in tensors.items() if key.startswith(GRADIENT)]
-                if name.startswith(GRADIENT)
-                else [one]
+                [t for key, t in tensors.items() if key.startswith(GRADIENT)] if name.startswith(GRADIENT) else [one]
             )
             size = max(float(peer.nan_to_num(0, 0, 0).abs().max()) for peer in peers if peer.numel())
-            if not torch.allclose(
-                one, other, 0, size * margin(precision) * torch.finfo(precision).eps, equal_nan=True
-            ):
+            if not torch.allclose(one, other, 0, size * margin(precision) * torch.finfo(precision).eps, equal_nan=True):
                 return name
     return None
 
 
 def _probe(
-    reference: Reference,
-    example: Observation,
-    name: str,
-    inputs: Inputs,
-    resized: tuple[str, int] | None = None,
+    reference: Reference, example: Observation, name: str, inputs: Inputs, resized: tuple[str, int] | None = None
 ) -> None:
     """Add a derived input, unless it is nothing new or lies outside the model's domain."""
     tensors = inputs.tensors().values()
@@ -196,9 +180,7 @@ def _add(
     derived: bool = False,
 ) -> Answer:
     subject = reference.subject
-    evidence = {
-        key: Evidence(value, subject.precision) for key, value in (seen.values | seen.effects).items()
-    }
+    evidence = {key: Evidence(value, subject.precision) for key, value in (seen.values | seen.effects).items()}
 
     def testify(method: Callable[..., None], *runs: Observation) -> None:
         found = [run.values | run.effects for run in runs]
@@ -213,10 +195,7 @@ def _add(
     size = margin(subject.precision) * torch.finfo(subject.precision).eps
     for draw in range(_draws(subject, seen)):
         try:
-            runs = [
-                witnesses.jittered(subject, inputs, reference.grad_inputs, way * size, draw)
-                for way in (1, -1)
-            ]
+            runs = [witnesses.jittered(subject, inputs, reference.grad_inputs, way * size, draw) for way in (1, -1)]
         except Exception as error:
             if is_out_of_memory(error):
                 raise

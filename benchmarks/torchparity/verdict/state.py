@@ -26,14 +26,7 @@ class Snapshot:
         self._module = module
         self._buffers = {name: (buffer, buffer.detach().clone()) for name, buffer in module.named_buffers()}
         self._attributes = [
-            (
-                layer,
-                {
-                    key: (value, _contents(value))
-                    for key, value in vars(layer).items()
-                    if key not in _BOOKKEEPING
-                },
-            )
+            (layer, {key: (value, _contents(value)) for key, value in vars(layer).items() if key not in _BOOKKEEPING})
             for layer in module.modules()
             if not isinstance(layer, torch.jit.ScriptModule)
         ]
@@ -85,9 +78,7 @@ def weights(module: nn.Module) -> list[torch.Tensor]:
     """Parameters, buffers and tensors kept as plain attributes, each once."""
     plain = (value for layer in module.modules() for value in vars(layer).values())
     found = (*module.parameters(), *module.buffers(), *plain)
-    return list(
-        {id(value): value for value in found if isinstance(value, torch.Tensor) and value.is_leaf}.values()
-    )
+    return list({id(value): value for value in found if isinstance(value, torch.Tensor) and value.is_leaf}.values())
 
 
 @contextmanager

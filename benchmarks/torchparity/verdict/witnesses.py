@@ -28,9 +28,7 @@ class _Widen(TorchFunctionMode):
         if func is torch.Tensor.view:  # Given a dtype, it reinterprets bits.
             return func(*args, **kwargs or {})
         args = [torch.float64 if arg is torch.float32 else arg for arg in args]
-        return func(
-            *args, **{k: torch.float64 if v is torch.float32 else v for k, v in (kwargs or {}).items()}
-        )
+        return func(*args, **{k: torch.float64 if v is torch.float32 else v for k, v in (kwargs or {}).items()})
 
 
 @contextmanager
@@ -59,9 +57,7 @@ def in_float64(subject: Subject, inputs: Inputs, grad_inputs: frozenset[str]) ->
         return observe(call, replace(subject, autocast_dtype=None), inputs.map_values(_widened), grad_inputs)
 
 
-def jittered(
-    subject: Subject, inputs: Inputs, grad_inputs: frozenset[str], size: float, draw: int
-) -> Observation:
+def jittered(subject: Subject, inputs: Inputs, grad_inputs: frozenset[str], size: float, draw: int) -> Observation:
     """The model with every float input and weight off by up to ``size`` of itself.
 
     The same ``draw`` with ``-size`` goes the opposite way. A smooth output then moves by the same
@@ -96,9 +92,7 @@ def _shaker(size: float, draw: int) -> Callable[[torch.Tensor], torch.Tensor]:
         if len(old) <= _EXACTNESS_LIMIT:
             new = old.where(_is_exact(old) | ~new.isfinite(), new)
         return (
-            new.view(tensor.shape)
-            if tensor.is_contiguous()
-            else torch.empty_like(tensor).copy_(new.view(tensor.shape))
+            new.view(tensor.shape) if tensor.is_contiguous() else torch.empty_like(tensor).copy_(new.view(tensor.shape))
         )
 
     return shake
@@ -110,7 +104,5 @@ def _is_exact(values: torch.Tensor) -> torch.Tensor:
     A tensor of one repeated value is shaken all the same: it cancels exactly where real data would not.
     """
     mantissa_bits = round(-torch.tensor(torch.finfo(values.dtype).eps).log2().item())
-    low_bits = values.contiguous().view(_INTEGERS[values.element_size()]) & (
-        (1 << (mantissa_bits + 1) // 2) - 1
-    )
+    low_bits = values.contiguous().view(_INTEGERS[values.element_size()]) & ((1 << (mantissa_bits + 1) // 2) - 1)
     return (low_bits == 0) & (len(values) == 1 or bool((values != values[:1]).any()))

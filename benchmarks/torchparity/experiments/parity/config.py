@@ -61,9 +61,7 @@ class Config(BaseModel):
         if spec.is_users:
             names.check(spec.base, "back end")
         if spec.base == ONNX_FILE and not (spec.file and Path(spec.file).is_file()):
-            raise UsageError(
-                f"back end {name}: there is no ONNX file {spec.file or 'given; use --onnx FILE'}"
-            )
+            raise UsageError(f"back end {name}: there is no ONNX file {spec.file or 'given; use --onnx FILE'}")
         return spec
 
 
@@ -78,9 +76,7 @@ def read(path: Path = FILE) -> Config:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     table = next((value for key, value in tools.items() if key.casefold() == "torchparity"), {})
     if isinstance(table, dict) and isinstance(version := table.get("format"), int) and version > FORMAT:
-        raise UsageError(
-            f"{path} has config format {version}, but this torchparity reads up to {FORMAT}: upgrade it"
-        )
+        raise UsageError(f"{path} has config format {version}, but this torchparity reads up to {FORMAT}: upgrade it")
     try:
         config = Config.model_validate(_normalised(table, Config, f"{path}: tool.torchparity"))
     except ValidationError as error:
@@ -90,9 +86,7 @@ def read(path: Path = FILE) -> Config:
     for name, spec in config.backends.items():
         _check_backend(spec, f"{path}: tool.torchparity.backends.{name}")
     where = f"{path}: tool.torchparity.targets"
-    targets = {
-        name: _checked_target(name, table, f"{where}.{name}") for name, table in config.targets.items()
-    }
+    targets = {name: _checked_target(name, table, f"{where}.{name}") for name, table in config.targets.items()}
     return config.model_copy(update={"targets": targets})
 
 
@@ -108,9 +102,7 @@ def _normalised(value: Any, annotation: Any, where: str) -> Any:
                 raise UsageError(f"{where}: {name} is given twice")
             table[name] = _normalised(item, fields[name].annotation, f"{where}.{name}")
         return table
-    inner = next(
-        (arg for arg in get_args(annotation) if isinstance(arg, type) and issubclass(arg, BaseModel)), None
-    )
+    inner = next((arg for arg in get_args(annotation) if isinstance(arg, type) and issubclass(arg, BaseModel)), None)
     if inner and isinstance(value, list):
         return [_normalised(item, inner, where) for item in value]
     if inner and isinstance(value, dict):

@@ -49,9 +49,7 @@ class PackedOperator:
         dtype = torch.float32 if case.dtype in AUTOCASTS else getattr(torch, case.dtype)
         self.samples = operator_samples.samples(case.model, dtype, device, int(case.variant.get("seed", 0)))
         if not self.samples:
-            raise CaseFailed(
-                Status.SKIPPED, Stage.LOAD, f"eager runs no sample in {case.dtype} on {case.device}"
-            )
+            raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"eager runs no sample in {case.dtype} on {case.device}")
 
     def subject(self, samples: Sequence[Sample] = ()) -> Subject:
         target = operator_samples.pack(
@@ -84,9 +82,7 @@ class PackedOperator:
             error = error_of(suspects[:half])
             suspects = suspects[:half] if error else suspects[half:]
         error = error or error_of(suspects)
-        detail = (
-            f"{suspects[0]}: {error.detail}" if error else f"only with the samples together: {whole.detail}"
-        )
+        detail = f"{suspects[0]}: {error.detail}" if error else f"only with the samples together: {whole.detail}"
         return replace(whole, detail=detail)
 
 

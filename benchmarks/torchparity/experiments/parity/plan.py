@@ -122,15 +122,13 @@ def suite_models(suites: Iterable[str]) -> list[tuple[str, str]]:
 
 def experiment(all_cases: Iterable[Case], settings: Settings, cards: Sequence[str] = ()) -> Experiment:
     groups: dict[Any, list[Case]] = defaultdict(list)
-    for case in dict((case.case_id, case) for case in all_cases).values():
+    for case in {case.case_id: case for case in all_cases}.values():
         groups[_shared_work(case, settings.backends[case.backend])].append(case)
     jobs = [_job(members, settings) for members in groups.values()]
     firsts = [job.cases[0] for job in jobs]
     used = {case.backend: settings.backends[case.backend] for job in jobs for case in job.cases}
     targets = [settings.target(case.model).target for case in firsts if not case.suite]
-    sources = names.sources(
-        [*dict.fromkeys(targets), *(spec.base for spec in used.values() if spec.is_users)]
-    )
+    sources = names.sources([*dict.fromkeys(targets), *(spec.base for spec in used.values() if spec.is_users)])
     sources |= {spec.file: digest(Path(spec.file)) for spec in used.values() if spec.file}
     preload = [f"{_PACKAGE}.worker", *(module for case in firsts for module in _libraries(case, settings))]
     preload += [module for spec in used.values() for module in spec.preload()]
@@ -141,9 +139,7 @@ def experiment(all_cases: Iterable[Case], settings: Settings, cards: Sequence[st
         worker=f"{_PACKAGE}.worker:run",
         preflight=f"{_PACKAGE}.worker:preflight",
         preload=list(dict.fromkeys(preload)),
-        settings=settings.model_copy(update={"backends": used}).model_dump(
-            mode="json", exclude_defaults=True
-        ),
+        settings=settings.model_copy(update={"backends": used}).model_dump(mode="json", exclude_defaults=True),
         sources=sources,
         repeat=lambda case: [case.experiment, *arguments(case), *_timing_arguments(case, settings)],
         explain=lambda result: ["explain", *arguments(result)] if _can_explain(result, settings) else None,
@@ -179,11 +175,7 @@ def _libraries(case: Case, settings: Settings) -> list[str]:
 
 
 def _can_explain(result: Result, settings: Settings) -> bool:
-    is_ours = settings.backends[result.backend].base != ONNX_FILE and result.stage not in (
-        "load",
-        "eager",
-        "reference",
-    )
+    is_ours = settings.backends[result.backend].base != ONNX_FILE and result.stage not in ("load", "eager", "reference")
     return result.status in _EXPLAINABLE and result.suite != OPERATORS and is_ours
 
 
@@ -193,15 +185,11 @@ def _arguments(settings: Settings, cards: Sequence[str]) -> Callable[[Case], lis
     def arguments(case: Case) -> list[str]:
         spec = settings.backends[case.backend]
         words = ["--suite", case.suite, "--model", case.model] if case.suite else [case.model]
-        words += (
-            ["--onnx", spec.file] if case.backend == ONNX_FILE and spec.file else ["--backend", case.backend]
-        )
+        words += ["--onnx", spec.file] if case.backend == ONNX_FILE and spec.file else ["--backend", case.backend]
         words += ["--training"] if case.mode == "training" else []
         words += ["--dtype", case.dtype] if case.dtype != "float32" else []
         words += ["--device", cards[0] if cards else case.device] if case.device != "cpu" else []
-        words += {"static": [], "dynamic": ["--shapes", "dynamic"], "dynamic_batch": ["--dynamic-batch"]}[
-            case.shapes
-        ]
+        words += {"static": [], "dynamic": ["--shapes", "dynamic"], "dynamic_batch": ["--dynamic-batch"]}[case.shapes]
         if case.batch_size not in (None, default_batch_size(case.mode, case.shapes)):
             words += ["--batch-size", str(case.batch_size)]
         for key, value in case.variant.items():
@@ -209,12 +197,7 @@ def _arguments(settings: Settings, cards: Sequence[str]) -> Callable[[Case], lis
         if case.experiment == "check":
             words += ["--precision", spec.precision] if spec.precision else []
             if spec.tolerance:
-                words += [
-                    "--tolerance",
-                    str(spec.tolerance.relative),
-                    "--tolerance-reason",
-                    spec.tolerance.reason,
-                ]
+                words += ["--tolerance", str(spec.tolerance.relative), "--tolerance-reason", spec.tolerance.reason]
         return words
 
     return arguments

@@ -40,9 +40,7 @@ def preflight(task: Task) -> dict[str, str | int]:
 def create_backend(case: Case, settings: Settings) -> Backend:
     spec = settings.backends[case.backend]
     lossy = bool(spec.precision or spec.tolerance or settings.target(case.model).tolerance)
-    return registry.create(
-        spec, freezing="freezing" in case.variant, all_dynamic=case.shapes == "dynamic", lossy=lossy
-    )
+    return registry.create(spec, freezing="freezing" in case.variant, all_dynamic=case.shapes == "dynamic", lossy=lossy)
 
 
 def run(task: Task, channel: Channel) -> None:
@@ -114,9 +112,7 @@ def _run_backend(
             with steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive():
                 torch.set_num_threads(threads)
                 timed = performance.measure(reference, outcome.prepared, settings.repeat, threads)
-            channel.deliver(
-                outcome.result(case, performance=timed, **facts).model_copy(update={"stage": Stage.TIMING})
-            )
+            channel.deliver(outcome.result(case, performance=timed, **facts).model_copy(update={"stage": Stage.TIMING}))
         except CaseFailed as failure:
             channel.deliver(case.result(failure.status, failure.stage, failure.detail, **facts))
     shutil.rmtree(folder, ignore_errors=True)
