@@ -1,0 +1,1 @@
+"""Models x modes x batch sizes: predict the memory of every point, and run those that fit."""

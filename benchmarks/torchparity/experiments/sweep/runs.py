@@ -1,0 +1,185 @@
+"""Running the points of a job for real, from the smallest batch up."""
+
+import gc
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchparity.backends import registry, trial
+from torchparity.backends.base import Backend
+from torchparity.experiments.sweep import budget
+from torchparity.experiments.sweep.plan import EAGER
+from torchparity.experiments.sweep.workload import Loaded, Source, Step
+from torchparity.measure import devices, memory, timing
+from torchparity.measure.ledger import Trace, Use
+from torchparity.models import subject
+from torchparity.models.inputs import Inputs
+from torchparity.report.sweep import size_text
+from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.record import Case, Performance, Result, Stage, Status
+from torchparity.runner import machine
+from torchparity.runner.channel import Task
+from torchparity.verdict import reference as references
+
+_SHORTEST_SAMPLE = 0.02  # seconds; quicker steps are timed several at a time
+
+
+def create_backend(source: Source) -> Backend:
+    spec = source.settings.backend(source.case.backend)
+    lossy = bool(spec.precision or spec.tolerance or source.settings.target(source.case.model).tolerance)
+    return registry.create(spec, lossy=lossy)
+
+
+def samples_ms(step: Callable[[], object], repeat: int, deadline: float, clock: timing.Clock) -> list[float]:
+    """Up to ``repeat`` samples: one in any case, and no further one that would end after the deadline."""
+    samples: list[float] = []
+    with timing.undisturbed():
+        first = timing.seconds(step, 1, clock)
+        calls = min(1000, int(_SHORTEST_SAMPLE / max(first, 1e-9)) + 1)
+        samples += [first] if calls == 1 else []
+        while len(samples) < repeat and clock() + (samples or [first])[-1] * calls <= deadline:
+            samples.append(timing.seconds(step, calls, clock))
+    return [1000 * seconds for seconds in samples or [first]]
+
+
+@dataclass
+class _Model:
+    loaded: Loaded
+    step: Step
+
+
+class Runs:
+    """The caller has the machine to itself. The model is built when the first point needs it."""
+
+    def __init__(self, source: Source, task: Task, steps: Steps) -> None:
+        self._source, self._task, self._steps = source, task, steps
+        self._pace = budget.Pace(source.settings.time_budget)
+        self._model: _Model | CaseFailed | None = None
+
+    def run(self, case: Case, predicted: Trace) -> Result:
+        """Raises ``CaseFailed`` for a point that fails, and with the status ``predicted`` for one not run."""
+        assert case.batch_size
+        gc.collect()
+        self._hold_back(self._beyond_memory(predicted, checked=case.backend != EAGER))
+        dtype = (subject.CASTS | subject.AUTOCASTS).get(case.dtype, torch.float32)
+        rate = budget.flops_per_second(self._source.device, dtype)
+        self._hold_back(self._pace.beyond_arithmetic(predicted.flops, rate))
+        model = self._load()
+        self._steps.enter(Stage.EAGER)
+        self._hold_back(self._pace.beyond_pilots(case.batch_size, lambda size: self._pilot(model, size)))
+        return self._eager(case, model) if case.backend == EAGER else self._on_backend(case, model)
+
+    @staticmethod
+    def _hold_back(reason: str | None) -> None:
+        if reason:
+            raise CaseFailed(Status.PREDICTED, Stage.PREDICT, f"not run: {reason}")
+
+    def _beyond_memory(self, predicted: Trace, *, checked: bool) -> str | None:
+        device, weights = self._source.device, predicted.breakdown()[Use.PARAMETERS]
+        if self._model is None and device.type != "cpu" and weights > (host := machine.free_memory()):
+            return f"its weights are built on the host, and take {size_text(weights)} with {size_text(host)} free"
+        held = weights if isinstance(self._model, _Model) else 0
+        return budget.beyond_free_memory(predicted, budget.free_memory(device) + held, checked=checked)
+
+    def _load(self) -> _Model:
+        if self._model is None:
+            try:
+                with self._steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+                    loaded = self._source.load()
+                    self._model = _Model(loaded, Step(loaded.subject.module, self._source))
+            except CaseFailed as failure:
+                self._model = failure
+        if isinstance(self._model, CaseFailed):
+            raise self._model
+        assert self._model
+        return self._model
+
+    def _timed(self, model: _Model, inputs: Inputs, call: Callable[..., Any] | None = None) -> Callable[[], None]:
+        def step() -> None:
+            model.step(inputs, call)
+            devices.synchronize(self._source.device)
+
+        return step
+
+    def _pilot(self, model: _Model, batch: int) -> float | None:
+        with suppress(Exception):  # Nobody asked for this size, so its failure is no result.
+            step = self._timed(model, model.loaded.inputs(batch))
+            first = timing.seconds(step)
+            # The first call at a size also chooses kernels, which weighs on a short step.
+            return min(first, timing.seconds(step)) if first * budget.LEAST_STEPS < self._pace.budget else first
+        return None
+
+    def _samples(self, step: Callable[[], None], start: float) -> list[float]:
+        settings = self._source.settings
+        return samples_ms(step, settings.repeat, start + settings.time_budget, time.perf_counter)
+
+    def _eager(self, case: Case, model: _Model) -> Result:
+        assert case.batch_size
+        traces: list[Trace] = []
+        with self._steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
+            inputs = model.loaded.inputs(case.batch_size)
+            start = time.perf_counter()
+            model.step.prime(inputs)
+            held = model.step.ledger(inputs).trace().peak
+            growth = memory.peak_growth(lambda: traces.append(model.step.trace(inputs)), self._source.device)
+            tensors = (traces[0] if traces else model.step.trace(inputs)).peak
+        with self._steps.attempt(Stage.TIMING, Status.EAGER_FAIL_TO_RUN):
+            samples = self._samples(self._timed(model, inputs), start)
+        latency = statistics.median(samples)
+        self._pace.seen[case.batch_size] = latency / 1000
+        process = None if growth is None else held + growth
+        timed = Performance(
+            threads=self._task.threads, eager_samples_ms=samples, eager_ms=latency, eager_peak_bytes=process
+        )
+        data = _figures(case.batch_size, latency, tensors, process)
+        return case.result(Status.PASS, Stage.TIMING, performance=timed, data=data, weights=model.loaded.weights)
+
+    def _on_backend(self, case: Case, model: _Model) -> Result:
+        """The back end is judged at this very batch size, and timed only if it passes."""
+        assert case.batch_size
+        folder, weights = self._task.scratch / "backend", model.loaded.weights
+        with self._steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+            sized, backend = model.loaded.subject_at(case.batch_size), create_backend(self._source)
+        shutil.rmtree(folder, ignore_errors=True)
+        reference = references.build(sized, self._steps)
+        outcome = trial.attempt(backend, reference, self._steps, threads=self._task.threads, folder=folder)
+        if outcome.status != Status.PASS:
+            return outcome.result(case, weights=weights)
+        inputs, prepared = sized.example, outcome.prepared
+        assert prepared
+        del reference, sized
+        with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings():
+            step = self._timed(model, inputs, prepared.call)
+            step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
+            start = time.perf_counter()
+            samples = self._samples(step, start)
+            before = model.step.ledger(inputs).trace().breakdown()
+            prepared.release_memory()
+            growth = memory.peak_growth(step, self._source.device)
+        if why := prepared.fallback():
+            raise CaseFailed(Status.FAIL_TO_RUN, Stage.TIMING, why)
+        if prepared.weight_bytes:
+            before |= {Use.PARAMETERS: prepared.weight_bytes, Use.BUFFERS: 0}
+        latency, process = statistics.median(samples), None if growth is None else sum(before.values()) + growth
+        timed = Performance(
+            threads=self._task.threads, backend_samples_ms=samples, backend_ms=latency, backend_peak_bytes=process
+        )
+        # A back end's own tensors cannot be followed, so the process's figure is all there is.
+        data = _figures(case.batch_size, latency, process, process)
+        result = outcome.result(case, performance=timed, data=data, weights=weights)
+        return result.model_copy(update={"stage": Stage.TIMING})
+
+
+def _figures(batch: int, latency_ms: float, measured: int | None, process: int | None) -> dict[str, Any]:
+    return {
+        "measured_peak_bytes": measured,
+        "process_peak_bytes": process,
+        "latency_ms": latency_ms,
+        "throughput": 1000 * batch / latency_ms,
+    }

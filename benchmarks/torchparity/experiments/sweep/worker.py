@@ -1,0 +1,127 @@
+"""One model in one mode: predict every point, then run those that fit."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from torchparity.backends import registry, trial
+from torchparity.errors import UsageError
+from torchparity.experiments.sweep import budget, runs
+from torchparity.experiments.sweep.forecast import Forecast, Forecaster
+from torchparity.experiments.sweep.plan import EAGER, Settings
+from torchparity.experiments.sweep.workload import Source
+from torchparity.measure import devices, fake
+from torchparity.models import sweep_catalogue, sweep_models
+from torchparity.report.sweep import size_text
+from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.runner.channel import Channel, Task
+
+
+def warm_up() -> None:
+    """The first optimizer and the first fake operator import much of torch's compiler. Pay for that once."""
+    faker = fake.Faker(torch.device("cpu"))
+    weight = torch.nn.Parameter(faker.tensor(torch.empty(2, 2)))
+    torch.optim.SGD([weight])
+    with faker.active():
+        (weight @ weight).relu()
+
+
+def preflight(task: Task) -> dict[str, str | int]:
+    settings = Settings.model_validate(task.settings)
+    facts = devices.check(task.device)
+    for name in dict.fromkeys(case.backend for case in task.cases if case.backend != EAGER):
+        registry.check(settings.backend(name), torch.device(task.device), list(settings.backends))
+    for model in dict.fromkeys(case.model for case in task.cases):
+        try:
+            sweep_models.check_name(settings.target(model).target)
+        except UsageError as error:
+            raise UsageError(f"{model}: {error}") from None
+    return facts
+
+
+def run(task: Task, channel: Channel) -> None:
+    settings, steps = Settings.model_validate(task.settings), Steps(channel.stage)
+    torch.set_num_threads(task.shared_threads)
+    devices.use(task.device)
+    source = Source(task.cases[0], settings, torch.device(task.device))
+    free = task.memory if source.device.type == "cpu" else budget.free_memory(source.device)
+    limit = settings.memory_budget or free
+    forecasts, shared = _predict(source, task, channel, steps, limit, min(limit, free))
+
+    def deliver(result: Result) -> None:
+        forecast = forecasts[result.case_id]
+        data = shared | (_predicted(forecast) if isinstance(forecast, Forecast) else {}) | result.data
+        channel.deliver(result.model_copy(update={"data": data, "sources": source.local_files()}))
+
+    to_run: list[tuple[Case, Forecast]] = []
+    for case in task.cases:
+        forecast = forecasts[case.case_id]
+        if isinstance(forecast, CaseFailed):
+            deliver(forecast.result(case))
+        elif reason := _why_not_run(source, forecast, limit):
+            deliver(case.result(Status.PREDICTED, Stage.PREDICT, f"not run: {reason}"))
+        else:
+            to_run.append((case, forecast))
+    if not to_run:
+        return
+    channel.working_on([to_run[0][0]])
+    # Held from the first weight to the last step: the budget is one point's, so two models must never meet.
+    with channel.exclusive():
+        torch.set_num_threads(task.threads)
+        real = runs.Runs(source, task, steps)
+        for case, forecast in to_run:
+            channel.working_on([case])
+            try:
+                deliver(real.run(case, forecast.trace))
+            except CaseFailed as failure:
+                deliver(failure.result(case))
+        del real
+
+
+def _predict(
+    source: Source, task: Task, channel: Channel, steps: Steps, limit: int, room: int
+) -> tuple[dict[str, Forecast | CaseFailed], dict[str, Any]]:
+    """The outcome for each case, and the figures that all of them share."""
+    shared: dict[str, Any] = {"memory_budget_bytes": limit}
+    try:
+        _check_length(source)
+        steps.enter(Stage.LOAD)
+        forecaster = Forecaster(source, [case.batch_size or 1 for case in task.cases], steps, room)
+    except CaseFailed as failure:
+        return {case.case_id: failure for case in task.cases}, shared
+    forecasts: dict[str, Forecast | CaseFailed] = {}
+    for case in task.cases:
+        channel.working_on([case])
+        steps.enter(Stage.PREDICT)
+        try:
+            forecasts[case.case_id] = forecaster.at(case.batch_size or 1)
+        except CaseFailed as failure:
+            forecasts[case.case_id] = CaseFailed(failure.status, failure.stage, failure.detail)  # holds no frames
+    if any(isinstance(forecast, Forecast) for forecast in forecasts.values()):
+        with suppress(CaseFailed):  # It may trace a size that nobody asked for, whose failure is no result.
+            shared["largest_batch"] = forecaster.largest_batch(limit)
+    return forecasts, shared | {"prediction_allocated": forecaster.allocated}
+
+
+def _check_length(source: Source) -> None:
+    """Fake tensors have no positions to run out of, so a trace would accept any length."""
+    entry, length = sweep_catalogue.models().get(source.name), source.recipe.seq_len
+    if entry and entry.max_seq_len and length and length > entry.max_seq_len:
+        raise CaseFailed(Status.SKIPPED, Stage.PLAN, f"the model takes at most {entry.max_seq_len} tokens")
+
+
+def _why_not_run(source: Source, forecast: Forecast, limit: int) -> str | None:
+    if (peak := forecast.trace.peak) > limit:
+        return f"it needs {size_text(peak)}, and the memory budget is {size_text(limit)}"
+    if source.settings.predict_only:
+        return "--predict-only"
+    if source.case.backend != EAGER and source.recipe.training:
+        return trial.cannot_train(runs.create_backend(source))
+    return None
+
+
+def _predicted(forecast: Forecast) -> dict[str, Any]:
+    breakdown = {use.name.lower(): size for use, size in forecast.trace.breakdown().items()}
+    return {"predicted_peak_bytes": sum(breakdown.values()), "breakdown": breakdown, "prediction": forecast.method}
