@@ -19,9 +19,10 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
     first = shards[0]
     assert first.plan and first.environment
     merged = Run(out, first.plan.model_copy(update={"shard": None, "selected": None}), first.environment, [])
+    digest = first.plan.digest
     for shard in shards:
         assert shard.plan and shard.environment
-        if shard is not first and shard.plan.digest != first.plan.digest:
+        if shard is not first and shard.plan.digest != digest:
             how = "; ".join(first.plan.differences(shard.plan)) or "another experiment"
             merged.problems.append(f"{shard.folder} has another plan than {first.folder}: {how}")
         if versions := first.environment.differences(shard.environment, machine=False):

@@ -1,5 +1,6 @@
 """A run's folder: written as results arrive, read back whole."""
 
+import gc
 import json
 import os
 import shutil
@@ -7,16 +8,17 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from torchparity.errors import UsageError
 from torchparity.files import safe_name, write_text
 from torchparity.results.plan import Environment, Plan
-from torchparity.results.record import SCHEMA, Record, Result
+from torchparity.results.record import SCHEMA, Case, Record, Result
 
 RESULTS = "results.jsonl"
 PLAN = "plan.json"
@@ -45,13 +47,26 @@ def log_name(case_id: str) -> str:
     return f"logs/{safe_name(case_id)}.log"
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """While many records are made, the garbage collector only walks them over and over."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@without_collection()
 def load(folder: Path) -> Run:
     """Read a run. A damaged line costs that line alone."""
     if not folder.is_dir():
         raise UsageError(f"{folder} is not a folder of results")
     if not (folder / RESULTS).exists() and not (folder / PLAN).exists():
         raise UsageError(f"{folder} holds no run: it has neither {RESULTS} nor {PLAN}")
-    run = Run(folder, _load_json(folder / PLAN, Plan), _load_json(folder / ENVIRONMENT, Environment), [])
+    run = Run(folder, _load_plan(folder / PLAN), _load_json(folder / ENVIRONMENT, Environment), [])
     if (folder / PROBLEMS).exists():
         run.problems += _load_json(folder / PROBLEMS, _Problems).problems  # type: ignore[union-attr]
     if (folder / RESULTS).exists():
@@ -71,6 +86,21 @@ def load(folder: Path) -> Run:
 
 class _Problems(Record):
     problems: list[str]
+
+
+def _load_plan(path: Path) -> Plan | None:
+    """Every shard's plan lists the cases of all shards, so they are parsed once and shared."""
+    with suppress(FileNotFoundError, ValueError):  # Any other layout is read, or refused, as a whole.
+        head, _, rest = path.read_bytes().partition(b'"cases":[')
+        cases, _, tail = rest.partition(b'],"settings":')
+        plan = _parse(head + b'"cases":[],"settings":' + tail, Plan, str(path))
+        return plan.model_copy(update={"cases": list(_cases(cases))})
+    return _load_json(path, Plan)
+
+
+@lru_cache(maxsize=1)
+def _cases(items: bytes) -> list[Case]:
+    return TypeAdapter(list[Case]).validate_json(b"[" + items + b"]")
 
 
 def _load_json(path: Path, kind: type[R]) -> R | None:

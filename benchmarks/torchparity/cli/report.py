@@ -1,0 +1,22 @@
+"""``torchparity report``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)]) -> None:
+    """Write the reports of a run into its folder: report.html, summary.md and junit.xml.
+
+    Every run and every merge writes them by itself. Use this for a run that was interrupted, or one that an
+    earlier release made. Under GitHub Actions it also writes the step summary and annotations. The exit code
+    is the run's: 0 green, 1 red.
+    """
+    from torchparity.report import publish, terminal
+    from torchparity.results import gate, store
+
+    run = store.load(folder)
+    verdict = gate.judge(run)
+    terminal.verdict(run, verdict, publish.publish(run, verdict))
+    raise typer.Exit(verdict.exit_code)

@@ -1,0 +1,151 @@
+"""A run's cases as a report sees them: each with its colour, its short label and what a click on it shows."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from torchparity.report.document import Cell, Tone, number, shorten, text_of
+from torchparity.results.gate import Gate
+from torchparity.results.record import Case, Result, Status
+from torchparity.results.store import Run
+
+MISSING, UNSUPPORTED = "missing", "unsupported"
+LOG_BYTES, ALL_LOG_BYTES = 2**14, 2**22
+# In a larger run, a passing case shows only its status, its log and its repeat command.
+MOST_IN_FULL = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    index: int
+    case: Case
+    result: Result | None  # None for a planned case that has none
+    tone: Tone
+    remark: str  # why it is red, or why its failure is known
+
+    @property
+    def label(self) -> str:
+        if self.result is None:
+            return MISSING
+        unsupported = self.result.status == Status.FAIL_TO_RUN and self.result.detail.startswith(f"{UNSUPPORTED}: ")
+        return UNSUPPORTED if unsupported else self.result.status.value
+
+    def link(self, text: str) -> Cell:
+        return Cell(text, details=(self.index,))
+
+
+def entries(run: Run, gate: Gate) -> list[Entry]:
+    red: dict[str, str] = {}
+    for finding in gate.findings:
+        red.setdefault(finding.case_id, finding.message)
+    found = []
+    for index, result in enumerate(run.results):
+        tone: Tone = "good" if result.status == Status.PASS else "quiet"
+        remark = ""
+        if result.case_id in red:
+            tone, remark = "bad", red[result.case_id]
+        elif known := gate.known_failures.get(result.case_id):
+            tone, remark = "known", known.reason
+        found.append(Entry(index, result, result, tone, remark))
+    present = {result.case_id for result in run.results}
+    for case in run.plan.cases if run.plan else []:
+        if case.case_id in red and case.case_id not in present:
+            found.append(Entry(len(found), case, None, "bad", red[case.case_id]))
+    return found
+
+
+def grouped(members: Iterable[Entry], key: Callable[[Case], Any]) -> dict[Any, list[Entry]]:
+    groups = defaultdict(list)
+    for entry in members:
+        groups[key(entry.case)].append(entry)
+    return groups
+
+
+def axes(case: Case) -> tuple[str, ...]:
+    """What tells cases apart besides model, back end and scenario."""
+    return (case.mode, case.dtype, case.device, *case.qualifiers)
+
+
+def distinguish(keys: Iterable[Sequence[str]]) -> Callable[[Sequence[str]], str]:
+    """A function that spells a key without the parts that all of ``keys`` share.
+
+    Example:
+        >>> distinguish([("cpu", "float32"), ("cpu", "float16")])(("cpu", "float16"))
+        'float16'
+    """
+    distinct = {frozenset(key) for key in keys}
+    common = frozenset.intersection(*distinct) if distinct else frozenset()
+    return lambda key: " ".join(part for part in key if part not in common)
+
+
+def details(members: Sequence[Entry], folder: Path) -> list[dict[str, Any]]:
+    shown = [_detail(entry, in_full=len(members) <= MOST_IN_FULL or entry.tone != "good") for entry in members]
+    room = ALL_LOG_BYTES
+    for entry in (entry for tone in ("bad", "known") for entry in members if entry.tone == tone):
+        if room > 0 and entry.result and entry.result.log and (text := log_tail(folder, entry.result.log)):
+            shown[entry.index]["logText"] = text
+            room -= len(text) + 500  # Reading many tiny logs takes time too.
+    return shown
+
+
+def _detail(entry: Entry, *, in_full: bool) -> dict[str, Any]:
+    shown: dict[str, Any] = {"id": entry.case.case_id, "status": entry.label, "tone": entry.tone}
+    result = entry.result
+    cause = entry.remark if entry.tone == "bad" or result is None else result.detail
+    shown["cause"] = shorten(cause.removeprefix(f"{entry.label} "), 4000)
+    if result:
+        shown |= {"repeat": result.repeat, "explain": result.explain}
+        if result.log and not result.log.startswith("/") and ".." not in result.log.split("/"):
+            shown["log"] = "./" + quote(result.log, errors="replace")
+        if in_full:
+            shown["facts"] = [(name, shorten(text, 1000)) for name, text in _facts(entry, result) if text]
+    return {key: value for key, value in shown.items() if value}
+
+
+def log_tail(folder: Path, name: str) -> str:
+    """The end of a log. Results may come from anywhere, so a path that leaves the folder is not followed."""
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.resolve()) or not path.is_file():
+            return ""
+        with path.open("rb") as file:
+            start = max(0, file.seek(0, os.SEEK_END) - LOG_BYTES)
+            file.seek(start)
+            text = file.read().decode(errors="replace")
+    except (OSError, ValueError):
+        return ""
+    return f"[the first {start:,} bytes are in the log file]\n{text}" if start else text
+
+
+def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
+    if entry.tone == "known":
+        yield "known failure", entry.remark if entry.remark not in ("", result.detail) else "listed in the expectations"
+    yield "ended at", f"{result.stage}, after {result.seconds:.1f} s"
+    yield "weights", result.weights or ""
+    yield "card", result.card or ""
+    if accuracy := result.accuracy:
+        yield "reference", f"{accuracy.reference}; {accuracy.outputs} output(s) on: {', '.join(accuracy.inputs)}"
+        if accuracy.sensitivity is not None:
+            share = f"an error of {accuracy.sensitivity:.0e} of the largest value"
+            yield "catches", share if accuracy.sensitivity else "any difference"
+        yield "worst error", text_of(number(accuracy.worst_error, " times the allowed one"))
+        yield "blind outputs", ", ".join(accuracy.blind_outputs)
+        yield "dropped inputs", "; ".join(f"{name}: {why}" for name, why in accuracy.dropped_inputs.items())
+        yield "dynamic axes", "; ".join(f"{name} at {sizes}" for name, sizes in accuracy.dynamic_axes.items())
+        yield "tolerance", f"{accuracy.tolerance:g}: {accuracy.tolerance_reason}" if accuracy.tolerance else ""
+        yield "judged as", accuracy.precision if result.dtype == "float32" != accuracy.precision else ""
+        yield "notes", "; ".join(accuracy.notes)
+    if compiled := result.compilation:
+        counts = [f"{name.replace('_', ' ')} {value}" for name, value in compiled.stats.items() if value]
+        yield "export or compile", ", ".join([f"{compiled.seconds:.1f} s", *counts])
+    if timed := result.performance:
+        for side, samples in (("eager", timed.eager_samples_ms), ("back end", timed.backend_samples_ms)):
+            yield f"{side}, ms", " ".join(f"{sample:.4g}" for sample in samples[:100])
+    for name, value in result.data.items():
+        if isinstance(value, int | float | str):
+            in_bytes = name.endswith("_bytes")
+            yield name.removesuffix("_bytes").replace("_", " "), text_of(number(value, *(" MB", 1e6) * in_bytes))

@@ -1,0 +1,256 @@
+"""Two runs, case by case: what changed, and which changes are red."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from torchparity.errors import UsageError
+from torchparity.results import compare_timing, gate, pytorch_import, store
+from torchparity.results.compare_timing import Outcome, Timing
+from torchparity.results.pytorch_import import UNKNOWN
+from torchparity.results.record import OutputSample, Result, Status
+from torchparity.results.store import Run
+
+DEFAULT_THRESHOLD = 0.10
+# Compile time and memory are measured once a run, so they are shown from these sizes up and are never red.
+_COMPILE_SHARE, _COMPILE_SECONDS = 0.25, 1.0
+_MEMORY_SHARE, _MEMORY_BYTES = 0.10, 5e6
+_STORED_DIGITS = 1e-8  # A sample's values are rounded to nine digits.
+
+
+class Kind(StrEnum):
+    WORSE = "worse"
+    VANISHED = "vanished"
+    MOVED = "moved"
+    SLOWER = "slower"
+    BETTER = "better"
+    CHANGED = "changed"
+    ADDED = "added"
+    FASTER = "faster"
+    GRAPH_BREAKS = "graph breaks"
+    COMPILE_TIME = "compile time"
+    MEMORY = "memory"
+
+
+RED_KINDS = (Kind.WORSE, Kind.VANISHED, Kind.MOVED, Kind.SLOWER)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    case: Result  # of the new run, unless it vanished
+    message: str
+
+
+@dataclass
+class Comparison:
+    old: Run
+    new: Run
+    threshold: float
+    allowed: Collection[Kind]
+    compared: int = 0
+    changes: list[Change] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    machine: float | None = None  # eager's time, new over old
+    outputs_compared: int = 0
+    other_weights: list[Result] = field(default_factory=list)  # whose outputs could not be compared
+    problems: list[str] = field(default_factory=list)  # each is red
+    warnings: list[str] = field(default_factory=list)
+
+    def is_red(self, change: Change) -> bool:
+        return change.kind in RED_KINDS and change.kind not in self.allowed
+
+    @property
+    def red(self) -> list[Change]:
+        return [change for change in self.changes if self.is_red(change)]
+
+    @property
+    def green(self) -> bool:
+        return not self.problems and not self.red
+
+
+def load(path: Path) -> Run:
+    """A run's folder or its ``results.jsonl``, or CSV files of PyTorch's runner."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    folder = path.parent if path.name == store.RESULTS else path
+    if store.has_run(folder):
+        return store.load(folder)
+    run = pytorch_import.load(path)
+    if not run.results:
+        raise UsageError(f"{path} holds no results: neither {store.RESULTS} nor rows in a CSV file of PyTorch's runner")
+    return run
+
+
+def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, allowed: Collection[Kind] = ()) -> Comparison:
+    found = Comparison(old, new, threshold, allowed)
+    found.warnings += [*old.warnings, *(f"in OLD: {problem}" for problem in old.problems), *new.warnings]
+    found.problems += [f"in NEW: {problem}" for problem in new.problems]
+    key = _key(old, new)
+    before, after = _by_key(old, key), _by_key(new, key)
+    pairs = [(before[name], result) for name, result in after.items() if name in before]
+    found.compared = len(pairs)
+    if not pairs:
+        found.problems.append("nothing was compared: the runs have no case in common")
+    for label, run, notes in (("OLD", old, found.warnings), ("NEW", new, found.problems)):
+        if faults := gate.incomplete(run):
+            example = f"{faults[0].case_id} ({faults[0].message})"
+            notes.append(f"{label} does not match its plan in {len(faults)} case(s), such as {example}")
+    found.changes += [Change(Kind.VANISHED, r, f"was {r.status}") for k, r in before.items() if k not in after]
+    found.changes += [Change(Kind.ADDED, r, f"is {_state(r)}") for k, r in after.items() if k not in before]
+    for one, other in pairs:
+        found.changes += _status(one, other)
+    _outputs(pairs, found)
+    alike = [(one, other) for one, other in pairs if one.status == other.status and not one.status.is_failure]
+    found.timings, found.machine = compare_timing.judge([p for p in alike if p[0].status == Status.PASS], threshold)
+    found.changes += _speed(found.timings)
+    # The accuracy case and the performance case share one compilation.
+    costs = (change for one, other in alike for change in _costs(one, other))
+    found.changes += {(_build(change.case), change.kind, change.message): change for change in costs}.values()
+    order = list(Kind)
+    found.changes.sort(key=lambda change: order.index(change.kind))
+    return found
+
+
+def _key(old: Run, new: Run) -> Callable[[Result], Hashable]:
+    """Cases pair by id. An imported one has no id of ours, and pairs by the axes that its file gives."""
+    results = [*old.results, *new.results]
+    if not any(result.imported for result in results):
+        return lambda result: result.case_id
+    named = all(result.backend != UNKNOWN for result in results)
+    axes = ["model", "scenario", *(["suite", "backend", "dtype", "mode"] if named else [])]
+    axes += ["device"] if all(result.device != UNKNOWN for result in results) else []
+
+    def by(names: Sequence[str]) -> Callable[[Result], Hashable]:
+        return lambda result: tuple(getattr(result, name) for name in names)
+
+    # A file's name may leave out the shapes and the batch size, so they count only where they must.
+    for key in (by(axes), by([*axes, "shapes"]), by([*axes, "shapes", "batch_size"])):
+        twins = [(run, k) for run in (old, new) for k, n in Counter(map(key, run.results)).items() if n > 1]
+        if not twins:
+            return key
+    run, twin = twins[0]
+    first, second, *_ = (result for result in run.results if key(result) == twin)
+    names = " and ".join(r.detail.removeprefix("imported from ") if r.imported else r.case_id for r in (first, second))
+    raise UsageError(
+        f"cannot pair the imported rows: {run.folder} has {first.model} more than once ({names}). Give one run's "
+        "files, named as BACKEND_SUITE_DTYPE_MODE_DEVICE_SCENARIO.csv"
+    )
+
+
+def _by_key(run: Run, key: Callable[[Result], Hashable]) -> dict[Hashable, Result]:
+    """Of two results for one case, the worse counts."""
+    found: dict[Hashable, Result] = {}
+    for result in run.results:
+        if _rank(result.status) > _rank(found.setdefault(key(result), result).status):
+            found[key(result)] = result
+    return found
+
+
+def _rank(status: Status) -> int:
+    return 0 if status == Status.PASS else 2 if status.is_failure else 1
+
+
+def _state(result: Result) -> str:
+    return f"{result.status} at {result.stage}" if result.status.is_failure and not result.imported else result.status
+
+
+def _build(result: Result) -> tuple[object, ...]:
+    return (result.suite, result.model, result.backend, result.mode, result.dtype, result.device, *result.qualifiers)
+
+
+def _status(old: Result, new: Result) -> Iterator[Change]:
+    message = f"{_state(old)} -> {_state(new)}" + (f": {new.detail}" if new.detail else "")
+    imported = old.imported or new.imported
+    if _rank(new.status) > _rank(old.status):
+        yield Change(Kind.WORSE, new, message)
+    elif new.status == Status.PASS != old.status:
+        yield Change(Kind.BETTER, new, message)
+    elif imported and new.scenario == "performance":
+        return  # Such a row says that it failed, but not how.
+    elif old.status != new.status or (old.stage != new.stage and new.status.is_failure and not imported):
+        yield Change(Kind.CHANGED, new, message)
+
+
+def _outputs(pairs: Sequence[tuple[Result, Result]], found: Comparison) -> None:
+    """Every back end of a model shares its reference, so one that moved is named once."""
+    seen = set()
+    for old, new in pairs:
+        before, after = old.accuracy, new.accuracy
+        if not (before and after and before.fingerprint and after.fingerprint and before.sample):
+            continue
+        reference = (new.suite, new.model, new.mode, new.dtype, new.device, *new.qualifiers)
+        if (identity := (reference, before.fingerprint, after.fingerprint)) in seen:
+            continue
+        if before.fingerprint != after.fingerprint:
+            found.other_weights.append(new)
+        elif how := _movement(before.sample, after.sample):
+            message = f"eager's own output changed under the same weights and inputs: {how}"
+            found.changes.append(Change(Kind.MOVED, new, message))
+        found.outputs_compared += before.fingerprint == after.fingerprint
+        seen.add(identity)
+
+
+def _movement(before: Sequence[OutputSample], after: Sequence[OutputSample]) -> str | None:
+    """Outputs pair by name. One that is gone is held against the one in its place: it may have been renamed."""
+    by_name = {sample.name: sample for sample in after}
+    for place, old in enumerate(before):
+        new = by_name.get(old.name) or (after[place] if place < len(after) else None)
+        if new is None:
+            return f"{old.name} is gone"
+        name = old.name if old.name == new.name else f"{old.name} (in its place now: {new.name})"
+        if old.shape != new.shape:
+            return f"{name} had shape {tuple(old.shape)}, and has {tuple(new.shape)}"
+        bound = old.bound + new.bound
+        off = [(a, b) for a, b in zip(old.values, new.values, strict=False) if _apart(a, b, bound)]
+        if off:
+            a, b = max(off, key=lambda pair: abs(pair[0] - pair[1]))
+            count = f"{len(off)} of {len(old.values)} sampled values"
+            return f"{name}, {count}; one went from {a:.7g} to {b:.7g}, where rounding explains {bound:.2g}"
+    return None
+
+
+def _apart(a: float, b: float, bound: float) -> bool:
+    if bound == math.inf or a == b or (math.isnan(a) and math.isnan(b)):
+        return False
+    return not math.isclose(a, b, rel_tol=_STORED_DIGITS, abs_tol=max(0.0, bound))
+
+
+def _speed(timings: Sequence[Timing]) -> Iterator[Change]:
+    for timing in timings:
+        if timing.outcome in (Outcome.SLOWER, Outcome.FASTER) and timing.interval:
+            low, high = (bound - 1 for bound in timing.interval)
+            times = f"; {timing.old_ms:.4g} -> {timing.new_ms:.4g} ms" if timing.old_ms and timing.new_ms else ""
+            message = f"latency {timing.ratio - 1:+.0%} against eager ({low:+.0%} to {high:+.0%}){times}"
+            yield Change(Kind(timing.outcome.value), timing.case, message)
+
+
+def _costs(old: Result, new: Result) -> Iterator[Change]:
+    if None not in (old.graph_breaks, new.graph_breaks) and old.graph_breaks != new.graph_breaks:
+        yield Change(Kind.GRAPH_BREAKS, new, f"{old.graph_breaks} -> {new.graph_breaks}")
+    before, after = (result.compilation and result.compilation.seconds for result in (old, new))
+    if text := _notable(before, after, _COMPILE_SHARE, _COMPILE_SECONDS, "s", 1):
+        yield Change(Kind.COMPILE_TIME, new, text)
+    old_peaks, new_peaks = _peaks(old), _peaks(new)
+    for name, peak in old_peaks.items():
+        if text := _notable(peak, new_peaks[name], _MEMORY_SHARE, _MEMORY_BYTES, "MB", 1e6):
+            yield Change(Kind.MEMORY, new, f"{name} {text}")
+
+
+def _peaks(result: Result) -> dict[str, object]:
+    measured = result.performance and result.performance.backend_peak_bytes
+    return {
+        "peak": measured or result.data.get("measured_peak_bytes"),
+        "predicted peak": result.data.get("predicted_peak_bytes"),
+    }
+
+
+def _notable(old: object, new: object, share: float, least: float, unit: str, scale: float) -> str | None:
+    if not (isinstance(old, int | float) and isinstance(new, int | float) and old > 0 and new > 0):
+        return None
+    if abs(new - old) < max(least, share * min(old, new)):
+        return None
+    return f"{old / scale:,.1f} -> {new / scale:,.1f} {unit} ({new / old - 1:+.0%})"

@@ -1,0 +1,139 @@
+"""Whether a back end got slower between two runs, or only seems to have.
+
+The quantity is the logarithm of the back end's time over eager's in the same round, which a faster or
+slower machine leaves as it is. Two runs are compared by Yuen's test of trimmed means, because a busy
+machine adds a few long samples, and Holm's method holds the error rate for all cases together.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from torchparity.results.record import Performance, Result
+
+FEWEST_SAMPLES = 5
+ALPHA = 0.02  # the chance that noise alone makes any case slower
+_TRIMMED = 0.2  # of the samples, at each end
+# Two processes differ by their memory layout and the like, which the samples of one cannot show.
+_BETWEEN_RUNS = 0.02
+
+
+class Outcome(StrEnum):
+    SLOWER = "slower"
+    FASTER = "faster"
+    SAME = "no change"
+    EAGER_MOVED = "eager moved, not the back end"
+    BOTH_SLOWER = "slower, but so is eager"
+    NOISY = "too noisy to tell"
+    FEW = "too few samples"
+    NO_CONTROL = "no eager control"
+    UNLIKE = "other threads or batch size"
+
+    @property
+    def judged(self) -> bool:
+        return self not in (Outcome.NOISY, Outcome.FEW, Outcome.NO_CONTROL, Outcome.UNLIKE)
+
+
+@dataclass
+class Timing:
+    case: Result  # of the new run
+    old_ms: float | None
+    new_ms: float | None
+    ratio: float  # new over old, with eager as the control where there is one
+    outcome: Outcome
+    interval: tuple[float, float] | None = None  # 95%, for this case alone
+    p_value: float | None = None  # one-sided, in the direction of the change
+
+
+class _Mean(NamedTuple):
+    value: float
+    variance: float
+    freedom: int
+
+
+def judge(pairs: Sequence[tuple[Result, Result]], threshold: float) -> tuple[list[Timing], float | None]:
+    """The timings of cases that pass in both runs, and the ratio by which eager's changed as a whole."""
+    found = [(timing, _eager_ratio(old, new)) for old, new in pairs if (timing := _measure(old, new))]
+    controls = [math.log(eager) for timing, eager in found if eager and timing.outcome != Outcome.UNLIKE]
+    machine = math.exp(statistics.median(controls)) if controls else None
+    tested = sorted((timing for timing, _ in found if timing.p_value is not None), key=lambda t: t.p_value or 0)
+    for slower in (True, False):
+        significant = True
+        for rank, timing in enumerate(t for t in tested if (t.ratio > 1) == slower):
+            significant = significant and (timing.p_value or 0) * (len(tested) - rank) <= ALPHA
+            timing.outcome = _outcome(timing, significant, machine or 1, threshold)
+    return [timing for timing, _ in found], machine
+
+
+def _outcome(timing: Timing, significant: bool, machine: float, threshold: float) -> Outcome:
+    assert timing.interval
+    limit, change = math.log1p(threshold), math.log(timing.ratio)
+    # The back end's own time, held against the whole machine and not against this model's eager.
+    own = math.log(timing.new_ms / timing.old_ms / machine) if timing.new_ms and timing.old_ms else change
+    if significant and abs(change) > limit:
+        if math.copysign(1, change) * own <= limit / 2:
+            return Outcome.EAGER_MOVED
+        return Outcome.SLOWER if change > 0 else Outcome.FASTER
+    if abs(change) > limit or math.log(timing.interval[1]) > 2 * limit:
+        return Outcome.NOISY
+    return Outcome.BOTH_SLOWER if own > 2 * limit else Outcome.SAME
+
+
+def _usable(value: object) -> float | None:
+    return value if isinstance(value, int | float) and 1e-30 < value < 1e30 else None
+
+
+def _latency(result: Result) -> float | None:
+    return _usable(result.performance and result.performance.backend_ms) or _usable(result.data.get("latency_ms"))
+
+
+def _eager_ratio(old: Result, new: Result) -> float | None:
+    def eager_ms(timed: Performance | None) -> float | None:
+        if timed and (old.imported or new.imported):  # An imported row has only these two.
+            return _usable((timed.backend_ms or 0) * (timed.speedup or 0))
+        return _usable(timed and timed.eager_ms)
+
+    before, after = eager_ms(old.performance), eager_ms(new.performance)
+    return after / before if before and after else None
+
+
+def _measure(old: Result, new: Result) -> Timing | None:
+    old_ms, new_ms = _latency(old), _latency(new)
+    before, after = (_usable(result.performance and result.performance.speedup) for result in (old, new))
+    if not (before and after and old.performance and new.performance):
+        return Timing(new, old_ms, new_ms, new_ms / old_ms, Outcome.NO_CONTROL) if old_ms and new_ms else None
+    sizes = [result.batch_size or result.data.get("batch_size") for result in (old, new)]
+    threads = [old.performance.threads, new.performance.threads]
+    if any(all(pair) and pair[0] != pair[1] for pair in (sizes, threads)):
+        return Timing(new, old_ms, new_ms, before / after, Outcome.UNLIKE)
+    rounds = [_log_ratios(old.performance), _log_ratios(new.performance)]
+    if min(map(len, rounds)) < FEWEST_SAMPLES:
+        return Timing(new, old_ms, new_ms, before / after, Outcome.FEW)
+    from scipy.special import stdtr, stdtrit  # Slow to import, and only timed cases need it.
+
+    first, second = map(_trimmed_mean, rounds)
+    change = second.value - first.value
+    variance = first.variance + second.variance + 2 * _BETWEEN_RUNS**2
+    # Welch and Satterthwaite's degrees of freedom
+    freedom = variance**2 / max(sum(side.variance**2 / side.freedom for side in (first, second)), 1e-12)
+    half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    p_value = float(stdtr(freedom, -abs(change) / math.sqrt(variance)))
+    interval = (math.exp(change - half), math.exp(min(change + half, 100)))
+    return Timing(new, old_ms, new_ms, math.exp(change), Outcome.SAME, interval, p_value)
+
+
+def _log_ratios(timed: Performance) -> list[float]:
+    rounds = zip(timed.eager_samples_ms, timed.backend_samples_ms, strict=False)
+    return [math.log(backend / eager) for eager, backend in rounds if _usable(eager) and _usable(backend)]
+
+
+def _trimmed_mean(values: Sequence[float]) -> _Mean:
+    cut = int(len(values) * _TRIMMED)
+    kept = sorted(values)[cut : len(values) - cut]
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    centre = statistics.fmean(winsorised)
+    squares = sum((value - centre) ** 2 for value in winsorised)
+    return _Mean(statistics.fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1)
