@@ -1,0 +1,57 @@
+"""What ``explain`` found: the contents of ``explain.json``."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from torchparity.files import write_text
+from torchparity.results.record import Record, Status
+
+FILE = "explain.json"
+SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
+
+
+class Culprit(StrEnum):
+    """The stage of a back end that brings a fault in."""
+
+    CAPTURE = "capture"
+    TRANSLATION = "translation"
+    EXPORTER_OPTIMIZER = "exporter_optimizer"
+    RUNTIME_OPTIMIZER = "runtime_optimizer"
+    RUNTIME_KERNEL = "runtime_kernel"
+    DYNAMO = "dynamo"
+    AOT_AUTOGRAD = "aot_autograd"
+    INDUCTOR = "inductor"
+    BACKEND = "backend"
+
+
+class Explanation(Record):
+    schema_version: int = Field(default=1, alias="schema")
+    case_id: str
+    status: Status | None = None  # of the whole model, as `check` gives it
+    detail: str = ""
+    complete: bool = False  # False when the search was cut short; the rest is then what was known so far
+    stage: Culprit | None = None
+    stage_evidence: str = ""
+    direction: Literal["forward", "backward"] | None = None
+    module: str | None = None  # "" is the model itself
+    module_class: str | None = None
+    only_in_whole: bool = False  # The fault needs parts of `module` together: none of them shows it alone.
+    operator: str | None = None
+    source: str | None = None  # file:line
+    source_text: str = ""
+    onnx_operators: list[str] = []
+    part_detail: str = ""  # how the smallest failing part fails
+    reproducer: str | None = None
+    reproducer_needs: list[str] = []  # packages beyond torch and the runtime
+    notes: list[str] = []
+    versions: dict[str, str] = {}
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / FILE, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Explanation":
+        return cls.model_validate_json((folder / FILE).read_bytes())

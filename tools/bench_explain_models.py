@@ -1,0 +1,72 @@
+"""Targets for the benchmarks of ``explain``: models in which one known layer is wrong.
+
+Each file of tests/faults is a target here under its own name, as ``bench_explain_models.py:amax_drops_nan``.
+"""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+FAULTS = Path(__file__).parents[1] / "tests" / "faults"
+WIDTH, DEPTH, PLACE = 16, 12, 7
+Built = tuple[nn.Module, tuple[torch.Tensor, ...]]
+
+
+class Block(nn.Module):
+    def __init__(self, layer: nn.Module | None) -> None:
+        super().__init__()
+        self.norm, self.linear, self.layer = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), layer
+
+    def forward(self, hidden: torch.Tensor, extras: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        hidden = hidden + self.linear(self.norm(hidden)).tanh()
+        if self.layer is None:
+            return hidden
+        # The layer gets its own example, but as the result of earlier layers, and every later one inherits its error.
+        zero = hidden.mean() * 0
+        values = self.layer(*(extra + zero.to(extra.dtype) for extra in extras)).float().nan_to_num(3.0).clamp(-50, 50)
+        values = values.flatten()
+        return hidden + (values * torch.arange(values.shape[0]).float().cos()).sum().sin()
+
+
+class Deep(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(layer if index == PLACE else None) for index in range(DEPTH))
+        self.head = nn.Linear(WIDTH, 8)
+
+    def forward(self, hidden: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            hidden = block(hidden, extras)
+        logits: torch.Tensor = self.head(hidden)
+        return logits
+
+
+def deep(name: str) -> Built:
+    spec = importlib.util.spec_from_file_location(name, FAULTS / f"{name}.py")
+    assert spec and spec.loader
+    sys.modules[name] = home = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(home)
+    layer, extras = home.build()
+    return Deep(layer), (torch.randn(len(extras[0]), WIDTH), *extras)
+
+
+def resnet50() -> Built:
+    """Both exporters ignore ``divisor_override``."""
+    import torchvision
+
+    model = torchvision.models.resnet50()
+    block = model.layer3[2]
+    block.conv2 = nn.Sequential(block.conv2, nn.AvgPool2d(3, stride=1, padding=1, divisor_override=8))
+    return model, (torch.randn(1, 3, 224, 224),)
+
+
+def __getattr__(name: str) -> Callable[[], Any]:
+    if not (FAULTS / f"{name}.py").is_file():
+        raise AttributeError(name)
+    return functools.partial(deep, name)
