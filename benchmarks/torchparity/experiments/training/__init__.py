@@ -1,0 +1,1 @@
+"""What ``finetune`` and ``amp`` share."""
