@@ -40,7 +40,7 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
 
 def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> UsageError:
     """The error for a name that is not among the valid ones."""
-    options = list(dict.fromkeys(valid))
+    options = list(dict.fromkeys(map(str, valid)))
     message = f"{where + ': ' if where else ''}unknown {kind} {name!r}."
     if match := nearest(name, options):
         message += f" Did you mean {match!r}?"
@@ -49,7 +49,11 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> Usag
     return UsageError(message)
 
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Colour codes, and what ONNX Runtime puts around its messages: a prefix, a temporary file, C++ signatures.
+_CLUTTER = re.compile(
+    r"\x1b\[[0-9;]*m|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|/onnxruntime_src/\S+:\d+ [^\n(]*\([^\n]*?\)(?: const)?(?: \[with [^\n]*?\])? "
+)
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -64,10 +68,11 @@ def root_cause(error: BaseException) -> BaseException:
 def describe(error: BaseException, limit: int = 400) -> str:
     """One line for an exception: the type and first paragraph of its root cause."""
     cause = root_cause(error)
-    paragraph = _COLOUR.sub("", str(cause)).strip().split("\n\n")[0]
+    paragraph = _CLUTTER.sub("", str(cause)).strip().split("\n\n")[0]
     text = " ".join(paragraph.split())
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     if isinstance(cause, TorchParityError):
         return text
-    return f"{type(cause).__name__}: {text}" if text else type(cause).__name__
+    kind = "ONNX Runtime" if type(cause).__module__.startswith("onnxruntime.") else type(cause).__name__
+    return f"{kind}: {text}" if text else kind

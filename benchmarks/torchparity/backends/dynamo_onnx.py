@@ -12,6 +12,7 @@ from torchparity.backends.base import Prepared, Request
 from torchparity.backends.flat import FlatModel
 from torchparity.backends.onnx_runtime import serve_export
 from torchparity.backends.spec import BackendSpec
+from torchparity.measure import devices
 from torchparity.results.record import Stage
 
 
@@ -43,6 +44,13 @@ class DynamoOnnx:
 
 @functools.cache
 def warm_up() -> None:
+    """Pay, before workers are forked, what each one's first export would pay."""
+    _reuse_registry()
+    if not devices.has_cards():  # An export imports 400 modules on its way.
+        torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
+
+
+def _reuse_registry() -> None:
     """Build the exporter's table of operators once, where it would be rebuilt for every export.
 
     That is most of the time that a small model's export takes. This uses a private API of torch; where
@@ -69,6 +77,5 @@ def warm_up() -> None:
 
     ONNXRegistry.from_torchlib = staticmethod(reuse)  # type: ignore[method-assign, assignment]
     import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (fills default_registry)
-    import torch._dynamo  # noqa: F401
 
     reuse()

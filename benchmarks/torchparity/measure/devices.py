@@ -38,6 +38,11 @@ def use(name: str) -> None:
         torch.backends.cudnn.allow_tf32 = False
 
 
+def has_cards() -> bool:
+    """Whether running torch code here might start a GPU driver, which no forked worker could then use."""
+    return bool(torch.cuda.device_count() or torch.xpu.device_count())  # Counting starts none.
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -39,6 +39,12 @@ class Sample:
     inputs: Inputs
     second: Inputs  # the same call on other values
 
+    @property
+    def is_degenerate(self) -> bool:
+        """Whether its first tensor is 0-d, or any is empty."""
+        tensors = list(self.inputs.tensors().values())
+        return bool(tensors) and (tensors[0].dim() == 0 or any(not tensor.numel() for tensor in tensors))
+
     def __str__(self) -> str:
         def show(_: str, leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
@@ -70,13 +76,17 @@ def _runs(function: Callable[..., Any], inputs: Inputs) -> bool:
 
 
 def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[Sample]:
-    """At most ``MAX_SAMPLES`` of those that eager runs without drawing random numbers, chosen by the seed."""
+    """At most ``MAX_SAMPLES`` of those that eager runs without drawing random numbers, chosen by the seed.
+
+    The degenerate ones come last.
+    """
     info = database()[name]
     with warnings.catch_warnings(action="ignore"):
         first, second = (_generate(info, dtype, device, seed + draw) for draw in (0, 1))
         order = random.Random(seed).sample(range(len(first)), len(first))
         numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n])), MAX_SAMPLES))
-        return [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1])) for n in numbers]
+        chosen = [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1])) for n in numbers]
+    return sorted(chosen, key=lambda sample: sample.is_degenerate)
 
 
 def _other_values(function: Callable[..., Any], inputs: Inputs, candidates: list[Inputs]) -> Inputs:

@@ -31,6 +31,7 @@ class Subject:
     probes: bool
     seed: int
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
+    weights: str = "user"  # or "seeded", or "pretrained"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()

@@ -98,7 +98,14 @@ def execute(
                     raise Interrupted(caught[0], hint)
 
             Scheduler(
-                server, template, slots, experiment.cards, options.timeout, record, observer.activity, check_interrupt
+                server,
+                template,
+                timeout=options.timeout,
+                on_result=record,
+                slots=slots,
+                cards=experiment.cards,
+                on_activity=observer.activity,
+                check_interrupt=check_interrupt,
             ).run([job for job in left if job.cases])
     finished = store.load(options.out)
     order = {case.case_id: index for index, case in enumerate(run.plan.cases if run.plan else [])}

@@ -47,14 +47,18 @@ class ForkServer:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+                # With the second, asking whether CUDA is there does not start it, which would spoil it for workers.
+                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             )
         theirs.close()
 
-    def spawn(self, task: channel.Task) -> tuple[int, Connection, int]:
-        """Start a worker. Returns its process id, its line, and the pipe that it prints to."""
+    def wait_until_ready(self) -> None:
         while not self._ready:
             self.receive()
+
+    def spawn(self, task: channel.Task) -> tuple[int, Connection, int]:
+        """Start a worker. Returns its process id, its line, and the pipe that it prints to."""
+        self.wait_until_ready()
         ours, theirs = Pipe()
         read_end, write_end = os.pipe()
         with suppress(OSError):  # A dead server is reported by `receive`.

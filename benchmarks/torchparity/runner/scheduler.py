@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -23,12 +23,13 @@ _ALL_MEMORY = 2**62
 class Scheduler:
     server: ForkServer
     template: Task  # each worker gets a copy with its own cases, folder and card
-    slots: int
-    cards: Sequence[str]
+    _: KW_ONLY
     timeout: float
     on_result: Callable[[Result], None]
-    on_activity: Callable[[list[tuple[Case, Stage]]], None]
-    check_interrupt: Callable[[], None]
+    slots: int = 1
+    cards: Sequence[str] = ()
+    on_activity: Callable[[list[tuple[Case, Stage]]], None] = lambda current: None
+    check_interrupt: Callable[[], None] = lambda: None
 
     def run(self, jobs: Sequence[Job]) -> None:
         self._queue = sorted(jobs, key=lambda job: -job.cost)

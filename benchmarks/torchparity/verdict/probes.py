@@ -7,6 +7,7 @@ import torch
 from torchparity.models.inputs import Inputs
 
 SCALE = 10
+SCALED = f"scaled by {SCALE}"
 
 
 def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
@@ -20,7 +21,7 @@ def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
     yield "negated", but_masks(negated.map(lambda _, t: t if _is_real(t) else _shuffled(t, generator)))
     redrawn = example.map(lambda name, t: _padded(t) if name in masks else _redrawn(t, generator))
     yield "redrawn", redrawn
-    yield f"scaled by {SCALE}", but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
+    yield SCALED, but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
 
 
 def last_resorts(example: Inputs) -> Iterator[tuple[str, Inputs]]:

@@ -53,9 +53,11 @@ class Reference:
         answers = [answer.values | (answer.effects if effects else {}) for answer in self.answers]
         # A constant output changes its shape with the batch too, which shows nothing.
         same_size = [bands for bands, answer in zip(answers, self.answers, strict=True) if not answer.resized]
+        # Larger inputs may rise above noise that drowns the model's real ones.
+        typical = [bands for bands, answer in zip(answers, self.answers, strict=True) if answer.name != probes.SCALED]
         found = {}
         for name, first in answers[0].items():
-            best = min(bands[name].sensitivity for bands in answers if name in bands)
+            best = min(bands[name].sensitivity for bands in typical if name in bands)
             others = (bands.get(name) for bands in same_size[1:])
             if best < 1 and any(not other or first.tells_apart(other) or other.tells_apart(first) for other in others):
                 found[name] = best
@@ -240,15 +242,17 @@ def _draws(subject: Subject, seen: Observation) -> int:
 
 
 def _fingerprint(subject: Subject) -> str:
-    """Changes when a parameter or the example does.
+    """Changes when a weight or the example does.
 
-    Batch-norm statistics and other float buffers are left out: they are often computed, and so differ
-    in their last bits from one processor to the next. They count through a coarse sum instead.
+    Buffers are often computed, and then differ in their last bits from one processor to the next, so they count
+    through a coarse sum. Those of a seeded model are left out: they follow from its arithmetic, which is under test.
     """
     total = hashlib.sha256()
     for tensor in (*subject.module.parameters(), *subject.example.tensors().values()):
-        with suppress(RuntimeError, TypeError):
-            total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
-    for buffer in subject.module.buffers():
-        total.update(f"{float(buffer.detach().to_dense().abs().nan_to_num(0, 0, 0).sum()):.3g}".encode())
+        with suppress(RuntimeError, TypeError):  # quantised, or a subclass without storage
+            total.update(
+                tensor.detach().to_dense().resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+            )
+    for buffer in () if subject.weights == "seeded" else subject.module.buffers():
+        total.update(f"{float(buffer.detach().to_dense().float().abs().nan_to_num(0, 0, 0).sum()):.3g}".encode())
     return total.hexdigest()[:16]

@@ -1,7 +1,7 @@
 """An operator's samples as one model, and finding the sample that fails."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchparity.backends.trial import Trial
 from torchparity.errors import UsageError
 from torchparity.experiments.parity import subjects
 from torchparity.experiments.parity.settings import Settings
+from torchparity.measure import devices
 from torchparity.models import operator_samples, operator_table
 from torchparity.models.operator_samples import Sample
 from torchparity.models.subject import AUTOCASTS, Subject
@@ -20,8 +21,6 @@ from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Case, Stage, Status
 from torchparity.verdict import reference as references
 from torchparity.verdict.reference import Reference
-
-operator_samples.database()  # Read once, before workers are forked.
 
 # Errors that say an operator is missing altogether. No sample would fare better, so none is looked for.
 _UNSUPPORTED = (
@@ -39,6 +38,12 @@ _UNSUPPORTED = (
         "the graph gives {} to {}, which ONNX forbids",
     ),
 )
+
+
+def warm_up() -> None:
+    """Read the database once, before workers are forked."""
+    if not devices.has_cards():
+        operator_samples.database()
 
 
 class PackedOperator:
@@ -59,31 +64,46 @@ class PackedOperator:
 
     def attempt(self, backend: Backend, reference: Reference, steps: Steps, **options: Any) -> Trial:
         """``trial.attempt``, with the first failing sample named in the detail."""
-        outcome = trial.attempt(backend, reference, steps, needs_response=False, **options)
-        if outcome.status == Status.FAIL_ACCURACY and outcome.accuracy:
-            if place := re.search(r"(?:out|tensors)\[(\d+)\]", outcome.accuracy.failed_output or ""):
-                return replace(outcome, detail=f"{self.samples[int(place[1])]}: {outcome.detail}")
-        elif outcome.status == Status.FAIL_TO_RUN:
-            return _if_unsupported(outcome) or self._first_error(backend, outcome, steps, options)
-        return outcome
 
-    def _first_error(self, backend: Backend, whole: Trial, steps: Steps, options: dict[str, Any]) -> Trial:
-        """Halve the samples until one is left. The status and stage stay those of the whole graph."""
-
-        def error_of(samples: Sequence[Sample]) -> Trial | None:
-            part = references.build(self.subject(samples), steps)
+        def run(samples: Sequence[Sample]) -> Trial:
+            part = reference if samples is self.samples else references.build(self.subject(samples), steps)
             outcome = trial.attempt(backend, part, steps, needs_response=False, **options)
-            return outcome if (outcome.status, outcome.stage) == (whole.status, whole.stage) else None
+            failed = outcome.accuracy.failed_output if outcome.accuracy else None
+            if place := re.search(r"(?:out|tensors)\[(\d+)\]", failed or ""):
+                detail = outcome.detail.replace(place[0], place[0].partition("[")[0], 1)
+                return replace(outcome, detail=f"{samples[int(place[1])]}: {detail}")
+            return outcome
 
-        suspects: Sequence[Sample] = self.samples
-        error: Trial | None = whole
-        while len(suspects) > 1:
-            half = len(suspects) // 2
-            error = error_of(suspects[:half])
-            suspects = suspects[:half] if error else suspects[half:]
-        error = error or error_of(suspects)
-        detail = f"{suspects[0]}: {error.detail}" if error else f"only with the samples together: {whole.detail}"
-        return replace(whole, detail=detail)
+        whole = run(self.samples)
+        if whole.status != Status.FAIL_TO_RUN:
+            return whole
+        if unsupported := _if_unsupported(whole):
+            return unsupported
+        # Exporters often reject only a 0-d or empty tensor. That must not hide a wrong answer to the rest.
+        ordinary = [sample for sample in self.samples if not sample.is_degenerate]
+        if not 0 < len(ordinary) < len(self.samples):
+            return _first_error(run, self.samples, whole)
+        first = run(ordinary)
+        if first.status == Status.PASS:
+            found = _first_error(run, self.samples[len(ordinary) :], whole)
+            return replace(found, detail=f"only on 0-d or empty tensors; {found.detail}")
+        if first.status == Status.FAIL_TO_RUN:
+            return _if_unsupported(first) or _first_error(run, ordinary, first)
+        return first
+
+
+def _first_error(run: Callable[[Sequence[Sample]], Trial], suspects: Sequence[Sample], whole: Trial) -> Trial:
+    """Halve the samples until one is left that does not run."""
+    outcome = whole
+    while len(suspects) > 1:
+        half = len(suspects) // 2
+        outcome = run(suspects[:half])
+        suspects = suspects[:half] if outcome.status == Status.FAIL_TO_RUN else suspects[half:]
+    if outcome.status != Status.FAIL_TO_RUN:
+        outcome = run(suspects)
+    if outcome.status != Status.FAIL_TO_RUN:
+        return replace(whole, detail=f"only with the samples together: {whole.detail}")
+    return replace(outcome, detail=f"{suspects[0]}: {outcome.detail}")
 
 
 def _if_unsupported(outcome: Trial) -> Trial | None:

@@ -168,7 +168,7 @@ def _job(members: list[Case], settings: Settings) -> Job:
 
 def _libraries(case: Case, settings: Settings) -> list[str]:
     if case.suite == OPERATORS:
-        return [f"{_PACKAGE}.operators"]
+        return [f"{_PACKAGE}.operators:warm_up"]
     if case.suite:
         return _LIBRARY_MODULES[catalogue.suite(case.suite)[case.model].library]
     return _LIBRARY_MODULES.get(names.split(settings.target(case.model).target).home, [])

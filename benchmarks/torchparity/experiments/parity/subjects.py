@@ -56,7 +56,7 @@ def load(case: Case, settings: Settings, device: str) -> tuple[Subject, str]:
     target = replace(built.target, dynamic_axes=[*own, *configured])
     if spec.tolerance:
         target = replace(target, tolerance=Tolerance(**spec.tolerance.model_dump()))
-    return prepare(target, case, settings, device), built.weights
+    return replace(prepare(target, case, settings, device), weights=built.weights), built.weights
 
 
 def prepare(target: Target, case: Case, settings: Settings, device: str) -> Subject:
