@@ -1,0 +1,1 @@
+"""What `torchparity init` writes into another repository."""
