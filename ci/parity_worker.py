@@ -1,0 +1,123 @@
+"""The worker's side of ``pytest_parity``: it calls one test, with ``parity`` as its way to the verdict."""
+
+import tempfile
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchparity.backends import compiled, registry, trial
+from torchparity.backends.spec import INDUCTOR, BackendSpec
+from torchparity.backends.trial import Trial
+from torchparity.errors import describe
+from torchparity.experiments.parity import operators, worker
+from torchparity.experiments.parity.settings import Settings
+from torchparity.measure import devices
+from torchparity.models import conditioning, loading, names, subject
+from torchparity.models.target import Target
+from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.record import Stage, Status
+from torchparity.runner.channel import Channel, Task
+from torchparity.verdict import reference
+
+_SUBJECT_OPTIONS = ("dtype", "training", "dynamic_batch", "channels_last")
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@dataclass
+class Parity:
+    task: Task
+    channel: Channel
+    trials: list[Trial] = field(default_factory=list)
+    delivered: bool = False
+
+    def __call__(
+        self, model: Any, *args: Any, backend: str = INDUCTOR, freezing: bool = False, **options: Any
+    ) -> Trial:
+        """Judge a module, a function or a ``Target``, and end the test unless it passes.
+
+        ``options`` are those of ``subject.prepare`` and of ``BackendSpec``.
+        """
+        target = (
+            model
+            if isinstance(model, Target)
+            else Target(model if isinstance(model, torch.nn.Module) else Function(model), args)
+        )
+        _condition(target.module)
+        prepared = subject.prepare(target, **{key: options.pop(key) for key in _SUBJECT_OPTIONS if key in options})
+        spec = BackendSpec(base=backend, **options)
+        runner = registry.create(spec.model_copy(update={"checker": spec.is_onnx}), freezing=freezing)
+        steps, folder = Steps(self.channel.stage), Path(tempfile.mkdtemp(dir=self.task.scratch))
+        outcome = trial.attempt(runner, reference.build(prepared, steps), steps, threads=1, folder=folder)
+        self.trials.append(outcome)
+        if outcome.status != Status.PASS:
+            raise CaseFailed(outcome.status, outcome.stage, outcome.detail)
+        return outcome
+
+    def bench(self) -> None:
+        """Run the test's case exactly as ``torchparity bench`` does."""
+        backend = self.task.cases[0].backend
+        settings = Settings(backends={backend: BackendSpec(base=backend)})
+        worker.run(self.task.model_copy(update={"settings": settings.model_dump()}), self.channel)
+        self.delivered = True
+
+
+def _condition(module: torch.nn.Module) -> None:
+    """With a gain of 1, a bias of 0 and unit statistics, a translation that drops them would pass."""
+    conditioning.randomise_constants(module, torch.Generator().manual_seed(0))
+    for name, buffer in module.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            buffer.uniform_(0.5, 1.5)
+
+
+def run(task: Task, channel: Channel) -> None:
+    torch.set_num_threads(1)
+    (case,), parity = task.cases, Parity(task, channel)
+    try:
+        with Steps(channel.stage).attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+            test = names.resolve(names.split(task.settings["test"]))
+            loading.seed_everything(0)
+            try:
+                test(parity=parity, **task.settings["parameters"])
+            except AssertionError as error:
+                traceback.print_exc()
+                line = traceback.extract_tb(error.__traceback__)[-1].line
+                raise CaseFailed(Status.FAIL_ACCURACY, Stage.RUN, f"{line}: {describe(error)}") from None
+    except CaseFailed as failure:
+        channel.deliver(failure.result(case))
+        return
+    if parity.trials:
+        channel.deliver(parity.trials[-1].result(case))
+    elif not parity.delivered:
+        channel.deliver(case.result(Status.INCONCLUSIVE, Stage.RUN, "the test never called parity"))
+
+
+def warm_up_onnx() -> None:
+    import timm  # noqa: F401
+    import transformers.modeling_utils  # noqa: F401
+
+    from torchparity.backends import dynamo_onnx
+
+    operators.warm_up()
+    dynamo_onnx.warm_up()
+
+
+def warm_up_inductor() -> None:
+    """The first compilation in a process probes the processor and builds tables, which takes seconds."""
+    if devices.has_cards():
+        return
+    torch.set_num_threads(1)  # A thread pool would not survive the fork.
+    with torch.no_grad(), compiled.strict():
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
+    compiled.reset()

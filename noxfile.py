@@ -1,0 +1,83 @@
+"""Registers a session for each job, or shard of a job, in ci/jobs.toml."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import runpy
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import nox
+from nox.command import CommandFailed
+
+ROOT = Path(__file__).parent.resolve()
+JOBS: dict[str, Any] = runpy.run_path(str(ROOT / "ci" / "job_table.py"))["jobs"]()
+DEFAULT_JOBS = ("lint", "tests")
+
+
+def interpreter(session: nox.Session) -> str:
+    """The Python of the one environment that all sessions share, built first if its pins have changed."""
+    if session.venv_backend == "none":  # --no-venv: the caller's own, untouched
+        return sys.executable if importlib.util.find_spec("torch") else shutil.which("python") or sys.executable
+    home = session.cache_dir.resolve() / "environment"
+    python, stamp = home / "bin" / "python", home / "built-from"
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    wanted = [project[key] for key in ("dependencies", "optional-dependencies", "scripts")]
+    wanted += [(ROOT / "ci" / "constraints.txt").read_text(encoding="utf-8"), sys.version, str(home)]
+    key = hashlib.sha256(json.dumps(wanted).encode()).hexdigest()
+    if not (python.exists() and stamp.exists() and stamp.read_text() == key):
+        session.log("Building the environment that all sessions share. This takes minutes and about 6 GB.")
+        session.run(sys.executable, "-m", "venv", "--clear", str(home), external=True)
+        install = ("-m", "pip", "install", "--constraint", "ci/constraints.txt", "--editable", ".[dev]")
+        session.run(str(python), *install, external=True, silent=True)
+        stamp.write_text(key)
+    return str(python)
+
+
+def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: list[str], owner: str = "") -> list[str]:
+    """Run one job, or one shard, and return what failed. Its coverage goes to the folder of ``owner``."""
+    failed = []
+    for other in [] if arguments else job.completes:
+        if not (ROOT / "reports" / other / "results.jsonl").exists():
+            session.log(f"reports/{other} has no results yet, so that job runs first.")
+            failed += run_job(session, python, JOBS[other], other, [])
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))}
+    launcher = [python]
+    if job.covered:
+        data = ROOT / "reports" / (owner or name) / "coverage"
+        if not owner:
+            shutil.rmtree(data, ignore_errors=True)
+        data.mkdir(parents=True, exist_ok=True)
+        env["COVERAGE_FILE"] = str(data / ".coverage")
+        launcher += ["-m", "coverage", "run"]
+    for command in job.commands(name, arguments, reserve=sum(JOBS[other].seconds for other in job.also)):
+        try:
+            session.run(*launcher, *command, env=env, external=True)
+        except CommandFailed:
+            failed.append(name if job.run else " ".join(command))
+    for other in job.also if name == job.sessions[-1] else []:
+        failed += run_job(session, python, JOBS[other], other, [], owner=name)
+    return failed
+
+
+def register(job: Any, name: str) -> None:
+    def run(session: nox.Session) -> None:
+        if session.posargs and not job.run:
+            session.warn(f"{name} takes no arguments, so those after -- do not reach it.")
+        if failed := run_job(session, interpreter(session), job, name, list(session.posargs)):
+            session.error(f"failed: {'; '.join(failed)}")
+
+    run.__doc__ = job.description
+    tags = [tag for tag in (job.name if job.shards else None, job.tier) if tag]
+    # Nox's own environment stays empty. It is there so that --no-venv can be told from its absence.
+    options = {"venv_backend": "venv", "venv_params": ["--without-pip"], "reuse_venv": True}
+    nox.session(name=name, tags=tags, default=name in DEFAULT_JOBS, **options)(run)  # type: ignore[call-overload]
+
+
+for job in JOBS.values():
+    for name in job.sessions:
+        register(job, name)

@@ -1,0 +1,38 @@
+"""Small transformers and timm models, exported once and run at several sizes."""
+
+import pytest
+
+from torchparity.backends.spec import EXPORTERS
+from torchparity.models import loading
+from torchparity.models.catalogue import Entry
+from torchparity.models.recipe import Recipe
+
+pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
+
+SMALL = {"vocab_size": 99, "hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
+TRANSFORMERS = {
+    "BertForMaskedLM": SMALL | {"intermediate_size": 37},
+    "GPT2LMHeadModel": SMALL,
+    "LlamaForCausalLM": SMALL | {"intermediate_size": 37, "num_key_value_heads": 2},
+    "T5ForConditionalGeneration": {
+        "vocab_size": 99,
+        "d_model": 32,
+        "d_ff": 37,
+        "d_kv": 8,
+        "num_layers": 1,
+        "attn_implementation": "eager",
+    },
+}
+
+
+@pytest.mark.parametrize("architecture", TRANSFORMERS)
+def test_transformer(parity, architecture, backend):
+    entry = Entry(library="hf", architecture=architecture, config=TRANSFORMERS[architecture], seq_len=16)
+    target = loading.builder("hf").build(entry, Recipe(batch_size=2, shapes="dynamic")).target
+    trial = parity(target, backend=backend, dynamic_batch=True)
+    assert trial.accuracy.dynamic_axes == {"batch": [2, 5, 1], "sequence": [16, 13, 8]}
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
+def test_timm_model(parity, name, backend):
+    parity(loading.load(f"timm:{name}", None, Recipe(batch_size=2)).target, backend=backend, dynamic_batch=True)
