@@ -9,13 +9,21 @@ from typing import Annotated, NoReturn
 import typer
 
 from torchparity import __version__
-from torchparity.cli import bench, check, merge
+from torchparity.cli import amp, bench, bisect, check, compare, explain, finetune, init, merge, report, sweep
 from torchparity.errors import TorchParityError
 
 COMMANDS: tuple[Callable[..., None], ...] = (
     check.check,
     bench.bench,
+    sweep.sweep,
+    finetune.finetune,
+    amp.amp,
     merge.merge,
+    report.report,
+    compare.compare,
+    explain.explain,
+    bisect.bisect,
+    init.init,
 )
 
 app = typer.Typer(
@@ -37,9 +45,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """After export to ONNX or compilation, does a PyTorch model still compute the same thing, and how fast?
 
@@ -61,10 +67,7 @@ def guarded(body: Callable[[], object]) -> NoReturn:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         advice = ". Results so far are kept: make room, then run again with --resume" if full else ""
-        _fail(
-            f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}{advice}",
-            1 if full else 2,
-        )
+        _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}{advice}", 1 if full else 2)
     sys.exit(0)
 
 

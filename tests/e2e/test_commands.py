@@ -1,0 +1,177 @@
+"""`check`, `bench`, `merge` and the entry points of PyTorch's runner, as a user calls them."""
+
+import csv
+import shlex
+
+import pytest
+
+MODELS = """
+import sys
+import torch
+from helper import SIZE
+
+def good():
+    return torch.nn.Sequential(torch.nn.Linear(SIZE, 4), torch.nn.Tanh()), (torch.randn(2, SIZE),)
+
+def wrong():
+    return torch.nn.AvgPool2d(2, divisor_override=1), (torch.randn(1, 2, 4, 4),)
+
+def leaves():
+    sys.exit(0)
+"""
+TARGETS = [f"my models/é.py:{name}" for name in ("good", "wrong", "leaves")]
+CHECK = ["check", *TARGETS, "--backend", "torchscript-onnx", "--performance", "--repeat", "3", "--keep-exports"]
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def checked(module_cli):
+    module_cli.write("my models/é.py", MODELS)
+    module_cli.write("my models/helper.py", "SIZE = 8")
+    return module_cli(*CHECK, "--out", "all", code=1)
+
+
+def test_every_case_has_its_result(module_cli, checked):
+    results = {(r["model"].partition(":")[2], r["scenario"]): r for r in module_cli.results("all")}
+    assert {key: result["status"] for key, result in results.items()} == {
+        (name, scenario): status
+        for name, status in (("good", "pass"), ("wrong", "fail_accuracy"), ("leaves", "model_fail_to_load"))
+        for scenario in ("accuracy", "performance")
+    }
+    timed = results["good", "performance"]["performance"]
+    assert len(timed["eager_samples_ms"]) == len(timed["backend_samples_ms"]) == 3
+    assert timed["speedup_interval"][0] <= timed["speedup"] <= timed["speedup_interval"][1]
+    assert results["wrong", "performance"]["performance"] is None
+    assert (module_cli.folder / "all" / results["good", "accuracy"]["data"]["exports"] / "model.onnx").exists()
+    (table,) = (module_cli.folder / "all").glob("*_performance.csv")
+    assert [float(row["speedup"]) > 0 for row in rows(table)] == [True, False, False]
+
+
+def test_the_printed_command_repeats_the_failure(module_cli, checked):
+    failed = next(r for r in module_cli.results("all") if (r["status"], r["scenario"]) == ("fail_accuracy", "accuracy"))
+    assert failed["repeat"] in checked.stdout and failed["explain"] in checked.stdout
+    assert module_cli(*shlex.split(failed["repeat"])[1:], "--list", code=0).stdout == failed["case_id"] + "\n"
+
+
+def test_known_failures_are_green_once_recorded(module_cli, checked):
+    module_cli("merge", "all", "--out", "first", "--expected", "known.csv", "--update-expected", code=0)
+    assert "(4 known)" in module_cli("merge", "first", "--out", "second", code=0).stdout
+    known = module_cli.folder / "known.csv"
+    known.write_text(known.read_text().replace(",pass,", ",crash,"))
+    assert "unexpected pass" in module_cli("merge", "all", "--out", "third", "--expected", known, code=1).stdout
+
+
+@pytest.mark.parametrize("name", ["é.py", "helper.py"])
+def test_resume_refuses_a_changed_model(module_cli, checked, name):
+    path = module_cli.folder / "my models" / name
+    original = path.read_text()
+    path.write_text(original + "\n# edited")
+    try:
+        assert f"{name} has changed" in module_cli(*CHECK, "--out", "all", "--resume", code=2).stderr
+    finally:
+        path.write_text(original)
+
+
+def test_operator_shards_merge_and_a_missing_one_is_red(cli):
+    bench = ["bench", "--suite", "operators", "-k", "^(abs|argmax|permute|searchsorted|floor_divide)$"]
+    for index in (1, 2):
+        cli(*bench, "--backend", "torchscript-onnx", "--shard", f"{index}/2", "--out", f"s{index}")
+    cli("merge", "s1", "s2", "--out", "merged", "--expected", "known.csv", "--update-expected", code=0)
+    details = {result["model"]: result["detail"] for result in cli.results("merged")}
+    assert details["abs"] == ""
+    assert details["argmax"].startswith("only on 0-d or empty tensors; sample 1 ")
+    assert details["permute"].startswith("sample 1 (float32[1, 2, 3, 4], (0, -2, -1, 1))")
+    assert details["searchsorted"].startswith("unsupported: ")
+    assert details["floor_divide"].startswith("sample ")
+    alone = cli("merge", "s1", "--out", "half", "--expected", "known.csv", code=1).stdout
+    assert "shard 2/2 is missing" in alone and cli.results("s2")[0]["case_id"] in alone
+
+
+def test_training_is_timed_and_exporters_are_skipped(cli):
+    bench = "bench --suite torchbench --model squeezenet1_1 --reduced --training --performance -n 2 --channels-last"
+    cli(*bench.split(), "--backend", "aot_eager", "--backend", "torchscript-onnx", "--inductor-log", "log", code=0)
+    results = cli.results("reports/bench")
+    assert [(r["backend"], r["status"]) for r in results] == [("torchscript-onnx", "skipped")] * 2 + [
+        ("aot_eager", "pass")
+    ] * 2
+    table = cli.folder / "log/torchbench/float32/aot_eager_torchbench_float32_training_cpu_performance.csv"
+    assert int(rows(table)[0]["unique_graphs"]) == 1 and table.with_suffix(".log").exists()
+
+
+def test_a_model_that_cannot_fit_is_never_built(cli):
+    cli.write(
+        "small.py",
+        "from torchparity.runner import machine\nmachine.free_memory = lambda: 2**32\nimport torchparity.__main__",
+    )
+    cli("check", "hf:GPTJForCausalLM", "--backend", "torchscript-onnx", program=["small.py"], code=1)
+    (result,) = cli.results("reports/check")
+    assert (result["status"], result["stage"]) == ("OOM", "plan")
+
+
+def test_parallel_entry_points_add_up_in_one_file(cli, repository):
+    script = [repository / "benchmarks/dynamo/torchbench.py"]
+    flags = "--accuracy --float32 -dcpu -n5 --no-skip --dashboard --inference --torchscript-onnx --batch-size 1"
+    flags += " -k squeezenet -k shufflenet --output=out/x.csv --output-directory=. --total-partitions 2 --partition-id"
+    processes = [cli.start(*flags.split(), index, program=script) for index in (0, 1)]
+    assert [(process.communicate()[1], process.returncode)[1] for process in processes] == [0, 0]
+    table = rows(cli.folder / "out/x.csv")
+    assert sorted((row["name"], row["accuracy"]) for row in table) == [
+        ("shufflenet_v2_x1_0", "pass"),
+        ("squeezenet1_1", "pass"),
+    ]
+    assert not (cli.folder / "out/x.log").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--accuracy --inference --cold-start-latency", "--cold-start-latency is not supported"),
+        ("--accuracy --inference --only lcnet_05", "Did you mean 'lcnet_050'"),
+        ("--accuracy --inference --total-partitions 2 --partition-id 2", "counts from 0"),
+        ("--accuracy --inference --amp", "INDUCTOR_AMP_DT"),
+        ("--inference", "--accuracy --performance is required"),
+    ],
+)
+def test_entry_points_refuse_what_they_cannot_do(cli, repository, flags, words):
+    script = [repository / "benchmarks/dynamo/timm_models.py"]
+    assert words in cli(*flags.split(), program=script, env={"INDUCTOR_AMP_DT": "half"}, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("chek", "check"),
+        ("bench --quick --repeet 3", "--repeat"),
+        ("bench --suite timm_model", "'timm_models'"),
+        ("bench --suite timm_models -k lcnet_05O", "'lcnet_050'"),
+        ("bench --suite timm_models --model lcnet_05", "'lcnet_050'"),
+        ("bench --suite timm_models -k (", "not a regular expression"),
+        ("bench --suite timm_models -x .", "selection is empty"),
+        ("bench --quick --dtype float3", "'float32'"),
+        ("bench --quick --freezing", "--freezing applies"),
+        ("bench --quick --expected none.csv", "cannot read none.csv"),
+        ("bench --quick --device cpu --device cuda", "one kind of device"),
+        ("bench --suite operators --model abs --reduced", "do not apply"),
+        ("check torchvision:alexnet --backend torchscript_onnx", "'torchscript-onnx'"),
+        ("check torchvision:alexnet --onnx none.onnx", "unknown ONNX file"),
+        ("check torchvision:alexnet --tolerance 0.1", "--tolerance-reason"),
+        ("check", "torchparity init"),
+        ("merge nowhere", "not a folder"),
+    ],
+)
+def test_bad_usage_is_exit_2_with_the_nearest_name(cli, command, words):
+    assert words in cli(*command.split(), code=2).stderr
+    assert not list(cli.folder.rglob("results.jsonl"))
+
+
+@pytest.mark.parametrize("command", ["--help", "bench --quick --list", "bench --suite operators --tier nightly --list"])
+def test_help_and_lists_never_import_torch(cli, command):
+    imports = cli(*command.split(), program=["-X", "importtime", "-m", "torchparity"], code=0).stderr
+    assert "torchparity.cli" in imports and " torch\n" not in imports
+
+
+def test_the_quick_bench_is_eight_cases(cli):
+    assert len(set(cli("bench", "--quick", "--list", code=0).stdout.split())) == 8
