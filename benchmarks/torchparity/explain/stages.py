@@ -42,13 +42,12 @@ def find(part: Part, fault: Outcome, spec: BackendSpec, trials: Trials) -> tuple
 
 def _in_compiler(part: Part, fault: Outcome, backend: Compiled, trials: Trials) -> tuple[Culprit, str]:
     bare = backend.spec.model_copy(update={"mode": None, "options": {}})
-    cleared = "nothing"
+    evidence = "no earlier stage fails in this way"
     for compiler, culprit, evidence in _COMPILER_RUNGS:
         outcome = trials.of(part, compiler, replace(backend, spec=bare, compiler=compiler))
         if outcome.is_like(fault):
             return culprit, evidence
-        cleared = repr(compiler) if outcome.is_right else cleared
-    evidence = f"the last back end before it that is right is {cleared}"
+        evidence = f"it is right with backend={compiler!r}" if outcome.is_right else evidence
     if backend.compiler != INDUCTOR:
         return Culprit.BACKEND, evidence
     for switch in () if backend.spec.mode else _INDUCTOR_SWITCHES:  # torch.compile takes a mode or options.

@@ -1,0 +1,170 @@
+"""``torchparity bisect``."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from torchparity.cli import explain as one
+from torchparity.cli import options as o
+from torchparity.errors import UsageError
+
+if TYPE_CHECKING:
+    from torchparity.explain.releases import Change, Tried
+
+_IMPORT_ERROR = re.compile(r"(ImportError|ModuleNotFoundError)\b")
+
+
+def bisect(
+    package: Annotated[
+        str,
+        Option(metavar="NAME", help="onnxruntime, onnxscript, onnx, transformers, timm, torch, or another you have."),
+    ],
+    good: Annotated[str, Option(metavar="VERSION", help="A release with the status that you want.")],
+    bad: Annotated[str, Option(metavar="VERSION", help="A release with another status; older or newer.")],
+    target: one.OneTarget = None,
+    backend: one.OneBackend = None,
+    suite: one.Suite = None,
+    model: one.Model = None,
+    dtype: one.OneDType = None,
+    device: one.OneDevice = None,
+    training: o.Training = False,
+    mode: one.OneMode = None,
+    dynamic_batch: o.DynamicBatch = False,
+    shapes: one.OneShapes = None,
+    batch_size: o.BatchSize = None,
+    seq_len: o.SeqLen = None,
+    freezing: o.Freezing = False,
+    channels_last: o.ChannelsLast = False,
+    reduced: o.Reduced = False,
+    pretrained: o.Pretrained = False,
+    seed: o.Seed = 0,
+    precision: o.Precision = None,
+    tolerance: o.Tolerance = None,
+    tolerance_reason: o.ToleranceReason = None,
+    cache: Annotated[
+        Path | None, Option(metavar="DIR", help="Where releases are kept. [default: ~/.cache/torchparity/overlays]")
+    ] = None,
+    out: o.Out = None,
+    timeout: o.Timeout = o.DEFAULT_TIMEOUT,
+) -> None:
+    """Find the release of a package at which a case's status changed.
+
+    Releases are installed into a cache, and your environment stays as it is.
+    """
+    given = locals()
+    from torchparity.cli import running
+    from torchparity.explain import overlay, releases
+    from torchparity.files import write_text
+    from torchparity.report.terminal import say
+    from torchparity.results import store
+    from torchparity.runner import execute
+
+    experiment = one.one_case(given, "bisect")
+    case = experiment.cases[0]
+    folder = running.run_options(out or Path("reports/bisect"), 1, None, timeout, False, None).out
+    package = overlay.check_package(package)
+    versions = _between(package, good, bad)
+    # Spelt out, because a target's config would otherwise add its other modes and dtypes.
+    axes = ["--mode", case.mode, "--dtype", case.dtype, "--shapes", case.shapes, "--scenario", "accuracy"]
+    command = [*experiment.repeat(case), *axes, "--timeout", str(timeout)]
+    found = releases.Bisection(case_id=case.case_id, package=package, good=versions[0], bad=versions[-1])
+
+    def save(**findings: object) -> None:
+        nonlocal found
+        found = found.model_copy(update=findings)
+        write_text(folder / releases.FILE, found.model_dump_json(indent=2) + "\n")
+
+    def attempt(version: str) -> "Tried":
+        tried = _try(package, version, command, cache or overlay.default_cache(), folder / f"{package}-{version}")
+        say(f"{package} {version}: {tried.summary}")
+        save(tried=[*found.tried, tried])
+        return tried
+
+    with store.locked(folder), execute.interruptible():
+        if (earlier := folder / releases.FILE).exists():
+            aside = folder / "previous" / f"bisect-{earlier.stat().st_mtime_ns}.json"
+            aside.parent.mkdir(exist_ok=True)
+            say(f"moved the earlier {earlier} to {earlier.replace(aside)}", "yellow", errors=True)
+        say(f"bisecting {len(versions)} releases of {package} for {case.case_id}", errors=True)
+        change = releases.search(versions, attempt)
+        save(last_good=change.last_good.version, first_bad=change.first_bad.version, undecided=change.undecided)
+    say()
+    for line in _conclusion(package, change):
+        say(line, "bold")
+    say(f"details: {folder / releases.FILE}")
+    raise typer.Exit
+
+
+def _between(package: str, good: str, bad: str) -> list[str]:
+    """The releases from the good end to the bad one. An end may be one that pip does not list, as a pre-release."""
+    from packaging.version import InvalidVersion, Version
+
+    from torchparity.explain import overlay
+
+    try:
+        first, last = Version(good), Version(bad)
+    except InvalidVersion as error:
+        raise UsageError(f"--good and --bad take versions such as 1.22.0. {error}") from None
+    if first == last:
+        raise UsageError(f"--good and --bad are both {first}")
+    low, high = sorted((Version(first.public), Version(last.public)))
+    inside = [version for version in overlay.releases(package) if low < Version(version.public) < high]
+    return [str(version) for version in sorted([first, *inside, last], reverse=first > last)]
+
+
+def _try(package: str, version: str, command: list[str], cache: Path, folder: Path) -> "Tried":
+    """Run the case as `check` or `bench` does, with the release in front of the environment."""
+    from packaging.version import Version
+
+    from torchparity.explain import overlay
+    from torchparity.explain.releases import Tried
+    from torchparity.results import store
+
+    try:
+        layer = overlay.provide(package, Version(version), cache)
+    except overlay.Unusable as error:
+        return Tried(version=version, detail=str(error))
+    store.move_aside(folder)  # A run that cannot start must not be taken for the one before it.
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "torchparity", *command, "--out", str(folder)],
+        env=layer.environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    facts = {"version": version, "overlay": layer.contents()}
+    if not (results := store.load(folder).results if store.has_run(folder) else []):
+        last_words = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("torchparity: ")
+        return Tried.model_validate(facts | {"detail": f"cannot run the case: {last_words}"})
+    result, facts = results[0], facts | {"results": str(folder)}
+    if _IMPORT_ERROR.match(result.detail):  # Another package needs something that this release lacks.
+        return Tried.model_validate(facts | {"detail": f"does not import: {result.detail}"})
+    return Tried.model_validate(facts | {"status": result.status, "stage": result.stage, "detail": result.detail})
+
+
+def _conclusion(package: str, change: "Change") -> list[str]:
+    from packaging.version import Version
+
+    old, new = sorted((change.last_good, change.first_bad), key=lambda tried: Version(tried.version))
+    what = f"The status changed from {old.status} to {new.status}"
+    if change.undecided:
+        between = ", ".join(sorted(change.undecided, key=Version))
+        lines = [
+            f"{what} in the range after {package} {old.version}, up to {new.version}.",
+            f"It cannot be narrowed: {between} could not be tried, or gave another status.",
+        ]
+    else:
+        lines = [f"{what} in {package} {new.version}; the release before it is {old.version}."]
+    others = sorted({*old.overlay, *new.overlay} - {package})
+    moved = [
+        f"{name} ({old.overlay.get(name, 'as installed')} to {new.overlay.get(name, 'as installed')})"
+        for name in others
+        if old.overlay.get(name) != new.overlay.get(name)
+    ]
+    return lines + ([f"Its dependencies changed with it, and may be the cause: {', '.join(moved)}."] if moved else [])
