@@ -19,7 +19,8 @@ def main() -> int:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         sweep = [sys.executable, "-m", "torchparity", "sweep", "--out", out]
-        usage = watch([*sweep, "--predict-only"], memory=True)  # One run gives both, so the time errs high.
+        peak = watch([*sweep, "--predict-only"], memory=True).peak_bytes
+        seconds = watch([*sweep, "--predict-only"]).seconds
         with Path(out, "sweep.csv").open(newline="") as file:
             rows = list(csv.DictReader(file))
         alexnet = next(r for r in rows if (r["model"], r["mode"], r["batch_size"]) == ("alexnet", "training", "32"))
@@ -27,8 +28,8 @@ def main() -> int:
         print(f"{len(rows)} rows; alexnet, training, batch 32: {gib:.4f} GiB")
         held = [
             len(rows) == POINTS,
-            target("predicting the default grid", usage.seconds, 300, " s"),
-            target("its peak memory", usage.peak_bytes / 1e9, 4, " GB"),
+            target("predicting the default grid", seconds, 300, " s"),
+            target("its peak memory", peak / 1e9, 4, " GB"),
             target("alexnet against the published figure", 100 * abs(gib / PUBLISHED_ALEXNET_GIB - 1), 2, "%"),
         ]
         if not arguments.skip_grid:

@@ -147,7 +147,7 @@ def show(run: Run, gate: Gate) -> None:
     if len(points) > _MOST_POINTS_SHOWN:
         _reasons(groups, (Status.SKIPPED,))
     for model in dict.fromkeys(point.model for point in points if point.data.get("prediction_allocated")):
-        terminal.say(f"{model}: predicting took real tensors, since the model reads their values; see its log", "dim")
+        terminal.say(f"{model}: predicting took real tensors; its log says why", "dim")
     terminal.say(f"points: {run.folder / POINTS}")
 
 

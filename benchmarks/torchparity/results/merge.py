@@ -53,5 +53,14 @@ def gather(shards: Sequence[Run], out: Path) -> Expectations:
     (out / "logs").mkdir(exist_ok=True)
     for shard in shards:
         for log in shard.folder.glob("logs/*.log"):
-            shutil.copyfile(log, out / "logs" / log.name)
+            _link_or_copy(log, out / "logs" / log.name)
     return Expectations(row for shard in shards for row in gate.stored_expectations(shard))
+
+
+def _link_or_copy(source: Path, copy: Path) -> None:
+    """A finished case's log never changes, and a link costs a small part of a copy."""
+    try:
+        copy.hardlink_to(source)
+    except OSError:  # Another file system, or a doubled case
+        copy.unlink(missing_ok=True)
+        shutil.copyfile(source, copy)

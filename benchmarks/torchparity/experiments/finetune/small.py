@@ -37,8 +37,7 @@ class _Transformer(nn.Module):
         query, key, value = self.attend(self.norms[0](x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         seen = nn.functional.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
         x = x + seen.transpose(1, 2).flatten(2)
-        x = x + self.mix(self.norms[1](x))
-        return x
+        return torch.add(x, self.mix(self.norms[1](x)))
 
 
 class LanguageModel(_Transformer):

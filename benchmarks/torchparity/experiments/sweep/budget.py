@@ -13,6 +13,7 @@ from torchparity.runner import machine
 
 LEAST_STEPS = 3  # one for memory, which also warms up, and two for time
 _RESERVE = 2**29  # for the interpreter, libraries' caches, and the level at which the scheduler steps in
+_GAPS = 1.1
 _CHECK_FACTOR, _CHECK_COPIES = 3, 4  # The verdict runs the model in float64 too, and keeps copies of the weights.
 _RUNG, _REACH = 4, 8  # Pilot batches grow by the first factor, until the point is within the second.
 
@@ -26,8 +27,8 @@ def free_memory(device: torch.device) -> int:
 
 def beyond_free_memory(trace: Trace, free: int, *, checked: bool) -> str | None:
     """Why a point would exhaust the machine, whatever the budget says. ``checked`` is for a back end's point."""
-    # A kernel may copy its input and its output into another layout.
-    needed = trace.peak + 2 * int(trace.sizes.max(initial=0))
+    # A kernel may copy its input and its output into another layout, and the allocator leaves gaps.
+    needed = int(trace.peak * _GAPS) + 2 * int(trace.sizes.max(initial=0))
     if checked:
         needed = _CHECK_FACTOR * needed + _CHECK_COPIES * trace.breakdown()[Use.PARAMETERS]
     if needed + _RESERVE <= free:

@@ -1,6 +1,5 @@
 """The predicted memory of each point of a job."""
 
-import itertools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,8 @@ from torchparity.results.record import Stage, Status
 
 # How a prediction was made
 TRACED, SCALED, SMALL_RUN = "traced", "scaled", "small_run"
-_LARGEST_SMALL_RUN = 2 * SMALL_BATCH
+_LARGEST_SMALL_RUN = 4
+_TRAINING_COPIES = 4  # of the weights: themselves, their gradients and Adam's two averages
 
 
 @dataclass(frozen=True)
@@ -60,22 +60,14 @@ class Forecaster:
     """Traces with fake tensors. A model that needs its tensors' values is really run, at small batches only."""
 
     def __init__(self, source: Source, batches: Sequence[int], steps: Steps, room: int) -> None:
-        self._source, self._batches, self._steps, self._room = source, sorted(batches), steps, room
+        self._source, self._batches, self._steps, self._room = source, batches, steps, room
         self._traces: dict[int, Trace | str] = {}  # or why there is none
         self._loaded: Loaded | None = None
-        self._real = self._needs_values = False
-        self._weight_bytes = 0
-        self._own_batch = SMALL_BATCH
-        self._trace: Callable[[int], Trace]
-        try:
-            self._use_fake(sweep_models.outline(source.name, source.recipe))
-        except (Exception, SystemExit) as error:
-            print(f"The model cannot be built without values ({describe(error)}), so its weights are allocated.")
-            loaded = self._load()
-            try:
-                self._use_fake(loaded.target)
-            except Exception as second:
-                self._use_real(describe(second))
+        self._needs_values = False
+        self._fake = self._faked(lambda: sweep_models.outline(source.name, source.recipe))
+        if self._fake is None:
+            target = self._load().target
+            self._fake = self._faked(lambda: target)
 
     @property
     def allocated(self) -> bool:
@@ -84,24 +76,28 @@ class Forecaster:
 
     def at(self, batch: int) -> Forecast:
         """Raises ``CaseFailed``: ``skipped`` if the model rejects this batch, and a failure if it runs at none."""
-        low, high = self._anchors()
+        real, anchors = self._fake is None, self._anchors()
+        if real and batch > anchors[-1]:
+            if line := self._line():
+                return Forecast(line.at(batch), SMALL_RUN)
+            raise CaseFailed(
+                Status.EAGER_FAIL_TO_RUN, Stage.PREDICT, f"at batch {anchors[0]}: {self._attempt(anchors[0])}"
+            )
         # A user's code may do anything at one size, so each of its points is traced.
-        if not self._real and not self._source.is_users and low < batch < high and (line := self._line()):
+        if not real and not self._source.is_users and anchors[0] < batch < anchors[-1] and (line := self._line()):
             return Forecast(line.at(batch), SCALED)
-        if self._real and batch > self._small_run_limit() and (line := self._line()):
-            return Forecast(line.at(batch), SMALL_RUN)
-        outcome = self._attempt(min(batch, self._small_run_limit()) if self._real else batch)
+        outcome = self._attempt(batch)
         if isinstance(outcome, Trace):
-            return Forecast(outcome, SMALL_RUN if self._real else TRACED)
+            return Forecast(outcome, SMALL_RUN if real else TRACED)
         if not self._needs_values and self._runs_at_all():
             raise CaseFailed(Status.SKIPPED, Stage.PREDICT, f"the model rejects this batch size: {outcome}")
-        if self._real:
+        if real:
             raise CaseFailed(Status.EAGER_FAIL_TO_RUN, Stage.PREDICT, outcome)
-        self._use_real(outcome)  # Only real tensors can tell a broken model from one that cannot be traced.
+        self._go_real(outcome)  # Only real tensors can tell a broken model from one that cannot be traced.
         return self.at(batch)
 
     def largest_batch(self, budget: int) -> int | None:
-        """Of all sizes, swept or not. None where memory is not linear in the batch."""
+        """Of all sizes, swept or not. None where memory is not known to be linear in the batch."""
         line = self._line()
         if line is None:
             return None
@@ -110,21 +106,20 @@ class Forecaster:
         single = self._attempt(1)
         return int(isinstance(single, Trace) and single.peak <= budget)
 
-    def _use_fake(self, target: Target) -> None:
-        model = _FakeModel(target, self._source)
-        self._trace, self._own_batch, self._weight_bytes = model.trace, model.own_batch, model.weight_bytes
+    def _faked(self, target: Callable[[], Target]) -> _FakeModel | None:
+        try:
+            return _FakeModel(target(), self._source)
+        except (Exception, SystemExit) as error:
+            print(f"Real tensors are needed, since building the model without values gave {describe(error)}")
+            return None
 
-    def _use_real(self, why: str) -> None:
-        needed = self._weight_bytes * (4 if self._source.recipe.training else 1)
-        if needed > self._room:
+    def _go_real(self, why: str) -> None:
+        assert self._fake
+        if self._fake.weight_bytes * (_TRAINING_COPIES if self._source.recipe.training else 1) > self._room:
             detail = f"the model cannot be traced without values, and is too large to run for a prediction: {why}"
             raise CaseFailed(Status.EAGER_FAIL_TO_RUN, Stage.PREDICT, detail)
-        print(f"The model cannot be traced without values ({why}), so it is run at small batch sizes.")
-        loaded = self._load()
-        step = Step(loaded.subject.module, self._source)
-        self._trace = lambda batch: step.trace(loaded.inputs(batch))
-        self._own_batch, self._real, self._traces = loaded.batch.size(loaded.subject.example), True, {}
-        self._needs_values = False
+        print(f"The model is run at small batch sizes, since tracing it without values gave {why}")
+        self._fake, self._traces, self._needs_values = None, {}, False
 
     def _load(self) -> Loaded:
         if self._loaded is None:
@@ -135,40 +130,48 @@ class Forecaster:
 
     def _attempt(self, batch: int) -> Trace | str:
         if batch not in self._traces:
+            model = self._fake or self._load()
             try:
-                self._traces[batch] = self._trace(batch)
+                if isinstance(model, Loaded):
+                    self._traces[batch] = Step(model.subject.module, self._source).trace(model.inputs(batch))
+                else:
+                    self._traces[batch] = model.trace(batch)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
-                if self._real and is_out_of_memory(error):
+                if is_out_of_memory(error):
                     raise CaseFailed(Status.OOM, Stage.PREDICT, describe(error)) from None
                 self._traces[batch] = describe(error)
                 self._needs_values |= fake.needs_values(error)
         return self._traces[batch]
 
-    def _small_run_limit(self) -> int:
-        return max(_LARGEST_SMALL_RUN, self._own_batch)
+    def _own_batch(self) -> int:
+        return self._fake.own_batch if self._fake else self._load().batch.size(self._load().subject.example)
 
-    def _anchors(self) -> tuple[int, int]:
-        """The two batch sizes that the line goes through."""
-        if self._real:
-            return SMALL_BATCH, self._small_run_limit()
-        sizes = [batch for batch in self._batches if batch > 1] or [SMALL_BATCH]
-        if len(sizes) == 1:
-            sizes = sorted([sizes[0], 2 * SMALL_BATCH if sizes[0] == SMALL_BATCH else SMALL_BATCH])
-        return sizes[0], sizes[-1]
+    def _anchors(self) -> list[int]:
+        """The sizes that a line can be drawn from, in order.
+
+        A user's code sees a size that nobody asked for only where a point cannot be predicted otherwise:
+        a crash there would be blamed on an innocent point.
+        """
+        own = self._own_batch()
+        limit = MAX_BATCH_SIZE if self._fake else max(_LARGEST_SMALL_RUN, own)
+        sizes = {batch for batch in self._batches if batch <= limit} | ({own} if self._source.is_users else set())
+        if not self._source.is_users or max(self._batches) > limit:
+            for spare in (SMALL_BATCH, SMALL_BATCH + 1):
+                sizes |= {spare} if len(sizes - {1}) < 2 else set()
+        return sorted(sizes - {1} if len(sizes) > 2 else sizes)  # Kernels treat a batch of 1 as a special case.
 
     def _line(self) -> Line | None:
-        low, high = self._anchors()
-        first, second = self._attempt(low), self._attempt(high)
-        if isinstance(second, str):
-            return prediction.rough(low, first) if self._real and isinstance(first, Trace) else None
-        line = prediction.fit(low, first, high, second) if isinstance(first, Trace) else None
-        if self._real:
-            return line or prediction.rough(high, second)
-        between = (item for item in self._traces.items() if item[0] > 1)
-        agrees = line and all(isinstance(seen, Trace) and seen.peak == line.at(size).peak for size, seen in between)
+        anchors = self._anchors()
+        low, high = anchors[0], anchors[-1]
+        ends = {size: trace for size in (low, high) if isinstance(trace := self._attempt(size), Trace)}
+        line = prediction.fit(low, ends[low], high, ends[high]) if len(ends) == 2 else None
+        traced = {size: trace for size, trace in self._traces.items() if isinstance(trace, Trace)}
+        if self._fake is None:
+            return line or (prediction.rough(max(traced), traced[max(traced)]) if traced else None)
+        agrees = line and all(trace.peak == line.at(size).peak for size, trace in traced.items() if size > 1)
         return line if agrees else None
 
     def _runs_at_all(self) -> bool:
-        tried = (self._attempt(batch) for batch in (self._own_batch, *self._anchors()))
-        return any(isinstance(outcome, Trace) for outcome in itertools.chain(list(self._traces.values()), tried))
+        sizes = [*self._traces, self._own_batch(), *self._anchors()]
+        return any(isinstance(self._attempt(size), Trace) for size in sizes)

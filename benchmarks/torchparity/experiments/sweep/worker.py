@@ -73,6 +73,7 @@ def run(task: Task, channel: Channel) -> None:
         real = runs.Runs(source, task, steps)
         for case, forecast in to_run:
             channel.working_on([case])
+            print(f"predicted peak: {size_text(forecast.trace.peak)}")  # A crash leaves only the log.
             try:
                 deliver(real.run(case, forecast.trace))
             except CaseFailed as failure:

@@ -67,7 +67,7 @@ class Source:
             # A cache in the user's code may hold tensors without values, so that code is imported afresh.
             files = self.local_files()
             for name in set(sys.modules) - self.modules_before:
-                if vars(sys.modules[name]).get("__file__") in files:
+                if sys.modules[name] and vars(sys.modules[name]).get("__file__") in files:
                     del sys.modules[name]
         built, spec = sweep_models.build(self.name, self.recipe), self.settings.backend(self.case.backend)
         target = replace(built.target, dynamic_axes=())
