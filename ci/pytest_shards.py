@@ -143,7 +143,7 @@ class Recorder:
 def _result(reports: list[pytest.TestReport]) -> Result:
     properties = {key: str(value) for report in reports for key, value in report.user_properties}
     nodeid, seconds = reports[0].nodeid, round(sum(report.duration for report in reports), 3)
-    more = {"repeat": f"pytest {shlex.quote(nodeid)}", "seconds": seconds}
+    more: dict[str, Any] = {"repeat": f"pytest {shlex.quote(nodeid)}", "seconds": seconds}
     if RESULT_PROPERTY in properties:
         return Result.model_validate_json(properties[RESULT_PROPERTY]).model_copy(update=more)
     unknown = Case(case_id=nodeid, experiment="tests", model=nodeid, backend="pytest")

@@ -91,9 +91,7 @@ def main() -> int:
         merge = watch([*TORCHPARITY, "merge", *shards, "--out", str(merged)], memory=True, exit_codes=(1,))
         report = watch([*TORCHPARITY, "report", str(merged)], memory=True, exit_codes=(1,))
         processor = _children_seconds() - before
-        print(
-            f"merge, reports included, {merge.seconds:.1f} s; report {report.seconds:.1f} s; processor {processor:.1f} s"
-        )
+        print(f"merge with reports {merge.seconds:.1f} s; report {report.seconds:.1f} s; processor {processor:.1f} s")
         print(f"page {(merged / 'report.html').stat().st_size / 1e6:.0f} MB")
         assert (merged / store.RESULTS).read_bytes().count(b"\n") == RESULTS
         held = [

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from watch import target, watch
 
 from torchparity.measure.memory import tensor_bytes
 from torchparity.models import sweep_models, tree
 from torchparity.models.recipe import Recipe
+from watch import target, watch
 
 GRID = Path(__file__).parents[1] / "ci" / "sweep-grid.csv"
 
@@ -34,7 +34,7 @@ def allocator_peaks(model: str, training: bool, batch: int) -> tuple[int, int]:
             leaves = [leaf for leaf in tree.leaves(output, "out").values() if torch.is_tensor(leaf)]
             torch.stack([leaf.mean() for leaf in leaves]).sum().backward()
             optimizer.step()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = [event for event in events if event.name() == "[memory]"]
     levels = np.array([0, *itertools.accumulate(event.nbytes() for event in changes)])
     ends = [0]

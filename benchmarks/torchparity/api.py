@@ -87,7 +87,7 @@ def _try(target: Target, wanted: Any, dtype: str, training: bool, dynamic_batch:
     )
     if isinstance(wanted, str):
         registry.check(spec, subject.device)
-        backend = registry.create(spec, lossy=bool(spec.precision or target.tolerance))
+        backend = registry.create(spec, lossy=bool(target.tolerance))
     else:
         backend = registry.adopt(wanted, spec)
     steps = Steps()

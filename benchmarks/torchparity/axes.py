@@ -15,6 +15,8 @@ MODES: tuple[str, ...] = get_args(Mode)
 SCENARIOS: tuple[str, ...] = get_args(Scenario)
 SHAPES: tuple[str, ...] = get_args(Shapes)
 
+MAX_BATCH_SIZE = 2**24
+
 _MODE_ALIASES = {"eval": "inference", "train": "training"}
 
 

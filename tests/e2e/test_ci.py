@@ -36,8 +36,9 @@ def test_a_failing_step_hides_no_later_one(checkout):
     checkout.write(
         "ci/jobs.toml",
         """
-        jobs.part = { description = "", shards = 2, run = "-c 'import sys; sys.exit(str(sys.argv[1:]))' {shard}", also = ["later"] }
-        jobs.later = { description = "", run = "-c 'print(6 * 7)'" }
+        [jobs]
+        later = { description = "", run = "-c 'print(6 * 7)'" }
+        part = { description = "", shards = 2, run = "-c 'import sys; exit(sys.argv[1:])' {shard}", also = ["later"] }
         """,
     )
     finished = checkout("--no-venv", "-s", "part-2", "--", "-k", "x y", code=1, **NOX)

@@ -33,7 +33,7 @@ def experiment(**chosen):
     ("name", "data"),
     [
         ("plain.csv", CSV.encode()),
-        ("excel.CSV", CSV.replace("text,label", "Text;Label").replace('",', '";').replace("\n", "\r\n").encode("utf-8-sig")),
+        ("excel.CSV", CSV.replace("text,label", "Text;Label").replace('",', '";').replace("\n", "\r\n").encode("utf-8-sig"),),
         ("titled.csv", ("Reviews\n\n# exported\n" + CSV.replace(",1\n", ",1.0\n")).encode("cp1252")),
         ("unicode.txt", CSV.replace("text,", "text\t").replace('",', '"\t').encode("utf-16")),
         ("lines.jsonl", ("# note\n\n" + JSONL.replace("\n", "\r\n") + "// end").encode("utf-8-sig")),
@@ -48,7 +48,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, data):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", CSV.replace("label", "mood"), "no label column; its columns are 'text', 'mood'. Name it with --label"),
+        ("a.csv", CSV.replace("label", "mood"), "no label column; its columns are 'text', 'mood'. Name it with"),
         ("a.csv", CSV.replace("text", "body"), "no text column"),
         ("a.csv", CSV.replace("label", "label,label"), "line 1: two columns are called 'label'"),
         ("a.csv", CSV + "no, quotes,1\n", "line 22: more cells"),

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from torchparity.experiments.sweep import budget, runs
-from torchparity.measure import fake, prediction
+from torchparity.experiments.sweep import budget
+from torchparity.measure import fake, prediction, timing
 from torchparity.measure.ledger import Ledger, Trace, Use
 
 CPU = torch.device("cpu")
@@ -114,7 +114,7 @@ def test_sampling_stops_at_the_deadline():
         def step():
             now[0] = seconds * (next(calls) + 1)
 
-        return runs.samples_ms(step, repeat, deadline, lambda: now[0]), now[0]
+        return timing.until(step, repeat, deadline, lambda: now[0]), now[0]
 
     assert sampled(1.0, 10, 3.5) == ([1000.0] * 3, 3.0)
     assert sampled(1.0, 2, 100) == ([1000.0] * 2, 2.0)

@@ -94,10 +94,10 @@ def strict(*, freezing: bool = False) -> Iterator[None]:
     """Settings for compiled calls: eager's random numbers, and an error where dynamo would give up quietly."""
     import torch._inductor.config
 
-    limits = {"recompile_limit": max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)}
+    limit = max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
     with (
-        torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, **limits),
-        torch._inductor.config.patch(fallback_random=True, **({"freezing": True} if freezing else {})),
+        torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, recompile_limit=limit),
+        torch._inductor.config.patch(fallback_random=True, freezing=freezing or torch._inductor.config.freezing),
     ):
         yield
 

@@ -75,7 +75,7 @@ def _reuse_registry() -> None:
         registry.functions = {operator: list(options) for operator, options in registry.functions.items()}
         return registry
 
-    ONNXRegistry.from_torchlib = staticmethod(reuse)  # type: ignore[method-assign, assignment]
+    ONNXRegistry.from_torchlib = staticmethod(reuse)  # type: ignore[method-assign]
     import onnxscript.function_libs.torch_lib.ops  # noqa: F401 (fills default_registry)
 
     reuse()

@@ -21,11 +21,13 @@ _EXPORTERS = {
 
 
 def create(spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False, lossy: bool = False) -> Backend:
+    """``lossy`` says that the target has a tolerance."""
     backend: Backend
     if spec.base in _EXPORTERS:
         backend = pkgutil.resolve_name(_EXPORTERS[spec.base])(spec)
     elif spec.base == ONNX_FILE:
-        backend = pkgutil.resolve_name("torchparity.backends.onnx_file:OnnxFile")(spec, casts_floats=lossy)
+        casts_floats = bool(lossy or spec.precision or spec.tolerance)
+        backend = pkgutil.resolve_name("torchparity.backends.onnx_file:OnnxFile")(spec, casts_floats)
     else:
         value = names.resolve(names.split(spec.base)) if spec.is_users else spec.base
         backend = adopt(value, spec, freezing=freezing, all_dynamic=all_dynamic)

@@ -1,8 +1,13 @@
 """A back end as a value: a base and its options, under a name."""
 
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from torchparity.files import digest
+from torchparity.models import names
 
 DYNAMO_ONNX, TORCHSCRIPT_ONNX, INDUCTOR, ONNX_FILE = ("dynamo-onnx", "torchscript-onnx", "inductor", "onnx-file")
 EXPORTERS = (DYNAMO_ONNX, TORCHSCRIPT_ONNX)
@@ -51,3 +56,9 @@ class BackendSpec(BaseModel):
         if self.is_onnx:
             return ["torchparity.backends.torchscript_onnx"]
         return [] if self.is_users else ["torchparity.backends.compiled:warm_up"]
+
+
+def sources_of(specs: Collection[BackendSpec]) -> dict[str, str]:
+    """Hashes of the user's files behind these back ends."""
+    files = {spec.file: digest(Path(spec.file)) for spec in specs if spec.file}
+    return names.sources([spec.base for spec in specs if spec.is_users]) | files

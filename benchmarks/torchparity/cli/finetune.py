@@ -75,7 +75,7 @@ def finetune(
     """Train with and without a compiler, and judge whether both learn the same.
 
     Runs with one seed share weights, data order and dropout masks. Their early loss curves must agree, and
-    their final metrics must differ by less than eager's own spread over seeds. Needs torchparity[train].
+    their final metrics must differ by less than eager's own spread over seeds. Needs the extra `train`.
     For several processes, run it under `accelerate launch -m torchparity`.
     """
     from torchparity.backends.spec import INDUCTOR

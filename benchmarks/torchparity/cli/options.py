@@ -6,11 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from torchparity.axes import DTYPES
+from torchparity.axes import DTYPES, MAX_BATCH_SIZE
 from torchparity.errors import UsageError
 
 DEFAULT_TIMEOUT = 1800.0
-MAX_BATCH_SIZE = 2**24
 
 # Running cases
 Out = Annotated[Path | None, Option("--out", metavar="DIR", help="Where results go. [default: reports/COMMAND]")]

@@ -138,15 +138,16 @@ class _Lifter:
         if inspect.ismethod(value):
             raise Unspeakable(f"it holds the bound method {value.__qualname__}")
         home = sys.modules.get(getattr(value, "__module__", None) or "")
+        name: str = value.__name__
         if not _is_users(home):
-            if getattr(torch.nn, value.__name__, None) is value:
-                return f"torch.nn.{value.__name__}"
-            if home is None or getattr(home, value.__name__, None) is not value:
+            if getattr(torch.nn, name, None) is value:
+                return f"torch.nn.{name}"
+            if home is None or getattr(home, name, None) is not value:
                 raise Unspeakable(f"{value.__qualname__} cannot be imported")
-            return f"{self._import(home.__name__)}.{value.__name__}"
+            return f"{self._import(home.__name__)}.{name}"
         if id(value) not in self._copied:
-            self._copied[id(value)] = value.__name__
-            self._claim(value.__name__, value)
+            self._copied[id(value)] = name
+            self._claim(name, value)
             source, scope = _source(value), vars(home) | _enclosed(value)
             if "<locals>" in value.__qualname__:
                 scope = {base.__name__: base for base in getattr(value, "__bases__", ())} | scope

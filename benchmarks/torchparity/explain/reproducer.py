@@ -46,7 +46,7 @@ class Draft:
         """``stored_graph`` has the script load the ONNX file beside it, where it would export one."""
         subject = self.reference.subject
         autocast = f', torch.autocast("{subject.device.type}", {subject.autocast_dtype})'
-        values = {
+        values: dict[str, Any] = {
             "header": self._header(found),
             "code": self.program.code,
             "onnx": self.spec.is_onnx,

@@ -152,6 +152,6 @@ class _Evaluated:
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             feeds = dict(zip(flat.input_names, map(to_array, tensors), strict=True))
-            return list(map(to_tensor, evaluator.run(None, feeds), flat.example_outputs))  # type: ignore[arg-type]
+            return list(map(to_tensor, evaluator.run(None, feeds), flat.example_outputs))
 
         return flat.restore(run)

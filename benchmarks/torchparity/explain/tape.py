@@ -138,7 +138,8 @@ class _Recorder(TorchFunctionMode):
 
     def _place(self) -> tuple[str, frames.Line | None]:
         """Read from the stack, since hooks would miss a submodule whose ``forward`` is called directly."""
-        owners, lines = [], []
+        owners: list[str] = []
+        lines = []
         frame: FrameType | None = sys._getframe(2)
         while frame and frame.f_code is not record.__code__:
             lines.append((frame.f_code.co_filename, frame.f_lineno))

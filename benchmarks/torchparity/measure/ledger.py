@@ -1,6 +1,5 @@
 """Following the life of every tensor's storage through a piece of work, on real tensors or fake ones."""
 
-import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchparity import collector
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
@@ -76,14 +77,8 @@ class Ledger(TorchDispatchMode):
     @contextmanager
     def following(self) -> Iterator[None]:
         """The garbage collector is held off, as its timing would make two traces of the same work differ."""
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with self:
-                yield
-        finally:
-            if collecting:
-                gc.enable()
+        with collector.paused(), self:
+            yield
 
     def trace(self) -> Trace:
         uses, events = (np.array(values, dtype=np.int64) for values in (self._uses, self._events))

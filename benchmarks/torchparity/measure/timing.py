@@ -1,10 +1,11 @@
 """Latency samples, taken so that neither the machine's drift nor the other side's threads bias them."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+
+from torchparity import collector
 
 WARM_UP_CALLS = 2
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are timed several at a time
@@ -17,14 +18,12 @@ Clock = Callable[[], float]
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """No coverage tracer and no garbage collection."""
-    tracer, collecting = sys.gettrace(), gc.isenabled()
+    tracer = sys.gettrace()
     sys.settrace(None)
-    gc.disable()
     try:
-        yield
+        with collector.paused():
+            yield
     finally:
-        if collecting:
-            gc.enable()
         sys.settrace(tracer)
 
 
@@ -45,6 +44,22 @@ def seconds(call: Callable[[], object], calls: int = 1, clock: Clock = time.perf
     return (clock() - start) / calls
 
 
+def _calls_in_a_sample(seconds_a_call: float) -> int:
+    return min(_MOST_CALLS, int(_SHORTEST_SAMPLE / max(seconds_a_call, 1e-9)) + 1)
+
+
+def until(step: Callable[[], object], repeat: int, deadline: float, clock: Clock) -> list[float]:
+    """Up to ``repeat`` samples: one in any case, and no further one that would end after the deadline."""
+    samples: list[float] = []
+    with undisturbed():
+        first = seconds(step, 1, clock)
+        calls = _calls_in_a_sample(first)
+        samples += [first] if calls == 1 else []
+        while len(samples) < repeat and clock() + (samples or [first])[-1] * calls <= deadline:
+            samples.append(seconds(step, calls, clock))
+    return [1000 * seconds for seconds in samples or [first]]
+
+
 def interleave(
     sides: Sequence[Callable[[], object]], repeat: int, clock: Clock = time.perf_counter
 ) -> list[list[float]]:
@@ -52,7 +67,7 @@ def interleave(
     samples: list[list[float]] = [[] for _ in sides]
     with undisturbed():
         warm = [min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS)) for side in sides]
-        calls = [min(_MOST_CALLS, int(_SHORTEST_SAMPLE / max(one, 1e-9)) + 1) for one in warm]
+        calls = [_calls_in_a_sample(one) for one in warm]
         for turn in range(repeat):
             for index in sorted(range(len(sides)), reverse=turn % 2 == 1):
                 settle()

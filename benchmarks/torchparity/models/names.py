@@ -13,7 +13,12 @@ from typing import Any
 from torchparity.errors import UsageError, nearest, unknown
 from torchparity.files import digest
 
-LIBRARIES = ("timm", "torchvision", "hf")
+# Each library, with the modules to import before workers are forked.
+LIBRARIES = {
+    "hf": ["torchparity.models.huggingface", "transformers.modeling_utils"],
+    "timm": ["timm"],
+    "torchvision": ["torchvision"],
+}
 _FORMS = "file.py:function, package.module:function, timm:NAME, torchvision:NAME or hf:NAME"
 
 

@@ -70,7 +70,7 @@ def _drop_repeats(module: nn.Module) -> None:
 def image_shape(entry: Entry, module: nn.Module) -> tuple[int, ...]:
     """The shape of one image, from the model's own config."""
     if entry.library == "timm":
-        return tuple(module.pretrained_cfg["input_size"])  # type: ignore[index, arg-type]
+        return tuple(module.pretrained_cfg["input_size"])  # type: ignore[index]
     side = 299 if entry.architecture == "inception_v3" else getattr(module, "image_size", 224)
     return (3, side, side)
 

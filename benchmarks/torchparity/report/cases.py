@@ -1,7 +1,7 @@
 """A run's cases as a report sees them: each with its colour, its short label and what a click on it shows."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +56,27 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
         if case.case_id in red and case.case_id not in present:
             found.append(Entry(len(found), case, None, "bad", red[case.case_id]))
     return found
+
+
+def tally(run: Run, gate: Gate) -> str:
+    counts = Counter(result.status for result in run.results)
+    tally = ", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "no cases"
+    known = f" ({len(gate.known_failures):,} known)" if gate.known_failures else ""
+    return ("" if gate.green else f"{len(gate.findings):,} not as expected; ") + tally + known
+
+
+def caveats(result: Result) -> list[str]:
+    """What a reader must know to weigh a result that is not red."""
+    lines = [f"skipped: {result.detail}"] if result.status == Status.SKIPPED else []
+    if accuracy := result.accuracy:
+        lines += accuracy.notes
+        if accuracy.tolerance:
+            lines.append(f"judged with a tolerance of {accuracy.tolerance:g}: {accuracy.tolerance_reason}")
+        if result.dtype == "float32" and accuracy.precision != "float32":
+            lines.append(f"judged at the precision of {accuracy.precision}")
+    if result.weights and "," in result.weights:
+        lines.append(f"weights: {result.weights}")
+    return lines
 
 
 def grouped(members: Iterable[Entry], key: Callable[[Case], Any]) -> dict[Any, list[Entry]]:
@@ -147,5 +168,5 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
             yield f"{side}, ms", " ".join(f"{sample:.4g}" for sample in samples[:100])
     for name, value in result.data.items():
         if isinstance(value, int | float | str):
-            in_bytes = name.endswith("_bytes")
-            yield name.removesuffix("_bytes").replace("_", " "), text_of(number(value, *(" MB", 1e6) * in_bytes))
+            figure = number(value, " MB", 1e6) if name.endswith("_bytes") else number(value)
+            yield name.removesuffix("_bytes").replace("_", " "), text_of(figure)

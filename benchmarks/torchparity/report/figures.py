@@ -72,7 +72,7 @@ def lines(
     series: Mapping[str, Iterable[tuple[float, object]]], x_title: str, y_title: str, *, log: bool = False
 ) -> Figure | None:
     """A line for each series, with a gap where a value is not finite. None if there is nothing to draw."""
-    traces = []
+    traces: list[dict[str, Any]] = []
     for name, pairs in series.items():
         points = [(x, y if isinstance(y, int | float) and math.isfinite(y) else None) for x, y in pairs]
         points = points[:: len(points) // _MOST_POINTS + 1]
@@ -86,7 +86,7 @@ def lines(
         return None
     x_axis: dict[str, Any] = {"title": {"text": x_title}}
     y_axis: dict[str, Any] = {"title": {"text": y_title}}
-    places = sorted({x for trace in traces for x in trace["x"]})  # type: ignore[attr-defined]
+    places = sorted({x for trace in traces for x in trace["x"]})
     if len(places) <= 14:
         x_axis["tickvals"] = places
     if log:

@@ -8,7 +8,7 @@ from torchparity.report.cases import UNSUPPORTED, Entry
 from torchparity.report.document import SEVERITY, Alert, Cell, Document, Section, Table, Tone, count, shorten
 from torchparity.results.gate import Gate
 from torchparity.results.plan import Environment
-from torchparity.results.record import Result, Status
+from torchparity.results.record import Status
 from torchparity.results.store import Run
 
 _OPERATORS = "operators"
@@ -39,20 +39,13 @@ def describe(run: Run, gate: Gate) -> Document:
     shard = " (shard {}/{})".format(*run.plan.shard) if run.plan and run.plan.shard else ""
     return Document(
         title=f"torchparity {experiment}{shard}",
-        tally=_tally(run, gate),
+        tally=cases.tally(run, gate),
         context=context(run.environment),
         alerts=_alerts(gate, entries),
         warnings=run.warnings,
         sections=[section for section in sections if section],
         details=cases.details(entries, run.folder),
     )
-
-
-def _tally(run: Run, gate: Gate) -> str:
-    counts = Counter(result.status for result in run.results)
-    tally = ", ".join(f"{number:,} {status}" for status, number in counts.most_common()) or "no cases"
-    known = f" ({len(gate.known_failures):,} known)" if gate.known_failures else ""
-    return ("" if gate.green else f"{len(gate.findings):,} not as expected; ") + tally + known
 
 
 def context(environment: Environment | None) -> str:
@@ -135,7 +128,7 @@ def _cell(entries: Sequence[Entry]) -> Cell | str:
 def _caveats(entries: Sequence[Entry]) -> Table:
     rows: dict[tuple[str, str], list[Entry]] = {}
     for entry in entries:
-        for line in _caveat_lines(entry.result) if entry.result and entry.tone != "bad" else []:
+        for line in cases.caveats(entry.result) if entry.result and entry.tone != "bad" else []:
             rows.setdefault((entry.case.model, line), []).append(entry)
     return Table(
         ["model", "back end", "caveat"],
@@ -148,17 +141,6 @@ def _caveats(entries: Sequence[Entry]) -> Table:
             for (model, line), members in rows.items()
         ],
     )
-
-
-def _caveat_lines(result: Result) -> list[str]:
-    lines = [f"skipped: {result.detail}"] if result.status == Status.SKIPPED else []
-    if accuracy := result.accuracy:
-        lines += accuracy.notes
-        if accuracy.tolerance:
-            lines.append(f"judged with a tolerance of {accuracy.tolerance:g}: {accuracy.tolerance_reason}")
-        if result.dtype == "float32" != accuracy.precision:
-            lines.append(f"judged at the precision of {accuracy.precision}")
-    return lines
 
 
 def _environment(run: Run) -> Section:

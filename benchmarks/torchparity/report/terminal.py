@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from torchparity.report import cases
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.results.store import Run
@@ -96,8 +97,7 @@ def parity_table(run: Run, gate: Gate) -> None:
     """A row for each model and back end, with its accuracy and performance cases side by side."""
     pairs: dict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in run.results:
-        axes = (result.mode, result.dtype, result.device, *result.qualifiers)
-        pairs[result.suite or "", result.model, result.backend, *axes].append(result)
+        pairs[result.suite or "", result.model, result.backend, *cases.axes(result)].append(result)
     if len(pairs) > MAX_ROWS:
         return
     common = set.intersection(*(set(key[3:]) for key in pairs)) if pairs else set()
@@ -123,22 +123,8 @@ def parity_table(run: Run, gate: Gate) -> None:
     say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
     headers = ["model", "back end", "", "status", "catches", "build s", "ms: eager > this", "speed-up (95%)", "peak MB"]
     table(headers, rows, left=4)
-    for line in dict.fromkeys(line for result in run.results for line in _caveats(result)):
+    for line in dict.fromkeys(f"{r.model}, {r.backend}: {line}" for r in run.results for line in cases.caveats(r)):
         say(line, "dim")
-
-
-def _caveats(result: Result) -> list[str]:
-    """What a reader must know to weigh a result that is not red."""
-    lines = [f"skipped: {result.detail}"] if result.status == Status.SKIPPED else []
-    if accuracy := result.accuracy:
-        lines += accuracy.notes
-        if accuracy.tolerance:
-            lines.append(f"judged with a tolerance of {accuracy.tolerance:g}: {accuracy.tolerance_reason}")
-        if result.dtype == "float32" and accuracy.precision != "float32":
-            lines.append(f"judged at the precision of {accuracy.precision}")
-    if result.weights and "," in result.weights:
-        lines.append(f"weights: {result.weights}")
-    return [f"{result.model}, {result.backend}: {line}" for line in lines]
 
 
 def _finding(finding: Finding, folder: Path) -> None:
@@ -166,12 +152,6 @@ def verdict(run: Run, gate: Gate, report: Path) -> None:
         _finding(finding, run.folder)
     if len(findings) > MAX_FINDINGS:
         say(f"... and {len(findings) - MAX_FINDINGS} more, all in the report")
-    counts = Counter(result.status for result in run.results)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common()) or "no cases"
-    known = f" ({len(gate.known_failures)} known)" if gate.known_failures else ""
     say()
-    if gate.green:
-        say(f"GREEN: {tally}{known}", "bold green")
-    else:
-        say(f"RED: {len(gate.findings)} not as expected; {tally}{known}", "bold red")
+    say(f"{'GREEN' if gate.green else 'RED'}: {cases.tally(run, gate)}", "bold green" if gate.green else "bold red")
     say(f"report: {report}")

@@ -1,6 +1,5 @@
 """A run's folder: written as results arrive, read back whole."""
 
-import gc
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
 
+from torchparity import collector
 from torchparity.errors import UsageError
 from torchparity.files import safe_name, write_text
 from torchparity.results.plan import Environment, Plan
@@ -47,19 +47,7 @@ def log_name(case_id: str) -> str:
     return f"logs/{safe_name(case_id)}.log"
 
 
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """While many records are made, the garbage collector only walks them over and over."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
-@without_collection()
+@collector.paused()  # While many records are made, it would only walk them over and over.
 def load(folder: Path) -> Run:
     """Read a run. A damaged line costs that line alone."""
     if not folder.is_dir():

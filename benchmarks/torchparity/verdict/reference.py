@@ -250,9 +250,7 @@ def _fingerprint(subject: Subject) -> str:
     total = hashlib.sha256()
     for tensor in (*subject.module.parameters(), *subject.example.tensors().values()):
         with suppress(RuntimeError, TypeError):  # quantised, or a subclass without storage
-            total.update(
-                tensor.detach().to_dense().resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-            )
+            total.update(state.raw_bytes(tensor))
     for buffer in () if subject.weights == "seeded" else subject.module.buffers():
         total.update(f"{float(buffer.detach().to_dense().float().abs().nan_to_num(0, 0, 0).sum()):.3g}".encode())
     return total.hexdigest()[:16]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,6 +18,11 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.layout != torch.strided or b.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's values, for hashing."""
+    return tensor.detach().to_dense().resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
 
 
 class Snapshot:
@@ -54,7 +60,7 @@ class Snapshot:
                     buffer.resize_as_(before).copy_(before)
 
 
-def _contents(value: object) -> object:
+def _contents(value: object) -> Any:
     return copy.copy(value) if type(value) in (dict, list) else None
 
 

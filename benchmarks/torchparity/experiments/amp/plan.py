@@ -89,7 +89,7 @@ def experiment(choice: Choice) -> Experiment:
         raise UsageError(f"{FUSED_ADAM} runs only with --opt-level O2 and --keep-batchnorm-fp32 False")
     if choice.nproc > 1 and len(choice.cards) not in (0, 1, choice.nproc):
         raise UsageError(f"--nproc {choice.nproc} needs a card for each process, and {len(choice.cards)} are named")
-    sources = {}
+    sources: dict[str, str] = {}
     if (model := cases[0].model) != SMALL_MODEL:
         names.check(target(model), "model")
         sources |= names.sources([target(model)])

@@ -15,6 +15,7 @@ from torchparity.models import loading, names, tree, vision
 from torchparity.models.catalogue import Entry
 from torchparity.models.recipe import Recipe
 from torchparity.results.record import Case
+from torchparity.verdict.state import raw_bytes
 
 _SMALL_SHAPE, _SMALL_WIDTH, _SMALL_CLASSES = (3, 16, 16), 16, 10
 
@@ -52,7 +53,7 @@ def class_scores(output: Any) -> Tensor:
 def fingerprint(tensors: Iterable[Tensor]) -> str:
     total = hashlib.sha256()
     for tensor in tensors:
-        total.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        total.update(raw_bytes(tensor))
     return total.hexdigest()[:32]
 
 

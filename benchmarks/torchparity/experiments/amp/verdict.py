@@ -96,8 +96,9 @@ class Baseline:
     @classmethod
     def load(cls, folder: Path, this_run: Path) -> "Baseline":
         old, new = store.load(folder), store.load(this_run)
-        known = old.environment and new.environment and old.environment.differences(new.environment)
-        changes = ["its environment was not recorded"] if known is None else known
+        changes = ["its environment was not recorded"]
+        if old.environment and new.environment:
+            changes = old.environment.differences(new.environment)
         return cls({result.case_id: result for result in old.results}, changes)
 
     def judge(self, case_id: str, data: dict[str, Any]) -> tuple[Status, str]:

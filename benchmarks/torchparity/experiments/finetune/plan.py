@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchparity.axes import choose
-from torchparity.backends.spec import BackendSpec
+from torchparity.backends.spec import BackendSpec, sources_of
 from torchparity.errors import UsageError, nearest, unknown
 from torchparity.experiments.finetune import tasks
 from torchparity.experiments.finetune.tasks import DEFAULT_SEEDS, HUB_DATA, SMALL_MODEL, TASKS, Settings
 from torchparity.experiments.training import images
 from torchparity.files import digest
-from torchparity.models import names
 from torchparity.results.record import Case
 from torchparity.runner.jobs import Experiment, Job
 
@@ -49,7 +48,10 @@ class Choice:
 def require_extra() -> None:
     for module, package in (("accelerate", "accelerate"), ("datasets", "datasets"), ("sklearn", "scikit-learn")):
         if importlib.util.find_spec(module) is None:
-            raise UsageError(f"finetune needs {package}, which is not installed: pip install 'torchparity[train]'")
+            raise UsageError(
+                f"finetune needs {package}, which is not installed; it comes with the extra `train`, "
+                "as in pip install '.[train]' in torchparity's checkout"
+            )
 
 
 def local_path(name: str) -> Path | None:
@@ -121,7 +123,7 @@ def _cases(choice: Choice) -> Iterator[Case]:
 def experiment(choice: Choice) -> Experiment:
     _check(choice)
     cases = list(_cases(choice))
-    sources = names.sources([spec.base for spec in choice.backends.values() if spec.is_users])
+    sources = sources_of(choice.backends.values())
     for name in filter(None, (choice.model, choice.dataset)):
         if path := local_path(name):
             is_pictures = path.is_dir() and name == choice.dataset and cases[0].variant["task"] == tasks.IMAGES

@@ -184,7 +184,8 @@ def _result(
         data["metrics"] |= {f"{side} {name.replace('_', ' ')}": value for name, value in times.items()}
     eager, ours = data["arms"]["eager"], data["arms"]["compiled"]
     extra_ms = max(0.0, sum(ours[f"{phase}_first_ms"] - ours[f"{phase}_steady_ms"] for phase in samples))
-    if is_cold:
+    is_wrong = judged.status == Status.FAIL_ACCURACY  # A wrong answer gets no speed-up.
+    if is_cold and not is_wrong:
         data["break_even_steps"] = pays = verdict.break_even(
             extra_ms, eager["train_steady_ms"], ours["train_steady_ms"]
         )
@@ -199,7 +200,7 @@ def _result(
         "schedule": asdict(schedule),
         "notes": [*loaded.notes, f"{len(pairs)} seed(s) of {schedule.steps} steps; weights: {coach.weights}"],
     }
-    ratio, interval = speedup(*samples["train"])
+    ratio, interval = (None, None) if is_wrong else speedup(*samples["train"])
     performance = Performance(
         threads=torch.get_num_threads(),
         eager_samples_ms=samples["train"][0],

@@ -93,7 +93,8 @@ def read(path: Path = FILE) -> Config:
 def _normalised(value: Any, annotation: Any, where: str) -> Any:
     """Keys as the models spell them, whatever their case and dashes. An unknown one gets the nearest match."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel) and isinstance(value, dict):
-        fields, table = annotation.model_fields, {}
+        fields = annotation.model_fields
+        table: dict[str, Any] = {}
         for key, item in value.items():
             name = key.casefold().replace("-", "_")
             if name not in fields:

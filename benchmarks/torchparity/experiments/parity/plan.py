@@ -5,14 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torchparity.axes import choose
-from torchparity.backends.spec import ONNX_FILE, BackendSpec
+from torchparity.backends.spec import ONNX_FILE, BackendSpec, sources_of
 from torchparity.errors import UsageError, nearest, unknown
 from torchparity.experiments.parity.settings import Settings
-from torchparity.files import digest
 from torchparity.models import catalogue, names, operator_table
 from torchparity.results.record import Case, Result, Status
 from torchparity.runner.jobs import Experiment, Job
@@ -22,11 +20,6 @@ SUITES = (*catalogue.SUITES, OPERATORS)
 QUICK_MODELS = (("huggingface", "ElectraForQuestionAnswering"), ("timm_models", "lcnet_050"))
 QUICK_REPEAT = 5
 _PACKAGE = "torchparity.experiments.parity"
-_LIBRARY_MODULES = {
-    "hf": ["torchparity.models.huggingface", "transformers.modeling_utils"],
-    "timm": ["timm"],
-    "torchvision": ["torchvision"],
-}
 _EXPLAINABLE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # A worker holds the weights, a float64 copy and the exporter's copies; in training, gradients of each too.
 _BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
@@ -128,8 +121,7 @@ def experiment(all_cases: Iterable[Case], settings: Settings, cards: Sequence[st
     firsts = [job.cases[0] for job in jobs]
     used = {case.backend: settings.backends[case.backend] for job in jobs for case in job.cases}
     targets = [settings.target(case.model).target for case in firsts if not case.suite]
-    sources = names.sources([*dict.fromkeys(targets), *(spec.base for spec in used.values() if spec.is_users)])
-    sources |= {spec.file: digest(Path(spec.file)) for spec in used.values() if spec.file}
+    sources = names.sources(list(dict.fromkeys(targets))) | sources_of(used.values())
     preload = [f"{_PACKAGE}.worker", *(module for case in firsts for module in _libraries(case, settings))]
     preload += [module for spec in used.values() for module in spec.preload()]
     arguments = _arguments(settings, cards)
@@ -170,8 +162,8 @@ def _libraries(case: Case, settings: Settings) -> list[str]:
     if case.suite == OPERATORS:
         return [f"{_PACKAGE}.operators:warm_up"]
     if case.suite:
-        return _LIBRARY_MODULES[catalogue.suite(case.suite)[case.model].library]
-    return _LIBRARY_MODULES.get(names.split(settings.target(case.model).target).home, [])
+        return names.LIBRARIES[catalogue.suite(case.suite)[case.model].library]
+    return names.LIBRARIES.get(names.split(settings.target(case.model).target).home, [])
 
 
 def _can_explain(result: Result, settings: Settings) -> bool:

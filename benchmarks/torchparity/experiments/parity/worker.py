@@ -39,7 +39,7 @@ def preflight(task: Task) -> dict[str, str | int]:
 
 def create_backend(case: Case, settings: Settings) -> Backend:
     spec = settings.backends[case.backend]
-    lossy = bool(spec.precision or spec.tolerance or settings.target(case.model).tolerance)
+    lossy = bool(settings.target(case.model).tolerance)
     return registry.create(spec, freezing="freezing" in case.variant, all_dynamic=case.shapes == "dynamic", lossy=lossy)
 
 
@@ -58,6 +58,7 @@ def run(task: Task, channel: Channel) -> None:
         return
     channel.working_on(cases)
     facts: dict[str, Any] = {}
+    attempt: Callable[..., Trial]
     try:
         with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
             if cases[0].suite == OPERATORS:

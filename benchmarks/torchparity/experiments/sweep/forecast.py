@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from torchparity.axes import MAX_BATCH_SIZE
 from torchparity.errors import describe
-from torchparity.experiments.sweep.grid import MAX_BATCH_SIZE
 from torchparity.experiments.sweep.workload import SMALL_BATCH, Loaded, Source, Step
 from torchparity.measure import fake, prediction
 from torchparity.measure.ledger import Trace

@@ -7,13 +7,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchparity.axes import MODES, parse_mode
+from torchparity.axes import MAX_BATCH_SIZE, MODES, parse_mode
 from torchparity.errors import UsageError, unknown
 from torchparity.files import column_name, read_rows
 from torchparity.models import names, sweep_catalogue
 
 MAX_POINTS = 10_000
-MAX_BATCH_SIZE = 2**24
 COLUMNS = ("model", "mode", "batch_size")
 _OTHER_HEADINGS = {"batch": "batch_size", "batchsize": "batch_size", "bs": "batch_size", "model_name": "model"}
 

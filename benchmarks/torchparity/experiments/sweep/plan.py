@@ -5,15 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import BaseModel
 
-from torchparity.backends.spec import BackendSpec
+from torchparity.backends.spec import BackendSpec, sources_of
 from torchparity.errors import UsageError
 from torchparity.experiments.parity.settings import TargetSpec
 from torchparity.experiments.sweep.grid import Point
-from torchparity.files import digest
 from torchparity.models import names, sweep_catalogue
 from torchparity.results.record import Case
 from torchparity.runner.jobs import Experiment, Job
@@ -21,11 +19,6 @@ from torchparity.runner.jobs import Experiment, Job
 EAGER = "eager"
 OPTIMIZERS = ("sgd", "momentum", "adam")
 _WORKER = "torchparity.experiments.sweep.worker"
-_LIBRARY_MODULES = {
-    "hf": ["torchparity.models.huggingface", "transformers.modeling_utils"],
-    "timm": ["timm"],
-    "torchvision": ["torchvision"],
-}
 
 
 class Settings(BaseModel):
@@ -90,9 +83,8 @@ def experiment(points: Sequence[Point], axes: Axes, settings: Settings, cards: S
     ]
     targets = list(dict.fromkeys(settings.target(point.model).target for point in points))
     specs = [settings.backend(name) for name in axes.backends if name != EAGER]
-    sources = names.sources([*targets, *(spec.base for spec in specs if spec.is_users)])
-    sources |= {spec.file: digest(Path(spec.file)) for spec in specs if spec.file}
-    preload = [f"{_WORKER}:warm_up", *(name for t in targets for name in _LIBRARY_MODULES.get(library(t) or "", []))]
+    sources = names.sources(targets) | sources_of(specs)
+    preload = [f"{_WORKER}:warm_up", *(name for t in targets for name in names.LIBRARIES.get(library(t) or "", []))]
     preload += [name for spec in specs if not settings.predict_only for name in spec.preload()]
     return Experiment(
         name="sweep",

@@ -27,25 +27,10 @@ from torchparity.runner import machine
 from torchparity.runner.channel import Task
 from torchparity.verdict import reference as references
 
-_SHORTEST_SAMPLE = 0.02  # seconds; quicker steps are timed several at a time
-
 
 def create_backend(source: Source) -> Backend:
     spec = source.settings.backend(source.case.backend)
-    lossy = bool(spec.precision or spec.tolerance or source.settings.target(source.case.model).tolerance)
-    return registry.create(spec, lossy=lossy)
-
-
-def samples_ms(step: Callable[[], object], repeat: int, deadline: float, clock: timing.Clock) -> list[float]:
-    """Up to ``repeat`` samples: one in any case, and no further one that would end after the deadline."""
-    samples: list[float] = []
-    with timing.undisturbed():
-        first = timing.seconds(step, 1, clock)
-        calls = min(1000, int(_SHORTEST_SAMPLE / max(first, 1e-9)) + 1)
-        samples += [first] if calls == 1 else []
-        while len(samples) < repeat and clock() + (samples or [first])[-1] * calls <= deadline:
-            samples.append(timing.seconds(step, calls, clock))
-    return [1000 * seconds for seconds in samples or [first]]
+    return registry.create(spec, lossy=bool(source.settings.target(source.case.model).tolerance))
 
 
 @dataclass
@@ -117,7 +102,7 @@ class Runs:
 
     def _samples(self, step: Callable[[], None], start: float) -> list[float]:
         settings = self._source.settings
-        return samples_ms(step, settings.repeat, start + settings.time_budget, time.perf_counter)
+        return timing.until(step, settings.repeat, start + settings.time_budget, time.perf_counter)
 
     def _eager(self, case: Case, model: _Model) -> Result:
         assert case.batch_size
