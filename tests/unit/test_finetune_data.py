@@ -14,6 +14,7 @@ from torchparity.experiments.finetune.tasks import IMAGES, LANGUAGE, TEXT, Sched
 
 ROWS = [(f"café number {n}, {'good' if n % 2 else 'bad'}", n % 2) for n in range(20)]
 CSV = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in ROWS)
+EXCEL = CSV.replace("text,label", "Text;Label").replace('",', '";').replace("\n", "\r\n")
 JSONL = "".join(json.dumps({"text": text, "label": label}) + "\n" for text, label in ROWS)
 
 
@@ -33,7 +34,7 @@ def experiment(**chosen):
     ("name", "data"),
     [
         ("plain.csv", CSV.encode()),
-        ("excel.CSV", CSV.replace("text,label", "Text;Label").replace('",', '";').replace("\n", "\r\n").encode("utf-8-sig"),),
+        ("excel.CSV", EXCEL.encode("utf-8-sig")),
         ("titled.csv", ("Reviews\n\n# exported\n" + CSV.replace(",1\n", ",1.0\n")).encode("cp1252")),
         ("unicode.txt", CSV.replace("text,", "text\t").replace('",', '"\t').encode("utf-16")),
         ("lines.jsonl", ("# note\n\n" + JSONL.replace("\n", "\r\n") + "// end").encode("utf-8-sig")),
