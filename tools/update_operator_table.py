@@ -29,6 +29,10 @@ def _outputs(info: Any, samples: list[operator_samples.Sample]) -> list[Any]:
     return list(tree.leaves([info.op(*call.args, **call.kwargs) for call in calls], "out").values())
 
 
+def _has_values(output: Any) -> bool:
+    return not isinstance(output, torch.Tensor) or output.numel() > 0
+
+
 def survey(name: str, info: Any) -> dict[str, Any]:
     supported = [dtype for dtype in DTYPES if getattr(torch, dtype) in info.supported_dtypes("cpu")]
     if not supported:
@@ -41,6 +45,9 @@ def survey(name: str, info: Any) -> dict[str, Any]:
     dtypes = [dtype for dtype in supported if samples[dtype]]
     if not dtypes:
         return {"excluded": "each sample is random, sparse, or does not run in eager on the CPU"}
+    dtypes = [dtype for dtype in dtypes if any(map(_has_values, _outputs(info, samples[dtype])))]
+    if not dtypes:
+        return {"excluded": "each sample is random or gives an empty tensor"}
     if any(getattr(output, "layout", torch.strided) != torch.strided for output in _outputs(info, samples[dtypes[0]])):
         return {"excluded": "returns a sparse tensor"}
     return {"dtypes": dtypes}

@@ -68,6 +68,13 @@ class Band:
     def size(self) -> float:
         return self.tiers[-1][2] if self.tiers else 0.0
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether there are finite floats, all of them zero, and a 1 among them would be caught."""
+        if not self.tiers or self.size:
+            return False
+        return bool(((self.centre == 0) & torch.as_tensor(self.allowed() < 1)).any())
+
     def allowed(self) -> torch.Tensor | float:
         """The error allowed at each element."""
         if len(self.tiers) <= 1 and not len(self.ties):

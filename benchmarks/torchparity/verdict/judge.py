@@ -60,7 +60,8 @@ class Judge:
         bands = first.values | (first.effects if self.effects else {})
         keen = reference.responsive(effects=self.effects)
         if not self.needs_response:
-            keen = {name: band.sensitivity for name, band in bands.items() if band.sensitivity < 1} | keen
+            zeros = {name: 0.0 for name, band in bands.items() if band.is_zero}
+            keen = zeros | {name: band.sensitivity for name, band in bands.items() if band.sensitivity < 1} | keen
         keen = {name: value for name, value in keen.items() if name not in self.lacks}
         lacking = [f"not in the file, so not compared: {', '.join(sorted(self.lacks))}"] if self.lacks else []
         sizes = {bound.axis.name: [bound.size(subject.example)] for bound in subject.axes}
