@@ -121,10 +121,10 @@ class Reordered(nn.Module):
 
 
 def test_a_file_is_matched_by_name_or_order(judge, tmp_path):
-    model, args = TwoHeads(), (randn(3, 4), randn(3, 4))
+    model, other, args = TwoHeads(), TwoHeads(), (randn(3, 4), randn(3, 4))
     by_order = shipped(tmp_path / "a.onnx", model, ["a", "b"], ["c", "d"])
     assert judge(model, *args, backend=by_order).status == "pass"
-    assert judge(TwoHeads(), *args, backend=by_order).status == "fail_accuracy"
+    assert judge(other, *args, backend=by_order).status == "fail_accuracy"
     by_name = judge(model, *args, backend=shipped(tmp_path / "b.onnx", Reordered(model), ["shift", "x"], ["scores"]))
     assert by_name.status == "pass"
     assert by_name.accuracy.notes == ["not in the file, so not compared: out.doubled"]

@@ -172,7 +172,7 @@ def test_a_bad_selection_is_refused(chosen, message):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
-    with pytest.raises(UsageError, match=r"needs accelerate.*torchparity\[train\]"):
+    with pytest.raises(UsageError, match=r"needs accelerate.*\.\[train\]"):
         plan.require_extra()
 
 

@@ -117,8 +117,9 @@ def _measure(old: Result, new: Result) -> Timing | None:
     first, second = map(_trimmed_mean, rounds)
     change = second.value - first.value
     variance = first.variance + second.variance + 2 * _BETWEEN_RUNS**2
-    # Welch and Satterthwaite's degrees of freedom
+    # Welch and Satterthwaite's degrees of freedom. Uncapped, samples that agree by luck would count as certain.
     freedom = variance**2 / max(sum(side.variance**2 / side.freedom for side in (first, second)), 1e-12)
+    freedom = min(freedom, first.freedom + second.freedom)
     half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
     p_value = float(stdtr(freedom, -abs(change) / math.sqrt(variance)))
     interval = (math.exp(change - half), math.exp(min(change + half, 100)))
