@@ -34,8 +34,13 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
         'dynamo-onnx'
     """
     by_folded = {option.casefold(): option for option in valid}
-    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
-    return by_folded[matches[0]] if matches else None
+    typed = name.casefold()
+
+    def likeness(option: str) -> tuple[float, bool]:  # Of two that are as alike, the one that was cut short.
+        return difflib.SequenceMatcher(None, option, typed).ratio(), option.startswith(typed)
+
+    matches = difflib.get_close_matches(typed, by_folded, n=10, cutoff=0.5)
+    return by_folded[max(matches, key=likeness)] if matches else None
 
 
 def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> UsageError:

@@ -1,5 +1,6 @@
 """The rules of ``compare``, on records made here."""
 
+import itertools
 import json
 import math
 import random
@@ -163,9 +164,12 @@ def test_the_threshold_is_the_users():
 
 
 def test_many_noisy_cases_are_not_red_although_some_alone_would_be():
-    old, new = ([timed(str(model), seed, noise=0.2) for model in range(400)] for seed in (0, 1))
-    assert any(not compare(run(one), run(other)).green for one, other in zip(old, new, strict=True))
-    assert compare(run(*old), run(*new)).green
+    reruns = [[timed(str(model), f"/{seed}", noise=0.2) for model in range(100)] for seed in range(21)]
+    together = alone = 0
+    for old, new in itertools.pairwise(reruns):
+        together += not compare(run(*old), run(*new)).green
+        alone += any(not compare(run(one), run(other)).green for one, other in zip(old, new, strict=True))
+    assert together <= 1 and alone >= 10  # of 20
 
 
 def test_one_disturbed_sample_hides_no_slow_down():
