@@ -42,7 +42,7 @@ def test_a_failing_step_hides_no_later_one(checkout):
         """,
     )
     finished = checkout("--no-venv", "-s", "part-2", "--", "-k", "x y", code=1, **NOX)
-    assert "['2/2', '-k', 'x y']" in finished.stderr and "42" in finished.stdout
+    assert finished.stdout.splitlines() == ["['2/2', '-k', 'x y']", "42"]
 
 
 def test_arguments_replace_a_jobs_defaults():

@@ -39,8 +39,9 @@ def _one_thread_and_a_seed():
 @pytest.fixture
 def judge(tmp_path):
     """The verdict on `model`, in this process. The back end is a name, a spec, a function to answer with, or itself."""
+    folder = tmp_path / "export"
 
-    def run(model, *args, backend=None, **options):
+    def run(model, *args, backend=None, needs_response=True, **options):
         if not isinstance(model, Target):
             model = Target(model if isinstance(model, torch.nn.Module) else Function(model), args)
         if isinstance(backend, str | BackendSpec):
@@ -52,6 +53,6 @@ def judge(tmp_path):
             built = reference.build(subject.prepare(model, **options), Steps())
         except CaseFailed as failure:
             return trial.Trial(failure.status, failure.stage, failure.detail)
-        return trial.attempt(backend, built, Steps(), threads=1, folder=tmp_path / "export")
+        return trial.attempt(backend, built, Steps(), threads=1, folder=folder, needs_response=needs_response)
 
     return run

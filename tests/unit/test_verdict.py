@@ -270,3 +270,10 @@ def test_weights_frozen_at_the_first_call_fail_after_a_step(judge):
 
 def test_training_without_gradients_is_inconclusive(judge):
     assert judge(lambda x: x.argmax(1), randn(4, 4), training=True).status == "inconclusive"
+
+
+def test_zeros_are_blind_for_a_model_but_an_answer_for_an_operator(judge):
+    x = randn(5)
+    assert judge(torch.zeros_like, x).status == "inconclusive"
+    assert judge(torch.zeros_like, x, needs_response=False).status == "pass"
+    assert judge(torch.zeros_like, x, backend=torch.ones_like, needs_response=False).status == "fail_accuracy"
