@@ -1,6 +1,6 @@
 """Rewrite the operator table from the OpInfo database of the installed torch.
 
-The choices made by hand (``pull_request``, ``special_values``) and the recorded ``seconds`` are kept.
+The choices made in the file (``pull_request``, ``special_values``) and the recorded ``seconds`` are kept.
 Whether an entry can be compared, and in which dtypes, is found by running its samples in eager.
 """
 
@@ -15,7 +15,7 @@ from torchparity.models.operator_table import DTYPES, Operator
 
 HEADER = """\
 # The entries of torch's OpInfo database. tools/update_operator_table.py rewrites this file,
-# keeping `pull_request` and `special_values`, which are chosen by hand. See `operator_table.Operator`.
+# keeping `pull_request` and `special_values`, which are edited here. See `operator_table.Operator`.
 """
 EXCLUDED = {
     "as_strided.partial_views": "reads storage outside its input, which no export can see",

@@ -1,6 +1,7 @@
 """The ``torchparity`` command."""
 
 import errno
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -55,6 +56,8 @@ def _root(
 
 def guarded(body: Callable[[], object]) -> NoReturn:
     """Run a program. This is the one place where errors become a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal or log takes UTF-8.
     try:
         body()
     except TorchParityError as error:
