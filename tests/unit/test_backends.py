@@ -178,3 +178,8 @@ def test_the_example_in_the_docs_works(repository, judge):
         judge(lambda a, b: a // b, torch.tensor([-7, 7]), torch.tensor([2, -2]), backend=backend).status
         == "fail_accuracy"
     )
+
+
+def test_an_empty_complex_output_is_read_back(judge):
+    outcome = judge(lambda x, y: (torch.complex(x, x), y.sin()), randn(0, 3), randn(4), backend="dynamo-onnx")
+    assert outcome.status == "pass", outcome.detail

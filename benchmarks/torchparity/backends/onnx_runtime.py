@@ -135,8 +135,13 @@ def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Reques
     def run(*tensors: torch.Tensor) -> list[Any]:
         outputs = session.run(dict(zip(flat.input_names, tensors, strict=True)), names)
         return [
-            torch.view_as_complex(value) if index < len(is_complex) and is_complex[index] else value
+            _as_complex(value) if index < len(is_complex) and is_complex[index] else value
             for index, value in enumerate(outputs)
         ]
 
     return Prepared(flat.restore(run), release_memory=session.release_memory, files=sorted(path.parent.iterdir()))
+
+
+def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    # NumPy gives an empty array strides of zero, which no complex view can have.
+    return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
