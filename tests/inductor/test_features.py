@@ -74,13 +74,19 @@ def test_one_tensor_passed_twice(parity):
     parity(add_in_place, x, x)
 
 
-def test_arguments_that_overlap(parity):
-    def model(x, y):
-        x.mul_(2)
-        return y + 1
+@pytest.mark.parametrize("second_call", ["overlapping", "apart"])
+def test_arguments_that_overlap(parity, second_call):
+    class Model(nn.Module):
+        def forward(self, x, y):
+            x.mul_(2)
+            return y + 1
 
-    base = randn(6, 32)
-    parity(model, base[:4], base[2:])
+    def overlapping():
+        base = randn(6, 32)
+        return base[:4], base[2:]
+
+    second = overlapping() if second_call == "overlapping" else (randn(4, 32), randn(4, 32))
+    parity(Target(Model(), overlapping(), more_inputs=[second], probes=False))
 
 
 def test_strided_arguments(parity):

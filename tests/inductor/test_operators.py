@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 # Each entry is a function and its input shapes. Sizes such as 19 leave a tail after the vectorised loop.
+# None is linear, so that its gradients depend on the input.
 FAMILIES = {
     "arithmetic": (lambda x, y: (x + y, x * y - 2, x / (y.abs() + 1), x**3, torch.lerp(x, y, 0.3)), (5, 19), (19,)),
     "transcendental": (lambda x: (x.sin(), x.tanh(), x.erf(), (x / 9).exp(), x.abs().log1p(), x.atan()), (5, 19)),
@@ -19,10 +20,13 @@ FAMILIES = {
     "scans_and_sorting": (lambda x: (x.cumsum(1), x.logcumsumexp(0), x.sort(1).values), (5, 19)),
     "softmax": (lambda x: (x.softmax(1), x.log_softmax(0)), (5, 19)),
     "matrix_products": (lambda a, b, c: (a @ b, torch.addmm(c, a[0], b), a @ a.mT), (2, 5, 19), (19, 7), (7,)),
-    "views": (lambda x: (x.permute(2, 0, 1).reshape(19, -1) * 2, x[:, 1::2].flip(0), x.roll(2, 2)), (3, 7, 19)),
-    "joining": (lambda x, y: (torch.cat([x, y * 2], 1), torch.stack(x.split(2, 0)), F.pad(y, (2, 1))), (4, 19), (4, 3)),
+    "views": (lambda x: (x.permute(2, 0, 1).reshape(19, -1) ** 2, x[:, 1::2].flip(0), x.roll(2, 2)), (3, 7, 19)),
+    "joining": (lambda x, y: (torch.cat([x, y * y], 1), torch.stack(x.split(2, 0)), F.pad(y, (2, 1))), (4, 19), (4, 3)),
     "pooling": (lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)), (2, 3, 9, 10)),
-    "resizing": (lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (7, 9), mode="bilinear")), (2, 3, 5, 6)),
+    "resizing": (
+        lambda x: (F.interpolate(x * x, scale_factor=2), F.interpolate(x, (7, 9), mode="bilinear")),
+        (2, 3, 5, 6),
+    ),
     "losses": (lambda x, y: (F.mse_loss(x, y), F.smooth_l1_loss(x, y), F.cosine_similarity(x, y)), (5, 19), (5, 19)),
 }
 

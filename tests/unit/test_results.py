@@ -192,6 +192,14 @@ def test_an_update_rewrites_only_what_ran_and_keeps_reasons(tmp_path):
     ]
 
 
+def test_a_generated_reason_loses_folders_and_keeps_links(tmp_path):
+    detail = "in /home/me/lib/ops.py; see https://example.org/docs/ops.html"
+    expectations.update(tmp_path / "e.csv", [case().result(Status.CRASH, Stage.RUN, detail)])
+    assert (
+        expectations.read(tmp_path / "e.csv").find(case()).reason == "in ops.py; see https://example.org/docs/ops.html"
+    )
+
+
 def test_pytorchs_and_intels_files_are_imported(tmp_path):
     pytorch, intel = tmp_path / "pytorch.csv", tmp_path / "intel.csv"
     pytorch.write_text(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,6 +84,14 @@ def _counters() -> Any:
     return counters
 
 
+def _graph_breaks() -> Counter[str]:
+    """By reason. Dynamo's counter leaves out a branch on a tensor's value, so those come from its list of reasons."""
+    from torch._dynamo.utils import graph_break_reasons
+
+    branches = [entry.reason for entry in graph_break_reasons if entry.reason.startswith("generic_jump")]
+    return Counter(_counters()["graph_break"]) + Counter(branches)
+
+
 def reset() -> None:
     """Forget compiled code and counts, so that one case cannot live off another's."""
     torch.compiler.reset()
@@ -104,13 +113,13 @@ def strict(*, freezing: bool = False) -> Iterator[None]:
 
 def stats() -> dict[str, int]:
     """Dynamo's counts since ``reset``, under the names that PyTorch's runner gives them."""
-    counters = _counters()
+    counters, breaks = _counters(), _graph_breaks()
     return {
         "calls_captured": counters["stats"]["calls_captured"],
         "unique_graphs": counters["stats"]["unique_graphs"],
         "fallbacks_to_eager": counters["frames"]["total"] - counters["frames"]["ok"],
-        "graph_breaks": sum(counters["graph_break"].values()),
-        "unique_graph_breaks": len(counters["graph_break"]),
+        "graph_breaks": breaks.total(),
+        "unique_graph_breaks": len(breaks),
         "autograd_captures": counters["compiled_autograd"]["captures"],
         "autograd_compiles": counters["compiled_autograd"]["compiles"],
         "cudagraph_skips": counters["inductor"]["cudagraph_skips"],

@@ -92,7 +92,7 @@ class Expectations:
 
 def _generated_reason(detail: str) -> str:
     """A result's detail without what differs from run to run: folders and addresses."""
-    text = re.sub(r"(?<![\w.\]])(?:/[\w.+-]+)+/([\w+-]+\.\w+)", r"\1", detail)
+    text = re.sub(r"(?<![\w./\]])(?:/[\w.+-]+)+/([\w+-]+\.\w+)", r"\1", detail)
     return " ".join(re.sub(r"\b0x[0-9a-f]{6,}", "0x", text).split())[:300]
 
 
