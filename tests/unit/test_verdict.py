@@ -258,6 +258,25 @@ def test_a_wrong_gradient_fails_though_outputs_match(judge):
     assert outcome.accuracy.failed_output == "gradient of input input"
 
 
+@pytest.mark.parametrize(("distance", "status"), [(4e-6, "pass"), (1e-3, "fail_accuracy")])
+def test_a_relu_may_flip_only_within_the_allowed_error(judge, distance, status):
+    x = randn(8, 32)
+    x[0, :2] = torch.tensor([0.7 - distance, 7.1])
+
+    class Model(nn.Module):
+        def forward(self, x, slip=0.0):
+            z = x - 0.7
+            return z.relu().detach() + (z - z.detach()) * (z + slip > 0) + x.cos()
+
+    target = Target(Model(), (x,), more_inputs=[(randn(8, 32) + 9,)], probes=False)
+    assert judge(target, training=True, backend=lambda x: Model()(x, 1.5 * distance)).status == status
+
+
+def test_the_search_for_edges_leaves_a_smooth_models_gradients_keen(judge):
+    outcome = judge(nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 3)), randn(8, 6), training=True)
+    assert outcome.accuracy.gradient_sensitivity < 1e-5
+
+
 def test_weights_frozen_at_the_first_call_fail_after_a_step(judge):
     model = nn.Linear(6, 3)
     weight = model.weight.detach().clone()

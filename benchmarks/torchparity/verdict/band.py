@@ -182,6 +182,12 @@ class Evidence:
             self._smooth = self._smooth.maximum(torch.minimum(*distances))
             self._jump = self._jump.maximum(torch.maximum(*distances))
 
+    def add_edges(self, up: Any, down: Any) -> None:
+        """A wider shake. Its smooth part cancels between the two ways, so only what jumps is counted."""
+        first, second = self._comparable(up), self._comparable(down)
+        if self._is_float and first is not None and second is not None and first.numel():
+            self._jump = self._jump.maximum(_finite(((first - self._eager) + (second - self._eager)).abs_()))
+
     def add_repeat(self, value: Any) -> None:
         """A second eager run. Kernels that add up in no fixed order differ from themselves."""
         if self._is_float and (again := self._comparable(value)) is not None and not identical(again, self._eager):

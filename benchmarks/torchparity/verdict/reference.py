@@ -1,7 +1,7 @@
 """What the eager model answers on several inputs, and how far from that is still right."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,9 @@ from torchparity.verdict.observe import GRADIENT, OUTPUT, Observation, observe, 
 EXAMPLE = "example"
 # A few elements say little about their noise, so a model with a small output is shaken more often.
 _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000
+# A layer may err by the margin at its largest value, but a shake moves it by the margin at a typical one, which is
+# about this many times less. A ReLU that lies between the two can rightly flip, and takes its gradient along.
+_EDGE_REACH = 8
 
 
 @dataclass
@@ -183,10 +186,11 @@ def _add(
 ) -> Answer:
     subject = reference.subject
     evidence = {key: Evidence(value, subject.precision) for key, value in (seen.values | seen.effects).items()}
+    follow_gradients = [key for key in evidence if subject.training and not key.startswith(OUTPUT)]
 
-    def testify(method: Callable[..., None], *runs: Observation) -> None:
+    def testify(method: Callable[..., None], *runs: Observation, keys: Iterable[str] = evidence) -> None:
         found = [run.values | run.effects for run in runs]
-        for key in evidence:
+        for key in keys:
             method(evidence[key], *(values.get(key) for values in found))
 
     if repeat:
@@ -196,26 +200,37 @@ def _add(
     del exact
     size = margin(subject.precision) * torch.finfo(subject.precision).eps
     for draw in range(_draws(subject, seen)):
-        try:
-            runs = [witnesses.jittered(subject, inputs, reference.grad_inputs, way * size, draw) for way in (1, -1)]
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            continue  # Shaken out of the model's domain. Fewer witnesses can only narrow the band.
-        testify(Evidence.add_jitter, *runs)
+        if runs := _shaken(reference, inputs, size, draw):
+            testify(Evidence.add_jitter, *runs)
+    # In half precision the first shake flips plenty, and a wider one would bend smooth functions too.
+    if follow_gradients and torch.finfo(subject.precision).bits > 16:
+        del runs
+        if runs := _shaken(reference, inputs, _EDGE_REACH * size, _draws(subject, seen)):
+            testify(Evidence.add_edges, *runs, keys=follow_gradients)
     first = reference.answers[0].values if derived else {}
     bands = {
         key: evidence.pop(key).band(
             # A probe may push an output into a tail that the model's owner never uses.
             least_size=first[key].tiers[0][2] if key in first and first[key].tiers else 0.0,
             tolerance=subject.tolerance.relative if subject.tolerance else 0.0,
-            jumps_spread=subject.training and not key.startswith(OUTPUT),
+            jumps_spread=key in follow_gradients,
         )
         for key in list(evidence)
     }
     values, effects = ({key: bands[key] for key in group} for group in (seen.values, seen.effects))
     reference.answers.append(Answer(name, inputs, seen.containers, values, effects))
     return reference.answers[-1]
+
+
+def _shaken(reference: Reference, inputs: Inputs, size: float, draw: int) -> list[Observation]:
+    try:
+        return [
+            witnesses.jittered(reference.subject, inputs, reference.grad_inputs, way * size, draw) for way in (1, -1)
+        ]
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return []  # Shaken out of the model's domain. Fewer witnesses can only narrow the band.
 
 
 def _float64(reference: Reference, inputs: Inputs, seen: Observation) -> Observation | None:
