@@ -141,7 +141,7 @@ def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> di
     if experiment.preflight is None:
         return {}
     facts: dict[str, Any] = {}
-    for card in [*experiment.cards] or [None]:
+    for card in experiment.cards or (None,):
         task = template.model_copy(update={"entry": experiment.preflight, "is_preflight": True, "card": card})
         pid, connection, output = server.spawn(task)
         printed = b""

@@ -74,7 +74,7 @@ def read(path: Path = FILE) -> Config:
         tools = tomllib.loads(text).get("tool", {})
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
-    table = next((value for key, value in tools.items() if key.casefold() == "torchparity"), {})
+    table: Any = next((value for key, value in tools.items() if key.casefold() == "torchparity"), {})
     if isinstance(table, dict) and isinstance(version := table.get("format"), int) and version > FORMAT:
         raise UsageError(f"{path} has config format {version}, but this torchparity reads up to {FORMAT}: upgrade it")
     try:
