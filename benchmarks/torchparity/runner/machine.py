@@ -19,6 +19,7 @@ _PACKAGES = (
     "onnxscript", "onnx-ir", "transformers", "timm", "accelerate", "datasets", "numpy",
 )  # fmt: skip
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def _read(path: Path) -> str:
@@ -30,7 +31,7 @@ def _read(path: Path) -> str:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's control groups and their ancestors, in either version of the hierarchy."""
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in _read(OWN_CGROUPS).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
