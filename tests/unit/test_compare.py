@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from torchparity.cli.main import app
 from torchparity.errors import UsageError
 from torchparity.measure.statistics import speedup
+from torchparity.report import cases
 from torchparity.results import compare_timing, pytorch_csv, store
 from torchparity.results.compare import Kind, compare, load
 from torchparity.results.compare_timing import Outcome
@@ -33,7 +34,7 @@ def ended(model, status=Status.PASS, stage=Stage.COMPARE, detail="", **more):
     return case(model).result(status, stage, detail, **more)
 
 
-def timed(model, seed, *, eager=1.0, backend=1.0, noise=0.03, samples=10, threads=2, peak=10**8):
+def timed(model, seed, *, eager=1.0, backend=1.0, noise=0.03, samples=10, threads=2, peak=10**8, contention=0.0):
     draw = random.Random(f"{model}{seed}")
     sides = [[base * draw.lognormvariate(0, noise) for _ in range(samples)] for base in (20 * eager, 10 * backend)]
     ratio, interval = speedup(*sides)
@@ -47,6 +48,7 @@ def timed(model, seed, *, eager=1.0, backend=1.0, noise=0.03, samples=10, thread
         speedup_interval=interval,
         eager_peak_bytes=10**8,
         backend_peak_bytes=peak,
+        contention=contention,
     )
     return case(model, scenario="performance", batch_size=4).result(Status.PASS, Stage.TIMING, performance=figures)
 
@@ -315,3 +317,10 @@ def test_bad_flags_are_refused(command, flags, message):
     error = command(*flags).exception
     assert isinstance(error, UsageError)
     assert message in str(error)
+
+
+def test_a_timing_from_a_busy_machine_is_said_to_be_so():
+    idle, busy = timed("m", 1, contention=0.02), timed("m", 2, contention=0.5)
+    assert (cases.caveats(idle), cases.caveats(busy)) == ([], [cases.BUSY])
+    (warning,) = compare(run(idle), run(busy)).warnings
+    assert "of NEW were timed on a busy machine" in warning

@@ -1,5 +1,6 @@
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,14 @@ def test_sides_are_warmed_up_and_take_turns():
     slow, fast = timing.interleave([side("slow", 0.3), side("fast", 0.1)], 4, clock=lambda: now[0])
     assert (slow, fast) == (pytest.approx([300] * 4), pytest.approx([100] * 4))
     assert calls[-8:] == ["slow", "fast", "fast", "slow"] * 2
+
+
+def test_contention_is_the_share_of_time_spent_waiting_for_a_core(monkeypatch):
+    assert bool(timing._seconds_waited()) == Path("/proc/self/schedstat").exists()
+    waited, ran = iter([{"1": 5.0}, {"1": 7.0, "started since": 1.0}]), iter([10.0, 11.0])
+    monkeypatch.setattr(timing, "_seconds_waited", lambda: next(waited))
+    monkeypatch.setattr(timing.time, "process_time", lambda: next(ran))
+    assert timing.Contention().share() == 0.75
 
 
 def test_the_interval_covers_the_true_speedup_19_times_in_20():

@@ -3,7 +3,8 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from torchparity import collector
 
@@ -25,6 +26,28 @@ def undisturbed() -> Iterator[None]:
             yield
     finally:
         sys.settrace(tracer)
+
+
+class Contention:
+    """How much other programs have held up this process's threads, from now on."""
+
+    def __init__(self) -> None:
+        self._waited, self._ran = _seconds_waited(), time.process_time()
+
+    def share(self) -> float | None:
+        """Of the time in which a thread could have run, the part that it waited for a core. Only Linux tells."""
+        if not (now := _seconds_waited()):
+            return None
+        waited = sum(total - self._waited.get(thread, 0.0) for thread, total in now.items())
+        return round(waited / max(waited + time.process_time() - self._ran, 1e-9), 3)
+
+
+def _seconds_waited() -> dict[str, float]:
+    waited = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # The thread has just ended.
+            waited[path.parent.name] = int(path.read_text().split()[1]) / 1e9
+    return waited
 
 
 def settle() -> None:

@@ -14,6 +14,7 @@ from torchparity.results.record import Case, Result, Status
 from torchparity.results.store import Run
 
 MISSING, UNSUPPORTED = "missing", "unsupported"
+BUSY = "timed while other programs took the cores, so the timings may be far off"
 LOG_BYTES, ALL_LOG_BYTES = 2**14, 2**22
 # In a larger run, a passing case shows only its status, its log and its repeat command.
 MOST_IN_FULL = 5000
@@ -74,6 +75,8 @@ def caveats(result: Result) -> list[str]:
             lines.append(f"judged with a tolerance of {accuracy.tolerance:g}: {accuracy.tolerance_reason}")
         if result.dtype == "float32" and accuracy.precision != "float32":
             lines.append(f"judged at the precision of {accuracy.precision}")
+    if (timed := result.performance) and timed.disturbed:
+        lines.append(BUSY)
     if result.weights and "," in result.weights:
         lines.append(f"weights: {result.weights}")
     return lines

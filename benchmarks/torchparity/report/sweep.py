@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchparity.files import format_csv, write_text
-from torchparity.report import terminal
+from torchparity.report import cases, terminal
 from torchparity.results.gate import Gate
 from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
@@ -148,6 +148,8 @@ def show(run: Run, gate: Gate) -> None:
         _reasons(groups, (Status.SKIPPED,))
     for model in dict.fromkeys(point.model for point in points if point.data.get("prediction_allocated")):
         terminal.say(f"{model}: predicting took real tensors; its log says why", "dim")
+    for model in dict.fromkeys(p.model for p in points if p.performance and p.performance.disturbed):
+        terminal.say(f"{model}: {cases.BUSY}", "dim")
     terminal.say(f"points: {run.folder / POINTS}")
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from torchparity.axes import Mode, Scenario, Shapes
 
 SCHEMA = 1
+_MOST_CONTENTION = 0.2
 
 
 class Status(StrEnum):
@@ -137,6 +138,11 @@ class Performance(Record):
     speedup_interval: tuple[float, float] | None = None
     eager_peak_bytes: int | None = None
     backend_peak_bytes: int | None = None
+    contention: float | None = None  # the share of their time that the timed threads waited for a core
+
+    @property
+    def disturbed(self) -> bool:
+        return (self.contention or 0) > _MOST_CONTENTION
 
 
 class Result(Case):

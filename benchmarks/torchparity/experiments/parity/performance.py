@@ -22,13 +22,16 @@ def measure(reference: Reference, prepared: Prepared, repeat: int, threads: int)
     inputs = memory.tensor_bytes(subject.example.tensors().values())
     weights = memory.tensor_bytes(state.weights(subject.module))
     with state.restored(subject.module), prepared.settings():
+        contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave([eager, backend], repeat)
+        waited = contention.share()
         eager_growth = memory.peak_growth(eager, subject.device)
         prepared.release_memory()
         backend_growth = memory.peak_growth(backend, subject.device)
     ratio, interval = speedup(eager_samples, backend_samples)
     return Performance(
         threads=threads,
+        contention=waited,
         eager_samples_ms=eager_samples,
         backend_samples_ms=backend_samples,
         eager_ms=statistics.median(eager_samples),

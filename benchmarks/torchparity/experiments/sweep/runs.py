@@ -100,9 +100,10 @@ class Runs:
             return min(first, timing.seconds(step)) if first * budget.LEAST_STEPS < self._pace.budget else first
         return None
 
-    def _samples(self, step: Callable[[], None], start: float) -> list[float]:
-        settings = self._source.settings
-        return timing.until(step, settings.repeat, start + settings.time_budget, time.perf_counter)
+    def _samples(self, step: Callable[[], None], start: float) -> tuple[list[float], float | None]:
+        settings, contention = self._source.settings, timing.Contention()
+        samples = timing.until(step, settings.repeat, start + settings.time_budget, time.perf_counter)
+        return samples, contention.share()
 
     def _eager(self, case: Case, model: _Model) -> Result:
         assert case.batch_size
@@ -115,12 +116,16 @@ class Runs:
             growth = memory.peak_growth(lambda: traces.append(model.step.trace(inputs)), self._source.device)
             tensors = (traces[0] if traces else model.step.trace(inputs)).peak
         with self._steps.attempt(Stage.TIMING, Status.EAGER_FAIL_TO_RUN):
-            samples = self._samples(self._timed(model, inputs), start)
+            samples, waited = self._samples(self._timed(model, inputs), start)
         latency = statistics.median(samples)
         self._pace.seen[case.batch_size] = latency / 1000
         process = None if growth is None else held + growth
         timed = Performance(
-            threads=self._task.threads, eager_samples_ms=samples, eager_ms=latency, eager_peak_bytes=process
+            threads=self._task.threads,
+            eager_samples_ms=samples,
+            eager_ms=latency,
+            eager_peak_bytes=process,
+            contention=waited,
         )
         data = _figures(case.batch_size, latency, tensors, process)
         return case.result(Status.PASS, Stage.TIMING, performance=timed, data=data, weights=model.loaded.weights)
@@ -143,7 +148,7 @@ class Runs:
             step = self._timed(model, inputs, prepared.call)
             step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
             start = time.perf_counter()
-            samples = self._samples(step, start)
+            samples, waited = self._samples(step, start)
             before = model.step.ledger(inputs).trace().breakdown()
             prepared.release_memory()
             growth = memory.peak_growth(step, self._source.device)
@@ -153,7 +158,11 @@ class Runs:
             before |= {Use.PARAMETERS: prepared.weight_bytes, Use.BUFFERS: 0}
         latency, process = statistics.median(samples), None if growth is None else sum(before.values()) + growth
         timed = Performance(
-            threads=self._task.threads, backend_samples_ms=samples, backend_ms=latency, backend_peak_bytes=process
+            threads=self._task.threads,
+            backend_samples_ms=samples,
+            backend_ms=latency,
+            backend_peak_bytes=process,
+            contention=waited,
         )
         # A back end's own tensors cannot be followed, so the process's figure is all there is.
         data = _figures(case.batch_size, latency, process, process)
