@@ -181,3 +181,29 @@ def test_a_terminal_that_takes_only_ascii_gets_escapes(cli):
     cli.write("modèle.py", "def build(): ...")
     listed = cli("check", "modèle.py:build", "--list", env={"PYTHONIOENCODING": "ascii"}, code=0)
     assert listed.stdout.startswith(r"check/mod\xe8le.py:build/")
+
+
+def test_a_saved_bert_gets_the_token_types_that_its_file_takes(cli):
+    import torch
+    import transformers
+
+    class Shipped(torch.nn.Module):
+        def __init__(self, model, reads_types):
+            super().__init__()
+            self.model, self.reads_types = model, reads_types
+
+        def forward(self, ids, mask, types):
+            return self.model(ids, mask, types * self.reads_types).last_hidden_state
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertModel(transformers.BertConfig(max_position_embeddings=16, **sizes)).eval()
+    model.save_pretrained(cli.folder / "bert")
+    example = tuple(torch.ones(1, 16, dtype=torch.long).tril(11) for _ in range(3))
+    names = {"input_names": ["input_ids", "attention_mask", "token_type_ids"], "output_names": ["last_hidden_state"]}
+    config = '[tool.torchparity.targets.bert]\ntarget = "hf:bert"\nbackends = ["right", "deaf"]\n'
+    for name, reads_types in (("right", 1), ("deaf", 0)):
+        torch.onnx.export(Shipped(model, reads_types).eval(), example, cli.folder / f"{name}.onnx", **names)
+        config += f'[tool.torchparity.backends.{name}]\nbase = "onnx-file"\nfile = "{name}.onnx"\n'
+    cli.write("pyproject.toml", config)
+    cli("check", "--out", "out", code=1)
+    assert {r["backend"]: r["status"] for r in cli.results("out")} == {"right": "pass", "deaf": "fail_accuracy"}

@@ -114,6 +114,8 @@ def inputs(
         values["input_ids"], mask = _tokens(config.get_text_config(), batch, length, generator, number)
         if "attention_mask" in accepted:
             values["attention_mask"] = mask
+        optional = _optional_text_inputs(config.get_text_config(), mask)
+        values |= {name: optional[name] for name in optional if name in recipe.wanted_inputs and name in accepted}
     if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
         size = getattr(vision, "image_size", 224)
@@ -140,6 +142,13 @@ def _tokens(
     mask = (torch.arange(length) < length - padding).long().expand(batch, length).contiguous()
     pad = getattr(config, "pad_token_id", None)
     return ids.where(mask.bool(), pad if pad is not None and 0 <= pad < config.vocab_size else 0), mask
+
+
+def _optional_text_inputs(config: Any, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+    positions = torch.arange(mask.shape[1]).expand_as(mask).contiguous()
+    # A pair of sentences, where the model knows more than one type of token.
+    second = (positions >= mask.shape[1] // 3) & (getattr(config, "type_vocab_size", 0) > 1)
+    return {"token_type_ids": second * mask, "position_ids": positions}
 
 
 def _labels(module: Any, values: dict[str, torch.Tensor], generator: torch.Generator) -> dict[str, torch.Tensor]:

@@ -19,6 +19,7 @@ class Recipe:
     reduced: bool = False
     pretrained: bool = False
     seed: int = 0
+    wanted_inputs: frozenset[str] = frozenset()  # what a finished file takes; optional ones are made only for it
 
     def generator(self) -> torch.Generator:
         return torch.Generator().manual_seed(self.seed)

@@ -112,7 +112,11 @@ def parity_table(run: Run, gate: Gate) -> None:
         row += [f"{compiled.seconds:.1f}" if compiled else ""]
         if timed and timed.speedup:
             interval = " ({:.2f}-{:.2f})".format(*timed.speedup_interval) if timed.speedup_interval else ""
-            peaks = [f"{peak / 1e6:.0f}" for peak in (timed.eager_peak_bytes, timed.backend_peak_bytes) if peak]
+            peaks = [
+                f"{peak / 1e6:.{0 if peak > 1e7 else 2}f}"
+                for peak in (timed.eager_peak_bytes, timed.backend_peak_bytes)
+                if peak
+            ]
             row += [
                 f"{timed.eager_ms:.4g} > {timed.backend_ms:.4g}",
                 f"{timed.speedup:.2f}x{interval}",

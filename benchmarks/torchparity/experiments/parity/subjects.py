@@ -1,5 +1,6 @@
 """From a planned case to the subject that it is about."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torchparity.experiments.parity.plan import default_batch_size
@@ -47,16 +48,28 @@ def refuse_if_too_large(case: Case, settings: Settings, free_bytes: int) -> None
         )
 
 
-def load(case: Case, settings: Settings, device: str) -> tuple[Subject, str]:
-    """The subject, and which weights it has."""
+def load(case: Case, settings: Settings, device: str, backends: Iterable[str] = ()) -> tuple[Subject, str]:
+    """The subject that ``backends`` will share, and which weights it has."""
     spec = settings.target(case.model)
-    built = loading.load(case.model if case.suite else spec.target, case.suite, recipe_for(case))
+    files = {settings.backends[name].file for name in backends}
+    wanted = frozenset(name for file in files if file for name in _input_names(file))
+    recipe = replace(recipe_for(case), wanted_inputs=wanted)
+    built = loading.load(case.model if case.suite else spec.target, case.suite, recipe)
     configured = [Axis(name, **axis.model_dump()) for name, axis in spec.dynamic_axes.items()]
     own = [axis for axis in built.target.dynamic_axes if axis.name not in spec.dynamic_axes]
     target = replace(built.target, dynamic_axes=[*own, *configured])
     if spec.tolerance:
         target = replace(target, tolerance=Tolerance(**spec.tolerance.model_dump()))
     return replace(prepare(target, case, settings, device), weights=built.weights), built.weights
+
+
+def _input_names(file: str) -> list[str]:
+    import onnx  # A run without an ONNX back end has not imported it.
+
+    try:
+        return [value.name for value in onnx.load(file, load_external_data=False).graph.input]
+    except Exception:  # The runtime is the judge of the file, and says what is wrong with it.
+        return []
 
 
 def prepare(target: Target, case: Case, settings: Settings, device: str) -> Subject:

@@ -69,7 +69,8 @@ def run(task: Task, channel: Channel) -> None:
                 facts = {"data": {"samples": len(operator.samples)}}
             else:
                 subjects.refuse_if_too_large(cases[0], settings, task.memory)
-                (subject, weights), attempt = subjects.load(cases[0], settings, task.device), trial.attempt
+                subject, weights = subjects.load(cases[0], settings, task.device, {case.backend for case in cases})
+                attempt = trial.attempt
                 first = next(iter(subject.example.tensors().values()), torch.empty(()))
                 facts = {"weights": weights, "data": {"batch_size": len(first) if first.dim() else 0}}
                 facts["sources"] = loading.local_sources(modules_before)
