@@ -149,7 +149,7 @@ def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, 
         return Case(**axes).result(status, Stage.RUN, detail, **more or {})
 
     def point(size):
-        data = {"predicted_peak_bytes": size * 10**8}
+        data = {"predicted_peak_bytes": size * 10**8, "memory_budget_bytes": 6 * 10**8, "largest_batch": 6}
         data |= {"measured_peak_bytes": size * 11**8, "throughput": 100 - (size - 2) ** 2} if size < 8 else {}
         status = Status.PASS if size < 8 else Status.PREDICTED
         return result(status, more={"data": data}, experiment="sweep", model="net", backend="eager", batch_size=size)
@@ -186,7 +186,7 @@ def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, 
         page.keyboard.press("Escape")
         (predicted, measured), (throughput,) = drawn("#batch-sizes")
         assert (predicted, len(measured), throughput) == ([0.1, 0.2, 0.4, 0.8], 3, [99, 100, 96])
-        assert page.locator("#batch-sizes td").all_text_contents() == ["net", "3 of 4", "4", "857", "2", "100"]
+        assert page.locator("#batch-sizes td").all_text_contents() == ["net", "3 of 4", "0.6", "4", "6", "2", "100"]
         assert drawn("#training") == [[[3, 2, 1], [2, None, 1]]]
         page.locator("#training .charts select").select_option("second")
         assert drawn("#training")[0][0] == [9, 8, 7]

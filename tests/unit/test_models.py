@@ -69,6 +69,13 @@ def test_a_folder_loads_its_own_weights_unaltered(tmp_path):
     assert all(torch.equal(value, saved.state_dict()[key]) for key, value in built.target.module.state_dict().items())
 
 
+def test_a_saved_image_model_gets_the_size_that_its_processor_crops_to(tmp_path):
+    transformers.Dinov2Model(transformers.Dinov2Config(image_size=64, patch_size=8, **TINY)).save_pretrained(tmp_path)
+    crop = '{"do_center_crop": true, "crop_size": {"height": 16, "width": 24}}'
+    (tmp_path / "preprocessor_config.json").write_text(crop)
+    assert loading.load(f"hf:{tmp_path}", None, Recipe()).target.kwargs["pixel_values"].shape == (1, 3, 16, 24)
+
+
 def test_real_weights_are_never_replaced_by_random_ones(tmp_path):
     with pytest.raises(UsageError, match="no real weights are known"):
         loading.load("hf:MegatronBertForCausalLM", None, Recipe(pretrained=True))

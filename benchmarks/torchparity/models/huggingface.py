@@ -118,7 +118,7 @@ def inputs(
         values |= {name: optional[name] for name in optional if name in recipe.wanted_inputs and name in accepted}
     if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
-        size = getattr(vision, "image_size", 224)
+        size = _crop_size(module.name_or_path) or getattr(vision, "image_size", 224)
         sides = (size, size) if isinstance(size, int) else tuple(size)
         values["pixel_values"] = conditioning.images((batch, getattr(vision, "num_channels", 3), *sides), generator)
     elif main == "input_features":
@@ -131,6 +131,16 @@ def inputs(
     if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
         values["decoder_input_ids"], _ = _tokens(config.get_text_config(decoder=True), batch, length, generator, 1)
     return values | (_labels(module, values, generator) if recipe.training else {})
+
+
+def _crop_size(saved_at: str) -> tuple[int, int] | None:
+    """What a saved model's image processor cuts images to. Its config may name a size that only pre-training used."""
+    try:
+        processor = transformers.ImageProcessingMixin.get_image_processor_dict(saved_at)[0] if saved_at else {}
+    except OSError:  # It was saved without one.
+        return None
+    crop = processor.get("crop_size") if processor.get("do_center_crop") else None
+    return (crop["height"], crop["width"]) if isinstance(crop, dict) and "height" in crop else None
 
 
 def _tokens(

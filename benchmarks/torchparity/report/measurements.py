@@ -9,6 +9,7 @@ from torchparity.report import cases, figures
 from torchparity.report.cases import Entry
 from torchparity.report.document import Cell, Section, Table, View, count, number
 from torchparity.report.figures import Bar
+from torchparity.report.sweep import Series
 from torchparity.results.record import Case, Status
 
 _CHART_ROWS, _MOST_VIEWS, _MOST_CURVES = 15, 200, 12
@@ -130,14 +131,15 @@ def batch_sizes(entries: Sequence[Entry]) -> Section:
         ]
         if any(drawn):
             views.append(View(f"{model} {spell(axes)}".rstrip(), [figure for figure in drawn if figure]))
-        ran = [entry for entry in members if entry.label == Status.PASS]
-        best = max(ran, key=lambda entry: _figure(entry, "throughput") or 0, default=None)
-        row: list[Cell | str] = [model, spell(axes), Cell(f"{len(ran)} of {len(members)}", len(ran))]
-        if best:
-            row += [number(ran[-1].case.batch_size), number(_figure(ran[-1], "measured_peak_bytes"), scale=1e6)]
-            row += [number(best.case.batch_size), number(_figure(best, "throughput"))]
-        rows.append(row + [""] * (7 - len(row)))
-    headers = ["model", "configuration", "points run", "largest batch run", "its peak MB", "fastest batch", "samples/s"]
+        ran = sum(entry.label == Status.PASS for entry in members)
+        answers = Series([entry.result for entry in members if entry.result])
+        fits, best = answers.largest_swept, answers.fastest
+        row: list[Cell | str] = [model, spell(axes), Cell(f"{ran} of {len(members)}", ran)]
+        row += [number(answers.budget, scale=1e9), number(fits.batch_size) if fits else "none"]
+        row += [number(answers.largest_possible), number(best and best.batch_size)]
+        rows.append([*row, number(best and best.data["throughput"])])
+    headers = ["model", "configuration", "points run", "budget GB", "largest swept that fits", "largest of any"]
+    headers += ["fastest batch", "samples/s"]
     note = "Every point has a predicted peak. Only the points that ran have measurements."
     return Section("Batch sizes", note + _left_out(views), [Table(headers, rows)], views[:_MOST_VIEWS])
 

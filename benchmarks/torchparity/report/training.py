@@ -46,8 +46,12 @@ def _break_even(result: Result) -> str:
     if "break_even_steps" not in result.data:
         return ""
     steps = result.data["break_even_steps"]
-    low, high = (result.performance and result.performance.speedup_interval) or (0, 0)
-    return ("never" if steps is None else f"{steps:,} steps") + (" (within noise)" if low <= 1 <= high else "")
+    timed, doubtful = result.performance, False
+    if timed and timed.speedup_interval and timed.eager_ms and timed.backend_ms:
+        low, high = timed.speedup_interval
+        # The steps come from the two medians, which a few slow rounds can put outside the rounds' own interval.
+        doubtful = low <= 1 <= high or not low <= timed.eager_ms / timed.backend_ms <= high
+    return ("never" if steps is None else f"{steps:,} steps") + (" (within noise)" if doubtful else "")
 
 
 def show_finetune(run: Run, gate: Gate) -> None:
