@@ -26,6 +26,16 @@ def test_sides_are_warmed_up_and_take_turns():
     assert calls[-8:] == ["slow", "fast", "fast", "slow"] * 2
 
 
+@pytest.mark.parametrize(("seconds", "rounds"), [(1, 10), (0.125, 24), (0.03125, 60)])
+def test_by_default_a_quick_model_gets_more_rounds(seconds, rounds):
+    now = [0.0]
+
+    def call():
+        now[0] += seconds
+
+    assert len(timing.interleave([call], None, clock=lambda: now[0])[0]) == rounds
+
+
 def test_contention_is_the_share_of_time_spent_waiting_for_a_core(monkeypatch):
     assert bool(timing._seconds_waited()) == Path("/proc/self/schedstat").exists()
     waited, ran = iter([{"1": 5.0}, {"1": 7.0, "started since": 1.0}]), iter([10.0, 11.0])

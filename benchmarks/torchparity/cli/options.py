@@ -50,7 +50,7 @@ Scenarios = Annotated[
 ]
 Performance = Annotated[bool, Option("--performance", help="Time the back ends as well.")]
 Repeat = Annotated[
-    int | None, Option("--repeat", "-n", min=1, max=100_000, metavar="N", help="Timing samples. [default: 10]")
+    int | None, Option("--repeat", "-n", min=1, max=100_000, metavar="N", help="Timing samples. [default: at least 10]")
 ]
 Shapes = Annotated[
     list[str] | None, Option("--shapes", metavar="KIND", help="static, dynamic or dynamic_batch. Repeatable.")

@@ -11,6 +11,7 @@ from torchparity import collector
 WARM_UP_CALLS = 2
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are timed several at a time
 _MOST_CALLS = 1000
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SHORTEST_TIMING = 10, 60, 3.0
 _QUIET_PERIOD, _QUIET_TRIES = 0.002, 100
 
 Clock = Callable[[], float]
@@ -84,14 +85,20 @@ def until(step: Callable[[], object], repeat: int, deadline: float, clock: Clock
 
 
 def interleave(
-    sides: Sequence[Callable[[], object]], repeat: int, clock: Clock = time.perf_counter
+    sides: Sequence[Callable[[], object]], repeat: int | None, clock: Clock = time.perf_counter
 ) -> list[list[float]]:
-    """``repeat`` samples of each side, in milliseconds. The sides take turns at going first."""
+    """``repeat`` samples of each side, in milliseconds. The sides take turns at going first.
+
+    Without ``repeat``, a quick model gets further rounds: a shared machine changes pace from second to second.
+    """
     samples: list[list[float]] = [[] for _ in sides]
     with undisturbed():
         warm = [min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS)) for side in sides]
         calls = [_calls_in_a_sample(one) for one in warm]
-        for turn in range(repeat):
+        start = clock()
+        for turn in range(repeat or _MOST_ROUNDS):
+            if not repeat and turn >= _FEWEST_ROUNDS and clock() - start >= _SHORTEST_TIMING:
+                break
             for index in sorted(range(len(sides)), reverse=turn % 2 == 1):
                 settle()
                 if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.

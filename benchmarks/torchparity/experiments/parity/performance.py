@@ -15,7 +15,7 @@ from torchparity.verdict import observe, state
 from torchparity.verdict.reference import Reference
 
 
-def measure(reference: Reference, prepared: Prepared, repeat: int, threads: int) -> Performance:
+def measure(reference: Reference, prepared: Prepared, repeat: int | None, threads: int) -> Performance:
     """The caller has the machine to itself."""
     subject = reference.subject
     eager, backend = (_step(call, reference) for call in (subject.module, prepared.call))

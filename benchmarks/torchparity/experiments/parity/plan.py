@@ -196,4 +196,5 @@ def _arguments(settings: Settings, cards: Sequence[str]) -> Callable[[Case], lis
 
 
 def _timing_arguments(case: Case, settings: Settings) -> list[str]:
-    return ["--performance", "--repeat", str(settings.repeat)] if case.scenario == "performance" else []
+    count = ["--repeat", str(settings.repeat)] if settings.repeat else []
+    return ["--performance", *count] if case.scenario == "performance" else []

@@ -30,7 +30,7 @@ class Settings(BaseModel):
     backends: dict[str, BackendSpec]
     targets: dict[str, TargetSpec] = {}
     backend_names: list[str] = []  # all that the config defines, to suggest for a misspelt one
-    repeat: int = 10
+    repeat: int | None = None
     keep_exports: bool = False
 
     def target(self, model: str) -> TargetSpec:
