@@ -180,6 +180,21 @@ def test_one_disturbed_sample_hides_no_slow_down():
     assert outcomes([timed("a", 0)], [new]) == [Outcome.SLOWER]
 
 
+@pytest.mark.parametrize(("drifts", "outcome"), [(False, Outcome.SLOWER), (True, Outcome.NOISY)])
+def test_a_slow_down_within_a_runs_own_drift_is_not_red(drifts, outcome):
+    new = timed("m", 2, samples=60)
+    paces = [0.9, 1.05, 1.2, 1.35, 1.5]
+    factors = [paces[turn // 12 if drifts else turn % 5] for turn in range(60)]
+    samples = [sample * factor for sample, factor in zip(new.performance.backend_samples_ms, factors, strict=True)]
+    figures = new.performance.model_copy(update={"backend_samples_ms": samples, "backend_ms": 12.0})
+    steady = [timed(f"other {number}", 1) for number in range(2)]
+    pairs = [
+        (timed("m", 1, samples=60), new.model_copy(update={"performance": figures})),
+        *zip(steady, steady, strict=True),
+    ]
+    assert compare_timing.judge(pairs, 0.1)[0][0].outcome == outcome
+
+
 def test_the_test_is_yuens(monkeypatch):
     monkeypatch.setattr(compare_timing, "_BETWEEN_RUNS", 0)
     pair = [timed("a", 0, noise=0.1), timed("a", 1, backend=1.2, noise=0.2, samples=17)]

@@ -5,6 +5,7 @@ slower machine leaves as it is. Two runs are compared by Yuen's test of trimmed 
 machine adds a few long samples, and Holm's method holds the error rate for all cases together.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ ALPHA = 0.02  # the chance that noise alone makes any case slower
 _TRIMMED = 0.2  # of the samples, at each end
 # Two processes differ by their memory layout and the like, which the samples of one cannot show.
 _BETWEEN_RUNS = 0.02
+_STRETCHES, _SHORTEST_STRETCH = 5, 4
 
 
 class Outcome(StrEnum):
@@ -117,6 +119,7 @@ def _measure(old: Result, new: Result) -> Timing | None:
     first, second = map(_trimmed_mean, rounds)
     change = second.value - first.value
     variance = first.variance + second.variance + 2 * _BETWEEN_RUNS**2
+    variance += _drift(rounds[0], first) + _drift(rounds[1], second)
     # Welch and Satterthwaite's degrees of freedom. Uncapped, samples that agree by luck would count as certain.
     freedom = variance**2 / max(sum(side.variance**2 / side.freedom for side in (first, second)), 1e-12)
     freedom = min(freedom, first.freedom + second.freedom)
@@ -138,3 +141,15 @@ def _trimmed_mean(values: Sequence[float]) -> _Mean:
     centre = statistics.fmean(winsorised)
     squares = sum((value - centre) ** 2 for value in winsorised)
     return _Mean(statistics.fmean(kept), squares / (len(kept) * (len(kept) - 1)), len(kept) - 1)
+
+
+def _drift(values: Sequence[float], mean: _Mean) -> float:
+    """The variance that slow changes of pace add to a run's mean, which its rounds taken one by one do not show.
+
+    A shared machine holds a pace for a second or so, so a run is taken to have seen two of them.
+    """
+    if len(values) < _STRETCHES * _SHORTEST_STRETCH:
+        return 0.0
+    edges = [len(values) * place // _STRETCHES for place in range(_STRETCHES + 1)]
+    medians = [statistics.median(values[start:end]) for start, end in itertools.pairwise(edges)]
+    return max(0.0, statistics.variance(medians) - _STRETCHES * mean.variance) / 2
