@@ -30,6 +30,10 @@ def flood():
     while True:
         print("x" * 10000)
 
+def eat():
+    Path("memory.current").write_text(Path("memory.max").read_text())
+    hang()
+
 def work(task, channel):
     note("pids", os.getpid())
     note("pids", os.getppid())
@@ -53,6 +57,7 @@ def work(task, channel):
             "stdin": input,
             "hang": hang,
             "flood": flood,
+            "eat": eat,
             "slow": lambda: time.sleep(0.05),
         }.get(action, lambda: None)()
         channel.deliver(case.result(Status.PASS, Stage.RUN))
@@ -60,6 +65,9 @@ def work(task, channel):
 def main():
     from torchparity.cli import running
     from torchparity.runner.jobs import Experiment, Job
+    if Path("memory.max").exists():  # The folder stands for a container's control group.
+        from torchparity.runner import machine
+        machine.CGROUP_ROOT, machine.OWN_CGROUPS = Path(), Path("cgroup")
     names = [word for word in sys.argv[1:] if word != "--resume"]
     jobs = [Job(tuple(Case(experiment="stress", model=m, backend="b") for m in job.split(","))) for job in names]
     experiment = Experiment("stress", jobs, "stress:work", lambda case: [case.model])
@@ -125,6 +133,14 @@ def test_a_hang_times_out_and_its_log_says_where(cli):
     assert statuses(cli) == {"hang": "timeout", "ok": "pass", "flood": "timeout"}
     logs = {result["model"]: (cli.folder / OUT / result["log"]).read_text() for result in cli.results(OUT)}
     assert "in hang" in logs["hang"] and len(logs["flood"]) < 2**20
+    assert not survivors(cli)
+
+
+def test_a_worker_that_fills_its_container_is_out_of_memory(cli):
+    for name, text in {"cgroup": "0::/", "memory.max": str(2**31), "memory.current": "0"}.items():
+        cli.write(name, text)
+    assert "memory ran out" in cli("ok,eat", code=1, **STRESS).stdout
+    assert statuses(cli) == {"ok": "pass", "eat": "OOM"}
     assert not survivors(cli)
 
 
