@@ -6,11 +6,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def paused() -> Iterator[None]:
+def paused(*, to_the_end: bool = False) -> Iterator[None]:
+    """``to_the_end`` is for the last work of a process: what it made is then never looked at."""
     collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        if to_the_end:
+            gc.freeze()
         if collecting:
             gc.enable()

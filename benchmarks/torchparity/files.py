@@ -92,7 +92,9 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
 
 
-def _guard(cell: object) -> str:
+def _guard(cell: object) -> object:
+    if type(cell) is int or (type(cell) is str and cell[:1].isalnum()):  # Nearly every cell of a large table
+        return cell
     text = "" if cell is None else str(cell)
     risky = text.lstrip("'").startswith((*_FORMULA_STARTS, "#")) and not _NUMBER.fullmatch(text)
     return "'" + text if risky else text

@@ -103,7 +103,7 @@ def test_hostile_text_stays_text_in_annotations(tmp_path):
 
 def test_hostile_text_stays_text_in_junit(tmp_path):
     run = run_of(tmp_path, [failed(HOSTILE, HOSTILE + "]]>\x00\x1b")])
-    (element,) = ElementTree.fromstring(junit.render(run, gate.judge(run))).iter("testcase")
+    (element,) = ElementTree.fromstringlist(junit.render(run, gate.judge(run))).iter("testcase")
     assert element.get("name") == run.results[0].case_id
     assert element.find("failure").get("message") == f"fail_to_run at export: {HOSTILE}]]>\ufffd\ufffd"
 
@@ -115,7 +115,7 @@ def test_junit_fails_for_what_the_gate_fails_for(tmp_path):
     known = Expectations(
         Expectation(Status.FAIL_TO_RUN, case(m).case_id, reason="upstream") for m in ("known", "cured")
     )
-    root = ElementTree.fromstring(junit.render(run, gate.judge(run, known)))
+    root = ElementTree.fromstringlist(junit.render(run, gate.judge(run, known)))
     outcomes = {e.get("name").split("/")[1]: [child.tag for child in e] for e in root.iter("testcase")}
     assert outcomes == {
         "fine": [],

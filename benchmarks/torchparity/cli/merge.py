@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from torchparity import collector
 from torchparity.cli import options as o
 from torchparity.errors import UsageError
 
 
+@collector.paused(to_the_end=True)
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", show_default=False)],
     out: o.Out = None,

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from torchparity import collector
 
+
+@collector.paused(to_the_end=True)
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)]) -> None:
     """Write the reports of a run into its folder: report.html, summary.md and junit.xml.
 

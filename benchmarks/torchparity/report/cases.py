@@ -1,6 +1,7 @@
 """A run's cases as a report sees them: each with its colour, its short label and what a click on it shows."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,22 +19,17 @@ BUSY = "timed while other programs took the cores, so the timings may be far off
 LOG_BYTES, ALL_LOG_BYTES = 2**14, 2**22
 # In a larger run, a passing case shows only its status, its log and its repeat command.
 MOST_IN_FULL = 5000
+_PLAIN_PATH = re.compile(r"[A-Za-z0-9._/-]+")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Entry:
     index: int
     case: Case
     result: Result | None  # None for a planned case that has none
     tone: Tone
     remark: str  # why it is red, or why its failure is known
-
-    @property
-    def label(self) -> str:
-        if self.result is None:
-            return MISSING
-        unsupported = self.result.status == Status.FAIL_TO_RUN and self.result.detail.startswith(f"{UNSUPPORTED}: ")
-        return UNSUPPORTED if unsupported else self.result.status.value
+    label: str = MISSING
 
     def link(self, text: str) -> Cell:
         return Cell(text, details=(self.index,))
@@ -51,7 +47,8 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
             tone, remark = "bad", red[result.case_id]
         elif known := gate.known_failures.get(result.case_id):
             tone, remark = "known", known.reason
-        found.append(Entry(index, result, result, tone, remark))
+        unsupported = result.detail.startswith(f"{UNSUPPORTED}: ") and result.status == Status.FAIL_TO_RUN
+        found.append(Entry(index, result, result, tone, remark, UNSUPPORTED if unsupported else str(result.status)))
     present = {result.case_id for result in run.results}
     for case in run.plan.cases if run.plan else []:
         if case.case_id in red and case.case_id not in present:
@@ -124,7 +121,9 @@ def _detail(entry: Entry, *, in_full: bool) -> dict[str, Any]:
     if result:
         shown |= {"repeat": result.repeat, "explain": result.explain}
         if result.log and not result.log.startswith("/") and ".." not in result.log.split("/"):
-            shown["log"] = "./" + quote(result.log, errors="replace")
+            shown["log"] = "./" + (
+                result.log if _PLAIN_PATH.fullmatch(result.log) else quote(result.log, errors="replace")
+            )
         if in_full:
             shown["facts"] = [(name, shorten(text, 1000)) for name, text in _facts(entry, result) if text]
     return {key: value for key, value in shown.items() if value}

@@ -24,9 +24,13 @@ def speedup_of(entry: Entry) -> float | None:
 
 def _namer(entries: Iterable[Entry]) -> Callable[[Case], str]:
     """A model with as much of its configuration as tells it from its namesakes."""
-    by_model = cases.grouped(entries, lambda case: case.model)
-    spell = {model: cases.distinguish(cases.axes(e.case) for e in own) for model, own in by_model.items()}
-    return lambda case: f"{case.model} {spell[case.model](cases.axes(case))}".rstrip()
+    by_model: dict[str, set[tuple[str, ...]]] = {}
+    for entry in entries:
+        by_model.setdefault(entry.case.model, set()).add(cases.axes(entry.case))
+    spell = {model: cases.distinguish(own) for model, own in by_model.items() if len(own) > 1}
+    return lambda case: (
+        f"{case.model} {spell[case.model](cases.axes(case))}".rstrip() if case.model in spell else case.model
+    )
 
 
 def _pages(bars: Sequence[Bar], draw: Callable[[Sequence[Bar]], figures.Figure]) -> list[View]:

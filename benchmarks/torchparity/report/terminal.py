@@ -95,6 +95,8 @@ class Progress:
 
 def parity_table(run: Run, gate: Gate) -> None:
     """A row for each model and back end, with its accuracy and performance cases side by side."""
+    if len(run.results) > 2 * MAX_ROWS:
+        return
     pairs: dict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in run.results:
         pairs[result.suite or "", result.model, result.backend, *cases.axes(result)].append(result)

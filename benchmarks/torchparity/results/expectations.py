@@ -59,6 +59,8 @@ class Expectations:
 
     def find(self, case: Case) -> Expectation | None:
         """The most specific row for a case."""
+        if not self._rows:
+            return None
         keys = ((case.case_id, "", ""), ("", case.model, case.dtype), ("", case.model, ""))
         return next((self._rows[key] for key in keys if key in self._rows), None)
 

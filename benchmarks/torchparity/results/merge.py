@@ -1,5 +1,7 @@
 """Joining shards into one run."""
 
+import glob
+import os
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -19,10 +21,10 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
     first = shards[0]
     assert first.plan and first.environment
     merged = Run(out, first.plan.model_copy(update={"shard": None, "selected": None}), first.environment, [])
-    digest = first.plan.digest
     for shard in shards:
         assert shard.plan and shard.environment
-        if shard is not first and shard.plan.digest != digest:
+        whole = shard.plan.model_copy(update={"shard": None, "selected": None})
+        if whole != merged.plan and whole.digest != first.plan.digest:  # The first test is the quick one.
             how = "; ".join(first.plan.differences(shard.plan)) or "another experiment"
             merged.problems.append(f"{shard.folder} has another plan than {first.folder}: {how}")
         if versions := first.environment.differences(shard.environment, machine=False):
@@ -51,16 +53,17 @@ def _uneven(present: Counter[tuple[int, int]]) -> list[str]:
 def gather(shards: Sequence[Run], out: Path) -> Expectations:
     """Copy the shards' logs to ``out``, and return the expectations that they ran with."""
     (out / "logs").mkdir(exist_ok=True)
-    for shard in shards:
-        for log in shard.folder.glob("logs/*.log"):
-            _link_or_copy(log, out / "logs" / log.name)
+    for logs in (shard.folder / "logs" for shard in shards):
+        # As strings: making a Path takes longer than the link does.
+        for name in glob.iglob("*.log", root_dir=logs):  # noqa: PTH207
+            _link_or_copy(f"{logs}/{name}", f"{out}/logs/{name}")
     return Expectations(row for shard in shards for row in gate.stored_expectations(shard))
 
 
-def _link_or_copy(source: Path, copy: Path) -> None:
+def _link_or_copy(source: str, copy: str) -> None:
     """A finished case's log never changes, and a link costs a small part of a copy."""
     try:
-        copy.hardlink_to(source)
+        os.link(source, copy)
     except OSError:  # Another file system, or a doubled case
-        copy.unlink(missing_ok=True)
+        Path(copy).unlink(missing_ok=True)
         shutil.copyfile(source, copy)

@@ -27,7 +27,10 @@ class Status(StrEnum):
 
     @property
     def is_failure(self) -> bool:
-        return self not in (Status.PASS, Status.SKIPPED, Status.PREDICTED)
+        return self not in _NO_FAILURES
+
+
+_NO_FAILURES = (Status.PASS, Status.SKIPPED, Status.PREDICTED)
 
 
 class Stage(StrEnum):
@@ -82,8 +85,11 @@ class Case(Record):
     def qualifiers(self) -> list[str]:
         """The optional axes that are set, as they are spelt in the case id."""
         parts = [] if self.batch_size is None else [f"batch={self.batch_size}"]
-        parts += [] if self.shapes == "static" else [self.shapes]
-        return parts + [k if v is True else f"{k}={v}" for k, v in sorted(self.variant.items())]
+        if self.shapes != "static":
+            parts.append(self.shapes)
+        if self.variant:
+            parts += [k if v is True else f"{k}={v}" for k, v in sorted(self.variant.items())]
+        return parts
 
     def result(self, status: Status, stage: Stage, detail: str = "", **more: Any) -> "Result":
         axes = {name: getattr(self, name) for name in Case.model_fields}
