@@ -177,9 +177,10 @@ def test_the_quick_bench_is_eight_cases(cli):
     assert len(set(cli("bench", "--quick", "--list", code=0).stdout.split())) == 8
 
 
-def test_a_terminal_that_takes_only_ascii_gets_escapes(cli):
+@pytest.mark.parametrize("encoding", ["ascii", "ascii:surrogateescape"], ids=["strict", "the C locale's"])
+def test_a_terminal_that_takes_only_ascii_gets_escapes(cli, encoding):
     cli.write("modèle.py", "def build(): ...")
-    listed = cli("check", "modèle.py:build", "--list", env={"PYTHONIOENCODING": "ascii"}, code=0)
+    listed = cli("check", "modèle.py:build", "--list", env={"PYTHONIOENCODING": encoding}, code=0)
     assert listed.stdout.startswith(r"check/mod\xe8le.py:build/")
 
 

@@ -56,7 +56,7 @@ def _root(
 
 def guarded(body: Callable[[], object]) -> NoReturn:
     """Run a program. This is the one place where errors become a message and an exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal or log takes UTF-8.
     try:
         body()
