@@ -118,7 +118,8 @@ def inputs(
         values |= {name: optional[name] for name in optional if name in recipe.wanted_inputs and name in accepted}
     if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
-        size = _crop_size(module.name_or_path) or getattr(vision, "image_size", 224)
+        usual: Any = getattr(vision, "image_size", 224)
+        size: Any = _crop_size(module.name_or_path) or usual
         sides = (size, size) if isinstance(size, int) else tuple(size)
         values["pixel_values"] = conditioning.images((batch, getattr(vision, "num_channels", 3), *sides), generator)
     elif main == "input_features":
