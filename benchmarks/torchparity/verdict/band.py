@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchparity.verdict.state import identical
@@ -118,7 +119,8 @@ class Band:
         return Deviation(worst, f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed")
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
-        index = tuple(int(i) for i in torch.unravel_index(badness.argmax(), got.shape)) if got.dim() else ()
+        # torch's own unravel_index imports sympy, which takes longer than a small case.
+        index = tuple(int(i) for i in np.unravel_index(int(badness.argmax()), got.shape))
         spec = ".7g" if got.is_floating_point() else ""
         place = f"at {list(index)} it" if index else "it"
         example = f"{place} is {got[index].item():{spec}}, not {self.centre[index].item():{spec}}"
