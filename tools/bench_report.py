@@ -96,7 +96,7 @@ def main() -> int:
         assert (merged / store.RESULTS).read_bytes().count(b"\n") == RESULTS
         held = [
             target("merge, which writes the reports", merge.seconds, 20, " s"),
-            target("writing them again with report", report.seconds, 20, " s"),
+            target("merge, then report", merge.seconds + report.seconds, 20, " s"),
             target("peak memory", max(merge.peak_bytes, report.peak_bytes) / 1e9, 1, " GB"),
             target("summary", (merged / "summary.md").stat().st_size / 1024, SUMMARY_LIMIT / 1024, " KiB"),
         ]
