@@ -16,7 +16,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing import Pipe, reduction
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -61,10 +61,8 @@ class ForkServer:
         self.wait_until_ready()
         ours, theirs = Pipe()
         read_end, write_end = os.pipe()
-        with suppress(OSError):  # A dead server is reported by `receive`.
-            self.connection.send_bytes(b"spawn")
-            for descriptor in (theirs.fileno(), write_end):
-                reduction.send_handle(self.connection, descriptor, self._process.pid)
+        with suppress(OSError), _as_socket(self.connection) as line:  # A dead server is reported by `receive`.
+            socket.send_fds(line, [b"!"], [theirs.fileno(), write_end])
         theirs.close()
         os.close(write_end)
         while "started" not in (message := self.receive()):
@@ -96,6 +94,11 @@ class ForkServer:
             process.kill_tree(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    """For passing descriptors. From Python 3.14 ``send_handle`` waits for a reply, and would take a report for it."""
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
 
 
 def serve() -> None:
@@ -156,8 +159,10 @@ def _fork_on_request(parent: Connection) -> None:
     while True:
         ready = wait([parent, alarm])
         if parent in ready:
-            parent.recv_bytes()
-            line, output = reduction.recv_handle(parent), reduction.recv_handle(parent)
+            with _as_socket(parent) as requests:
+                if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
+                    return  # The parent has gone.
+            line, output = descriptors
             pid = process.fork(lambda: work(line), output)  # noqa: B023 (called at once)
             os.close(line)
             os.close(output)
