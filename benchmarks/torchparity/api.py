@@ -15,6 +15,7 @@ from torchparity.backends.base import Backend
 from torchparity.backends.spec import DEFAULT_BACKENDS, BackendSpec
 from torchparity.errors import UsageError
 from torchparity.experiments.parity import config
+from torchparity.measure import devices
 from torchparity.models import subject as subjects
 from torchparity.models.target import Target, Tolerance
 from torchparity.results.failure import CaseFailed, Steps
@@ -34,8 +35,8 @@ def assert_parity(
 ) -> None:
     """Raise ``AssertionError`` unless the model passes on each back end, as in ``torchparity check``.
 
-    The check runs in this process, on the device that the model is on. The model's weights, its mode and
-    the random generator are left as they were.
+    The check runs in this process, on the device that the model is on. The model's weights, its mode,
+    the random generators and torch's precision settings are left as they were.
 
     Args:
         module: The model, or a ``Target`` in place of the first three arguments.
@@ -62,7 +63,7 @@ def assert_parity(
             target = replace(target, module=copy.deepcopy(target.module))
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
-            with torch.random.fork_rng(devices=[]):
+            with devices.settings_restored():
                 outcomes = [_try(target, one, dtype, training, dynamic_batch) for one in wanted]
         finally:
             for layer, mode in modes.items():

@@ -8,6 +8,7 @@ from torchparity import Target, assert_parity
 from torchparity.backends import compiled, registry
 from torchparity.backends.spec import BackendSpec
 from torchparity.errors import UsageError
+from torchparity.measure import devices
 
 CPU = torch.device("cpu")
 
@@ -79,6 +80,9 @@ def test_bfloat16_goes_through_without_numpy(judge):
         ({"base": "dynamo-onnx", "providers": ["CPUExecutionProvidr"]}, "cpu", "Did you mean 'CPUExecutionProvider'"),
         ({"base": "dynamo-onnx", "providers": ["QNNExecutionProvider"]}, "cpu", "has no QNNExecutionProvider"),
         ({"base": "dynamo-onnx", "export_options": {"optimise": True}}, "cpu", "Did you mean 'optimize'"),
+        ({"base": "dynamo-onnx", "export_options": {"do_constant_folding": False}}, "cpu", "would ignore it"),
+        ({"base": "torchscript-onnx", "export_options": {"optimize": False}}, "cpu", "would ignore it"),
+        ({"base": "dynamo-onnx", "export_options": {"opset_version": 17}}, "cpu", "base and opset"),
         ({"base": "dynamo-onnx", "session_options": {"enable_mem_patern": True}}, "cpu", "'enable_mem_pattern'"),
         ({"base": "dynamo-onnx", "session_options": {"execution_mode": "ORT_PARALEL"}}, "cpu", "'ORT_PARALLEL'"),
         ({"base": "dynamo-onnx", "session_options": {"intra_op_num_threads": "many"}}, "cpu", "cannot be 'many'"),
@@ -88,6 +92,35 @@ def test_bfloat16_goes_through_without_numpy(judge):
 def test_a_back_end_that_cannot_run_is_refused(spec, device, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         registry.check(BackendSpec(**spec), torch.device(device))
+
+
+def test_a_provider_that_leaves_the_whole_graph_to_the_cpu_is_no_pass(judge):
+    # The one other provider in the CPU wheel. It has no kernel for any ordinary operator.
+    spec = BackendSpec(base="torchscript-onnx", providers=["AzureExecutionProvider", "CPUExecutionProvider"])
+    outcome = judge(nn.Linear(4, 4), randn(3, 4), backend=spec)
+    assert (outcome.status, outcome.stage) == ("fail_to_run", "session")
+    assert "AzureExecutionProvider takes no node" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    "allow",
+    [lambda: torch.set_float32_matmul_precision("medium"), lambda: setattr(torch.backends, "fp32_precision", "tf32")],
+    ids=["the older switches", "the newer"],
+)
+def test_the_verdict_is_reached_in_true_float32_whatever_the_model_allows(allow):
+    def switches():
+        backends = torch.backends
+        return [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)]
+
+    model, seen = nn.Linear(4, 4), set()
+    model.register_forward_hook(lambda *_: seen.update(switches()))
+    with devices.settings_restored():
+        allow()
+        allowed = switches()
+        assert_parity(model, randn(3, 4), backend="dynamo-onnx")
+        assert switches() == allowed
+    assert "tf32" in allowed and seen <= {"ieee", "none"}
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_inductor_without_a_compiler_is_refused(monkeypatch):

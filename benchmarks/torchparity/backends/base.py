@@ -21,7 +21,8 @@ class Request:
         module: The model, on ``device``, in its dtype and mode. Leave its weights as they are.
         args: The example's positional arguments.
         kwargs: The example's keyword arguments.
-        dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names.
+        dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names. An input is
+            named by its parameter and its path there, as ``x`` or ``batch.ids``.
         device: Where the inputs are.
         training: Whether gradients will be taken of the outputs.
         threads: How many CPU threads to use, so that timings compare with eager's.
@@ -43,11 +44,14 @@ class Request:
     def flatten(self) -> FlatModel:
         """The model as exporters like it: positional tensors in, and a tuple of tensors out.
 
-        The result is a module with ``inputs``, ``input_names`` and ``output_names``. Its
-        ``restore(run)`` turns a function of those tensors into one that is called like the model.
+        The result is a module with ``inputs``, and with ``input_names``, ``output_names`` and ``dynamic_axes``
+        as ``torch.onnx.export`` takes them. Its ``restore(run)`` turns a function of those tensors into one
+        that is called like the model. Its other attributes are private.
         """
         inputs = Inputs.of(self.module, self.args, self.kwargs)
-        return FlatModel(self.module, inputs, self._example_output, self.device, self._autocast_dtype)
+        return FlatModel(
+            self.module, inputs, self._example_output, self.device, self._autocast_dtype, self.dynamic_axes
+        )
 
 
 @runtime_checkable
@@ -85,6 +89,7 @@ class Prepared:
     release_memory: Callable[[], None] = lambda: None
     weight_bytes: int | None = None  # where they differ from the module's
     files: Sequence[Path] = ()
+    notes: Sequence[str] = ()  # what a reader must know to weigh the result
     lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -23,11 +23,11 @@ class DynamoOnnx:
     def prepare(self, request: Request) -> Prepared:
         flat, path = request.flatten(), request.folder / "model.onnx"
         request._enter(Stage.EXPORT)
-        self.export(flat, request, path)
+        self.export(flat, path)
         return serve_export(path, flat, self.spec, request)
 
-    def export(self, flat: FlatModel, request: Request, path: Path) -> None:
-        shapes = tuple(dict(request.dynamic_axes.get(name, {})) or None for name in flat.input_paths)
+    def export(self, flat: FlatModel, path: Path) -> None:
+        shapes = tuple(map(flat.dynamic_axes.get, flat.input_names))
         options = {"opset_version": self.spec.opset, "verbose": False} | self.spec.export_options
         with torch.no_grad():
             torch.onnx.export(
@@ -37,7 +37,7 @@ class DynamoOnnx:
                 dynamo=True,
                 input_names=flat.input_names,
                 output_names=flat.output_names,
-                dynamic_shapes=(shapes,) if request.dynamic_axes else None,
+                dynamic_shapes=(shapes,) if flat.dynamic_axes else None,
                 **options,  # type: ignore[arg-type]
             )
 

@@ -1,7 +1,7 @@
 """A model with positional tensors in and a tuple of tensors out, and the way back."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,6 +25,7 @@ class FlatModel(torch.nn.Module):
         example_output: Any,
         device: torch.device,
         autocast_dtype: torch.dtype | None,
+        dynamic_axes: Mapping[str, Mapping[int, str]],
     ) -> None:
         super().__init__()
         self.model = model
@@ -33,13 +34,15 @@ class FlatModel(torch.nn.Module):
         self._example = lambda: (example, example_output)
         self._device, self._autocast_dtype = device, autocast_dtype
         leaves = tree.leaves(example_output, _ROOT)
-        self.input_paths = list(example.tensors())
+        self._input_paths = list(example.tensors())
         self.output_paths = [
             p for p, leaf in leaves.items() if isinstance(leaf, torch.Tensor) or type(leaf) in _NUMBER_TYPES
         ]
         self._number_types = {path: _NUMBER_TYPES.get(type(leaves[path])) for path in self.output_paths}
-        names = _identifiers([*self.input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)])
-        self.input_names, self.output_names = names[: len(self.input_paths)], names[len(self.input_paths) :]
+        names = _identifiers([*self._input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)])
+        self.input_names, self.output_names = names[: len(self._input_paths)], names[len(self._input_paths) :]
+        named = zip(self._input_paths, self.input_names, strict=True)
+        self.dynamic_axes = {name: dict(dynamic_axes[path]) for path, name in named if path in dynamic_axes}
 
     @property
     def inputs(self) -> tuple[torch.Tensor, ...]:
@@ -51,7 +54,7 @@ class FlatModel(torch.nn.Module):
         return [leaves[path] for path in self.output_paths]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given = dict(zip(self.input_paths, tensors, strict=True))
+        given = dict(zip(self._input_paths, tensors, strict=True))
         inputs = self._example()[0].substitute(lambda path, _: given[path])
         with torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext():
             leaves = tree.leaves(self.model(*inputs.args, **inputs.kwargs), _ROOT)
@@ -66,9 +69,9 @@ class FlatModel(torch.nn.Module):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given = Inputs(args, kwargs, example.arg_names).tensors()
-            if given.keys() != set(self.input_paths):
-                raise ValueError(f"the export takes {self.input_paths}, but this input has {list(given)}")
-            outputs = run(*(given[path] for path in self.input_paths))
+            if given.keys() != set(self._input_paths):
+                raise ValueError(f"the export takes {self._input_paths}, but this input has {list(given)}")
+            outputs = run(*(given[path] for path in self._input_paths))
             outputs = [outputs] if isinstance(outputs, torch.Tensor | np.ndarray) else list(outputs)
             if len(outputs) != len(self.output_paths):
                 raise ValueError(f"the back end returned {len(outputs)} outputs, the model {len(self.output_paths)}")

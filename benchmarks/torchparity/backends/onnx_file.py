@@ -51,6 +51,7 @@ class OnnxFile:
         return Prepared(
             flat.restore(run),
             release_memory=session.release_memory,
+            notes=session.notes,
             weight_bytes=sum(file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name)),
             lacks=frozenset(flat.output_paths) - {flat.output_paths[index] for index in outputs},
         )

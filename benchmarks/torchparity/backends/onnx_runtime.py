@@ -1,5 +1,6 @@
 """Running an ONNX file in ONNX Runtime, on torch tensors."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from torchparity.backends.spec import BackendSpec
 from torchparity.errors import UsageError, unknown
 from torchparity.results.record import Stage
 
-_DEVICE_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
+_CPU = "CPUExecutionProvider"
+_DEVICE_PROVIDERS = {"cpu": _CPU, "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
 _ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mode": ort.ExecutionMode}
 _BFLOAT16 = "tensor(bfloat16)"
 
@@ -43,7 +45,8 @@ def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take the cores from eager, whose turn comes next, and so double the speed-up.
-    chosen: dict[str, Any] = {"session.intra_op.allow_spinning": "0"} | spec.session_options
+    chosen: dict[str, Any] = {f"session.{pool}_op.allow_spinning": "0" for pool in ("intra", "inter")}
+    chosen |= spec.session_options
     attributes = [name for name, value in vars(ort.SessionOptions).items() if isinstance(value, property)]
     for key, value in chosen.items():
         if "." in key:
@@ -64,10 +67,13 @@ def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
 
 class Session:
     def __init__(self, path: Path, spec: BackendSpec, device: torch.device, threads: int) -> None:
-        wanted = providers(spec, device)
-        self._session = ort.InferenceSession(path, session_options(spec, threads), wanted, enable_fallback=False)
+        wanted, options = providers(spec, device), session_options(spec, threads)
+        if (first := wanted[0][0]) != _CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        self._session = ort.InferenceSession(path, options, wanted, enable_fallback=False)
         if missing := [name for name, _ in wanted if name not in self._session.get_providers()]:
             raise RuntimeError(f"ONNX Runtime could not start {missing[0]}")
+        self.notes = [] if first == _CPU else _left_to_others(self._session, first)
         self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
         self._device = device if device.type == "cuda" else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
@@ -108,6 +114,22 @@ class Session:
             self.run(*self._last_call, options)
 
 
+def _left_to_others(session: ort.InferenceSession, provider: str) -> list[str]:
+    """Without a word, ONNX Runtime gives the CPU whatever a provider does not take, be it the whole graph."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):  # an old release, under `bisect`
+        return [f"this ONNX Runtime cannot tell which nodes {provider} ran"]
+    kinds: dict[str, Counter[str]] = {}
+    for part in session.get_provider_graph_assignment_info():
+        kinds.setdefault(part.ep_name, Counter()).update(node.op_type for node in part.get_nodes())
+    if kinds and provider not in kinds:
+        raise RuntimeError(f"{provider} takes no node of the graph, so only {' and '.join(kinds)} would run")
+    return [
+        f"{nodes.total()} node(s) ran on {name}, not on {provider}: {', '.join(dict(nodes.most_common(8)))}"
+        for name, nodes in kinds.items()
+        if name != provider
+    ]
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """ONNX graphs from torch hold a complex number as two reals."""
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
@@ -139,7 +161,8 @@ def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Reques
             for index, value in enumerate(outputs)
         ]
 
-    return Prepared(flat.restore(run), release_memory=session.release_memory, files=sorted(path.parent.iterdir()))
+    files = sorted(path.parent.iterdir())
+    return Prepared(flat.restore(run), release_memory=session.release_memory, files=files, notes=session.notes)
 
 
 def _as_complex(pairs: torch.Tensor) -> torch.Tensor:

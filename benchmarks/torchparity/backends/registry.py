@@ -18,6 +18,19 @@ _EXPORTERS = {
     DYNAMO_ONNX: "torchparity.backends.dynamo_onnx:DynamoOnnx",
     TORCHSCRIPT_ONNX: "torchparity.backends.torchscript_onnx:TorchScriptOnnx",
 }
+# Arguments of torch.onnx.export: those that torchparity gives, and those that each exporter accepts and never reads.
+_OUR_ARGUMENTS = {"model", "args", "kwargs", "f", "dynamo", "input_names", "output_names"}
+_OUR_ARGUMENTS |= {"opset_version", "dynamic_shapes", "dynamic_axes"}
+_IGNORED_ARGUMENTS = {
+    DYNAMO_ONNX: {
+        "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
+        "autograd_inlining",
+    },
+    TORCHSCRIPT_ONNX: {
+        "external_data", "custom_translation_table", "report", "optimize", "verify", "profile",
+        "dump_exported_program", "artifacts_dir",
+    },
+}  # fmt: skip
 
 
 def create(spec: BackendSpec, *, freezing: bool = False, all_dynamic: bool = False, lossy: bool = False) -> Backend:
@@ -54,9 +67,7 @@ def check(spec: BackendSpec, device: torch.device, other_names: Sequence[str] = 
 
         onnx_runtime.providers(spec, device)
         onnx_runtime.session_options(spec, 1)
-        accepted = inspect.signature(torch.onnx.export).parameters
-        for key in spec.export_options.keys() - accepted.keys():
-            raise unknown("export option", key, accepted)
+        _check_export_options(spec)
     elif spec.is_users:
         try:
             create(spec)
@@ -70,3 +81,14 @@ def check(spec: BackendSpec, device: torch.device, other_names: Sequence[str] = 
             torch.compile(lambda: None, backend=spec.base, mode=spec.mode, options=spec.options or None)
         except RuntimeError as error:
             raise UsageError(f"back end {spec.base}: {describe(error, 200)}") from None
+
+
+def _check_export_options(spec: BackendSpec) -> None:
+    accepted = inspect.signature(torch.onnx.export).parameters
+    for key in spec.export_options:
+        if key not in accepted:
+            raise unknown("export option", key, accepted)
+        if key in _OUR_ARGUMENTS:
+            raise UsageError(f"export option {key} follows from the back end's base and opset, and from the target")
+        if key in _IGNORED_ARGUMENTS[spec.base]:
+            raise UsageError(f"export option {key} does not apply to {spec.base}, which would ignore it")

@@ -19,11 +19,10 @@ class TorchScriptOnnx:
     def prepare(self, request: Request) -> Prepared:
         flat, path = request.flatten(), request.folder / "model.onnx"
         request._enter(Stage.EXPORT)
-        self.export(flat, request, path)
+        self.export(flat, path)
         return serve_export(path, flat, self.spec, request)
 
-    def export(self, flat: FlatModel, request: Request, path: Path) -> None:
-        names = dict(zip(flat.input_paths, flat.input_names, strict=True))
+    def export(self, flat: FlatModel, path: Path) -> None:
         options = {"opset_version": self.spec.opset} | self.spec.export_options
         with torch.no_grad():
             torch.onnx.export(
@@ -33,6 +32,6 @@ class TorchScriptOnnx:
                 dynamo=False,
                 input_names=flat.input_names,
                 output_names=flat.output_names,
-                dynamic_axes={names[name]: dict(dims) for name, dims in request.dynamic_axes.items()} or None,
+                dynamic_axes=flat.dynamic_axes or None,
                 **options,  # type: ignore[arg-type]
             )

@@ -89,6 +89,7 @@ def attempt(
                 if not judge.accepts(answer, got):
                     break
         status, detail, accuracy = judge.verdict()
+        accuracy = accuracy.model_copy(update={"notes": [*accuracy.notes, *prepared.notes]})
         trial = Trial(status, Stage.COMPARE, detail, accuracy)
         if status == Status.PASS and (why := prepared.fallback()):
             trial = Trial(Status.FAIL_TO_RUN, Stage.COMPILE, why, accuracy)

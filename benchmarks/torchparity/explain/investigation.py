@@ -244,7 +244,7 @@ class Investigation:
         import onnx
 
         request = trial.request_for(reference, Steps(), threads=1, folder=self._task.scratch / "graph")
-        self._trials.backend.export(request.flatten(), request, request.folder / GRAPH)  # type: ignore[attr-defined]
+        self._trials.backend.export(request.flatten(), request.folder / GRAPH)  # type: ignore[attr-defined]
         model = onnx.load(request.folder / GRAPH)
         kinds = dict.fromkeys(node.op_type for node in model.graph.node if node.op_type != "Constant")
         self._tell(onnx_operators=list(kinds))

@@ -18,7 +18,7 @@ from torchparity.explain.record import Culprit
 from torchparity.explain.trials import Trials
 from torchparity.results.record import Stage, Status
 
-_LEVELS = ("ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED")
+_LEVELS = ("ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_LAYOUT")
 _COMPILER_RUNGS = (
     ("eager", Culprit.DYNAMO, "it fails with backend='eager', which only captures the graph"),
     ("aot_eager", Culprit.AOT_AUTOGRAD, "it is right with backend='eager', and fails with 'aot_eager'"),
@@ -118,7 +118,7 @@ class _Captured:
         with torch.no_grad(), pretending(onnx=True):
             if not self.dynamo:
                 return flat.restore(torch.jit.trace(flat, flat.inputs, check_trace=False))
-            dims = [dict.fromkeys(request.dynamic_axes.get(p, ()), torch.export.Dim.DYNAMIC) for p in flat.input_paths]
+            dims = [dict.fromkeys(flat.dynamic_axes.get(n, ()), torch.export.Dim.DYNAMIC) for n in flat.input_names]
             shapes = (tuple(each or None for each in dims),) if request.dynamic_axes else None
             return flat.restore(torch.export.export(flat, flat.inputs, dynamic_shapes=shapes).module())
 
@@ -134,7 +134,7 @@ class _Evaluated:
         from onnx.reference import ReferenceEvaluator
 
         flat, path = request.flatten(), request.folder / "model.onnx"
-        registry.create(self.spec).export(flat, request, path)  # type: ignore[attr-defined]
+        registry.create(self.spec).export(flat, path)  # type: ignore[attr-defined]
         onnx.checker.check_model(path, full_check=True)
         request._enter(Stage.SESSION)
         evaluator = ReferenceEvaluator(onnx.load(path))

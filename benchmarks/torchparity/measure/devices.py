@@ -1,5 +1,9 @@
 """Making sure that a device is there, and that it computes in the precision asked for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
 import torch
 
 from torchparity.errors import UsageError, unknown
@@ -30,12 +34,50 @@ def check(name: str) -> dict[str, str | int]:
 
 
 def use(name: str) -> None:
-    """Make a card the current one, with TF32 off: it rounds float32 products to 10 bits."""
+    """Make a card the current one, with TF32 off."""
     device = torch.device(name)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index or 0)
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
+        true_float32()
+
+
+def _float32_switches() -> list[Any]:
+    """Each before those that inherit from it."""
+    root = torch.backends
+    cudnn, mkldnn = root.cudnn, root.mkldnn
+    return [root, cudnn, mkldnn, root.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+
+def true_float32() -> None:
+    """Keep kernels from rounding float32 products to TF32 or bfloat16.
+
+    Torch has an older and a newer set of switches for this, and raises an error where they disagree.
+    """
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    for switch in _float32_switches():
+        if switch.fp32_precision != "none":
+            switch.fp32_precision = "ieee"
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    """Put back what a verdict changes in its process: the switches of float32, and the random generators."""
+    newer = [(switch, switch.fp32_precision) for switch in _float32_switches()]
+    matmul, cudnn = "highest", True
+    with suppress(RuntimeError):  # Only the newer switches were used, so the older stand at these defaults.
+        matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn = torch.backends.cudnn.allow_tf32
+    in_use = torch.cuda.is_initialized() or torch.xpu.is_initialized()  # Reading a card's generator would start it.
+    try:
+        with torch.random.fork_rng(devices=range(torch.accelerator.device_count() if in_use else 0)):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        torch.backends.cudnn.allow_tf32 = cudnn
+        for switch, value in newer:
+            switch.fp32_precision = value
 
 
 def has_cards() -> bool:

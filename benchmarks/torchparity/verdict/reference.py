@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchparity.errors import describe
+from torchparity.measure import devices
 from torchparity.models.inputs import Inputs
 from torchparity.models.subject import Subject
 from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
@@ -68,6 +69,7 @@ class Reference:
 
 
 def build(subject: Subject, steps: Steps) -> Reference:
+    devices.true_float32()  # A model's own file often turns TF32 on, and its error would pass for rounding noise.
     reference = Reference(subject, fingerprint=_fingerprint(subject))
     with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
         first, second = _run_twice(reference)
