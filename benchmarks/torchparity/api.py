@@ -17,7 +17,7 @@ from torchparity.errors import UsageError
 from torchparity.experiments.parity import config
 from torchparity.measure import devices
 from torchparity.models import subject as subjects
-from torchparity.models.target import Target, Tolerance
+from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
 from torchparity.verdict import reference as references
@@ -82,7 +82,7 @@ def _try(target: Target, wanted: Any, dtype: str, training: bool, dynamic_batch:
     name = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", type(wanted).__name__)
     spec = config.read().backend(name) if isinstance(wanted, str) else BackendSpec(base=name)
     if spec.tolerance:
-        target = replace(target, tolerance=Tolerance(**spec.tolerance.model_dump()))
+        target = spec.tolerance.applied_to(target)
     subject = subjects.prepare(
         target, dtype=dtype, training=training, dynamic_batch=dynamic_batch, precision=spec.precision
     )

@@ -1,6 +1,7 @@
 """A back end as a value: a base and its options, under a name."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from torchparity.files import digest
 from torchparity.models import names
+from torchparity.models.target import Target, Tolerance
 
 DYNAMO_ONNX, TORCHSCRIPT_ONNX, INDUCTOR, ONNX_FILE = ("dynamo-onnx", "torchscript-onnx", "inductor", "onnx-file")
 EXPORTERS = (DYNAMO_ONNX, TORCHSCRIPT_ONNX)
@@ -19,6 +21,9 @@ class ToleranceSpec(BaseModel):
 
     relative: float = Field(gt=0, lt=1)
     reason: str = Field(pattern=r"\S")
+
+    def applied_to(self, target: Target) -> Target:
+        return replace(target, tolerance=Tolerance(self.relative, self.reason))
 
 
 class BackendSpec(BaseModel):

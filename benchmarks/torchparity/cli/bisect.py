@@ -1,8 +1,5 @@
 """``torchparity bisect``."""
 
-import re
-import subprocess
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +8,9 @@ from typer import Option
 
 from torchparity.cli import explain as one
 from torchparity.cli import options as o
-from torchparity.errors import UsageError
 
 if TYPE_CHECKING:
     from torchparity.explain.releases import Change, Tried
-
-_IMPORT_ERROR = re.compile(r"(ImportError|ModuleNotFoundError)\b")
 
 
 def bisect(
@@ -58,7 +52,7 @@ def bisect(
     """
     given = locals()
     from torchparity.cli import running
-    from torchparity.explain import overlay, releases
+    from torchparity.explain import attempts, overlay, releases
     from torchparity.files import write_text
     from torchparity.report.terminal import say
     from torchparity.results import store
@@ -68,7 +62,7 @@ def bisect(
     case = experiment.cases[0]
     folder = running.run_options(out or Path("reports/bisect"), 1, None, timeout, False, None).out
     package = overlay.check_package(package)
-    versions = _between(package, good, bad)
+    versions = attempts.between(package, good, bad)
     # Spelt out, because a target's config would otherwise add its other modes and dtypes.
     axes = ["--mode", case.mode, "--dtype", case.dtype, "--shapes", case.shapes, "--scenario", "accuracy"]
     command = [*experiment.repeat(case), *axes, "--timeout", str(timeout)]
@@ -80,14 +74,15 @@ def bisect(
         write_text(folder / releases.FILE, found.model_dump_json(indent=2) + "\n")
 
     def attempt(version: str) -> "Tried":
-        tried = _try(package, version, command, cache or overlay.default_cache(), folder / f"{package}-{version}")
+        out = folder / f"{package}-{version}"
+        tried = attempts.run(package, version, command, cache or overlay.default_cache(), out)
         say(f"{package} {version}: {tried.summary}")
         save(tried=[*found.tried, tried])
         return tried
 
     with store.locked(folder), execute.interruptible():
         if (earlier := folder / releases.FILE).exists():
-            aside = folder / "previous" / f"bisect-{earlier.stat().st_mtime_ns}.json"
+            aside = folder / store.PREVIOUS / f"bisect-{earlier.stat().st_mtime_ns}.json"
             aside.parent.mkdir(exist_ok=True)
             say(f"moved the earlier {earlier} to {earlier.replace(aside)}", "yellow", errors=True)
         say(f"bisecting {len(versions)} releases of {package} for {case.case_id}", errors=True)
@@ -98,54 +93,6 @@ def bisect(
         say(line, "bold")
     say(f"details: {folder / releases.FILE}")
     raise typer.Exit
-
-
-def _between(package: str, good: str, bad: str) -> list[str]:
-    """The releases from the good end to the bad one. An end may be one that pip does not list, as a pre-release."""
-    from packaging.version import InvalidVersion, Version
-
-    from torchparity.explain import overlay
-
-    try:
-        first, last = Version(good), Version(bad)
-    except InvalidVersion as error:
-        raise UsageError(f"--good and --bad take versions such as 1.22.0. {error}") from None
-    if first == last:
-        raise UsageError(f"--good and --bad are both {first}")
-    low, high = sorted((Version(first.public), Version(last.public)))
-    inside = [version for version in overlay.releases(package) if low < Version(version.public) < high]
-    return [str(version) for version in sorted([first, *inside, last], reverse=first > last)]
-
-
-def _try(package: str, version: str, command: list[str], cache: Path, folder: Path) -> "Tried":
-    """Run the case as `check` or `bench` does, with the release in front of the environment."""
-    from packaging.version import Version
-
-    from torchparity.explain import overlay
-    from torchparity.explain.releases import Tried
-    from torchparity.results import store
-
-    try:
-        layer = overlay.provide(package, Version(version), cache)
-    except overlay.Unusable as error:
-        return Tried(version=version, detail=str(error))
-    store.move_aside(folder)  # A run that cannot start must not be taken for the one before it.
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "torchparity", *command, "--out", str(folder)],
-        env=layer.environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    facts = {"version": version, "overlay": layer.contents()}
-    if not (results := store.load(folder).results if store.has_run(folder) else []):
-        last_words = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("torchparity: ")
-        return Tried.model_validate(facts | {"detail": f"cannot run the case: {last_words}"})
-    result, facts = results[0], facts | {"results": str(folder)}
-    if _IMPORT_ERROR.match(result.detail):  # Another package needs something that this release lacks.
-        return Tried.model_validate(facts | {"detail": f"does not import: {result.detail}"})
-    return Tried.model_validate(facts | {"status": result.status, "stage": result.stage, "detail": result.detail})
 
 
 def _conclusion(package: str, change: "Change") -> list[str]:

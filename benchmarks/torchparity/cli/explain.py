@@ -109,7 +109,7 @@ def explain(
 
 def one_case(given: dict[str, Any], command: str) -> "Experiment":
     """The experiment of ``check`` or ``bench`` for the one case that a command's flags name."""
-    from torchparity.backends.spec import DEFAULT_BACKENDS, ONNX_FILE
+    from torchparity.backends.spec import ONNX_FILE
     from torchparity.cli.selection import Flags, Selection
     from torchparity.experiments.parity import plan
 
@@ -127,7 +127,7 @@ def one_case(given: dict[str, Any], command: str) -> "Experiment":
     if not selection.cases:
         raise UsageError(f"{model} has no case with these flags")
     if len(backends := list(dict.fromkeys(case.backend for case in selection.cases))) > 1:
-        raise UsageError(f"name the back end with --backend: {', '.join(backends or DEFAULT_BACKENDS)}")
+        raise UsageError(f"name the back end with --backend: {', '.join(backends)}")
     # A target's config may list several modes and dtypes. A flag that is left out then means the default.
     case = min(selection.cases, key=lambda case: (case.mode != "inference", case.dtype != "float32"))
     if command == "explain" and case.suite == plan.OPERATORS:

@@ -24,7 +24,7 @@ def init(
     from torchparity.report import terminal
     from torchparity.starter import scaffold
 
-    for line in scaffold.write(Path(), source, shards):
+    for line in list(scaffold.write(Path(), source, shards)):  # A closed pipe must not stop it halfway.
         terminal.say(line)
     noxfile = scaffold.noxfile_name(Path())
     terminal.say()

@@ -88,7 +88,7 @@ def conclude(finished: Run, gating: Gating) -> int:
         known.write(finished.folder / store.EXPECTED)
     else:
         (finished.folder / store.EXPECTED).unlink(missing_ok=True)
-    if (exports := finished.folder / "exports").is_dir() and any("exports" in r.data for r in finished.results):
+    if (exports := finished.folder / store.EXPORTS).is_dir() and any("exports" in r.data for r in finished.results):
         store.claim(finished.folder, [exports])
     verdict = gate.judge(finished, known)
     write_tables, show = _PRESENTERS.get(finished.plan.experiment if finished.plan else "", (None, None))

@@ -1,1 +1,1 @@
-"""Where, and since when, it is wrong. ``record``, ``releases`` and ``overlay`` load without torch."""
+"""Where, and since when, it is wrong. ``record`` and the modules of ``bisect`` load without torch."""

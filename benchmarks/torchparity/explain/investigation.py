@@ -84,7 +84,7 @@ class Investigation:
         steps = Steps(lambda stage: self._trials.journal.note(stage=stage))
         with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
             subjects.refuse_if_too_large(self._case, self._settings, self._task.memory)
-            subject, _ = subjects.load(self._case, self._settings, self._task.device)
+            subject = subjects.load(self._case, self._settings, self._task.device)
         return references.build(subject, steps)
 
     def _try_whole(self) -> Outcome:

@@ -43,7 +43,7 @@ def use(name: str) -> None:
 
 def _float32_switches() -> list[Any]:
     """Each before those that inherit from it."""
-    root = torch.backends
+    root: Any = torch.backends
     cudnn, mkldnn = root.cudnn, root.mkldnn
     return [root, cudnn, mkldnn, root.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
 

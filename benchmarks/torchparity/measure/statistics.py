@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from torchparity.results.record import Performance
+
 CONFIDENCE = 0.95
 
 
@@ -23,3 +25,18 @@ def speedup(eager: Sequence[float], backend: Sequence[float]) -> tuple[float, tu
 
     half = float(stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2)) * statistics.stdev(logs) / math.sqrt(len(logs))
     return math.exp(mean), (math.exp(mean - half), math.exp(mean + half))
+
+
+def paired(eager: list[float], backend: list[float], threads: int, contention: float | None) -> Performance:
+    """The record of two sides that were timed in turns, from their samples in milliseconds."""
+    ratio, interval = speedup(eager, backend)
+    return Performance(
+        threads=threads,
+        contention=contention,
+        eager_samples_ms=eager,
+        backend_samples_ms=backend,
+        eager_ms=statistics.median(eager),
+        backend_ms=statistics.median(backend),
+        speedup=ratio,
+        speedup_interval=interval,
+    )

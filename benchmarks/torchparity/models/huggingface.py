@@ -18,6 +18,7 @@ _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "encoder_layers",
 _PER_LAYER_LISTS = ("layer_types", "attention_layers", "attention_window")
 _AUDIO_SAMPLES = 16_000
 _FIRST_ORDINARY_TOKEN = 5
+_MOST_SEEDED_LAYERS = 4  # a head, and perhaps a pooler
 
 
 def is_class_name(name: str) -> bool:
@@ -68,13 +69,16 @@ def _pretrained(entry: Entry) -> tuple[Any, str]:
         )
     except Exception as error:
         raise UsageError(f"no real weights from {entry.hub}: {describe(error)}") from None
-    # transformers fills what a checkpoint lacks with random values, and only warns.
-    missing = sorted({key.rpartition(".")[0] for key in report["missing_keys"]})
-    if len(missing) > 4:
-        raise UsageError(
-            f"{entry.hub} lacks weights for {len(missing)} layers of {entry.architecture}: {missing[0]}, ..."
-        )
-    return module, "pretrained" + (f", but seeded in {', '.join(missing)}" if missing else "")
+    return module, loaded_weights(report, f"{entry.hub}, as {entry.architecture},")
+
+
+def loaded_weights(report: dict[str, Any], checkpoint: str) -> str:
+    """Which weights a model has after loading. transformers fills gaps with random values, and only warns."""
+    keys = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    seeded = sorted({key.rpartition(".")[0] for key in keys if not key.endswith("num_batches_tracked")})
+    if len(seeded) > _MOST_SEEDED_LAYERS:
+        raise UsageError(f"{checkpoint} lacks weights for {len(seeded)} layers: {seeded[0]}, ...")
+    return "pretrained" + (f", but seeded in {', '.join(seeded)}" if seeded else "")
 
 
 def build(entry: Entry, recipe: Recipe) -> Built:

@@ -61,7 +61,7 @@ def _alerts(gate: Gate, entries: Sequence[Entry]) -> list[Alert]:
     spell = cases.distinguish(cases.axes(entry.case) for entry in entries)
     alerts: dict[tuple[str, str], Alert] = {}
     for finding in gate.findings:
-        key = (finding.case_id.replace("/performance/", "/accuracy/"), finding.message)
+        key = finding.cause
         command = finding.result.repeat if finding.result else ""
         own = red.get(finding.case_id, [])
         name = f"{own[0].case.model}, {own[0].case.backend} {spell(cases.axes(own[0].case))}".rstrip() if own else ""

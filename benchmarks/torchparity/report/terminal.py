@@ -151,8 +151,7 @@ def _finding(finding: Finding, folder: Path) -> None:
 def verdict(run: Run, gate: Gate, report: Path) -> None:
     for warning in run.warnings:
         say(warning, "yellow")
-    # A performance case that only repeats its accuracy case's failure adds nothing.
-    distinct = {(f.case_id.replace("/performance/", "/accuracy/"), f.message): f for f in reversed(gate.findings)}
+    distinct = {finding.cause: finding for finding in reversed(gate.findings)}
     findings = list(reversed(distinct.values()))
     for finding in findings[:MAX_FINDINGS]:
         _finding(finding, run.folder)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from torchparity.report import cases
 from torchparity.report.terminal import MAX_ROWS, say, status_text, table
 from torchparity.results.gate import Gate
 from torchparity.results.record import Result, Status
@@ -73,6 +74,12 @@ def show_finetune(run: Run, gate: Gate) -> None:
         for result in results:
             if result.status == Status.PASS:
                 say(f"{result.dtype}, {result.backend}: {result.detail}", "dim")
+        _warn_if_busy(results)
+
+
+def _warn_if_busy(results: list[Result]) -> None:
+    if busy := sum(bool(result.performance and result.performance.disturbed) for result in results):
+        say(f"{busy} case(s) {cases.BUSY}", "dim")
 
 
 def _amp_row(result: Result, gate: Gate, show_dtype: bool) -> list[object]:
@@ -100,6 +107,7 @@ def show_amp(run: Run, gate: Gate) -> None:
         say(f"also compared with the baseline in {baseline}", "dim")
     for detail in dict.fromkeys(result.detail for result in ran if result.status == Status.PASS and result.detail):
         say(detail, "yellow")
+    _warn_if_busy(ran)
     skipped = [result.detail for result in run.results if result.status == Status.SKIPPED]
     for reason in dict.fromkeys(skipped):
         say(f"skipped {skipped.count(reason)}: {reason}", "dim")

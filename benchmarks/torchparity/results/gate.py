@@ -17,6 +17,11 @@ class Finding:
     case_id: str = ""
     result: Result | None = None
 
+    @property
+    def cause(self) -> tuple[str, str]:
+        """The same for a performance case that only repeats its accuracy case's failure."""
+        return self.case_id.replace("/performance/", "/accuracy/"), self.message
+
 
 @dataclass(frozen=True)
 class Gate:

@@ -33,8 +33,7 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
         merged.problems += shard.problems
         merged.warnings += shard.warnings
     merged.problems += _uneven(Counter(s.plan.shard for s in shards if s.plan and s.plan.shard))
-    order = {case.case_id: index for index, case in enumerate(first.plan.cases)}
-    merged.results.sort(key=lambda result: order.get(result.case_id, len(order)))
+    merged.sort()
     return merged
 
 

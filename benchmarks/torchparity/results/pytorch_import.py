@@ -11,7 +11,7 @@ from torchparity.files import Row, column_name, read_rows, read_text
 from torchparity.results.expectations import foreign_status
 from torchparity.results.pytorch_csv import STATS
 from torchparity.results.record import Case, Compilation, Performance, Result, Stage, Status
-from torchparity.results.store import Run
+from torchparity.results.store import PREVIOUS, Run
 
 UNKNOWN = "unknown"  # an axis that the file's name does not give
 _MOST_FILES = 2000
@@ -42,7 +42,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     found: list[Path] = []
     for file in path.rglob("*.[cC][sS][vV]"):
-        if file.is_file() and not any(p.startswith(".") or p == "previous" for p in file.relative_to(path).parts):
+        if file.is_file() and not any(p.startswith(".") or p == PREVIOUS for p in file.relative_to(path).parts):
             found.append(file)
         if len(found) > _MOST_FILES:
             raise UsageError(f"{path} holds more than {_MOST_FILES} CSV files; name the folder of one run")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from torchparity import collector
 from torchparity.errors import UsageError
@@ -25,8 +25,9 @@ PLAN = "plan.json"
 ENVIRONMENT = "environment.json"
 PROBLEMS = "problems.json"
 EXPECTED = "expected-statuses.csv"
+EXPORTS = "exports"
+PREVIOUS = "previous"
 _DERIVED_LIST = ".derived"
-_PREVIOUS = "previous"
 
 R = TypeVar("R", bound=Record)
 
@@ -42,6 +43,11 @@ class Run:
     problems: list[str] = field(default_factory=list)  # each makes the run red
     warnings: list[str] = field(default_factory=list)
 
+    def sort(self) -> None:
+        """Put the results in the order of the plan."""
+        order = {case.case_id: index for index, case in enumerate(self.plan.cases if self.plan else [])}
+        self.results.sort(key=lambda result: order.get(result.case_id, len(order)))
+
 
 def log_name(case_id: str) -> str:
     return f"logs/{safe_name(case_id)}.log"
@@ -55,8 +61,8 @@ def load(folder: Path) -> Run:
     if not (folder / RESULTS).exists() and not (folder / PLAN).exists():
         raise UsageError(f"{folder} holds no run: it has neither {RESULTS} nor {PLAN}")
     run = Run(folder, _load_plan(folder / PLAN), _load_json(folder / ENVIRONMENT, Environment), [])
-    if (folder / PROBLEMS).exists():
-        run.problems += _load_json(folder / PROBLEMS, _Problems).problems  # type: ignore[union-attr]
+    if stored := _load_json(folder / PROBLEMS, _Problems):
+        run.problems += stored.problems
     if (folder / RESULTS).exists():
         with (folder / RESULTS).open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -73,6 +79,7 @@ def load(folder: Path) -> Run:
 
 
 class _Problems(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     problems: list[str]
 
 
@@ -145,7 +152,7 @@ def move_aside(folder: Path) -> Path | None:
     if not has_run(folder):
         return None
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    candidates = (folder / _PREVIOUS / (f"{stamp}-{n}" if n else stamp) for n in range(10_000))
+    candidates = (folder / PREVIOUS / (f"{stamp}-{n}" if n else stamp) for n in range(10_000))
     aside = next(path for path in candidates if not path.exists())
     logs = [str(path.relative_to(folder)) for path in folder.glob("logs/*-????????.log")]
     # Results go before the plan: a move that is cut short must not leave results without theirs.
@@ -175,7 +182,7 @@ def save(run: Run) -> None:
     if run.plan:
         write_text(run.folder / PLAN, run.plan.model_dump_json() + "\n")
     if run.problems:
-        write_text(run.folder / PROBLEMS, json.dumps({"schema": SCHEMA, "problems": run.problems}) + "\n")
+        write_text(run.folder / PROBLEMS, _Problems(problems=run.problems).model_dump_json() + "\n")
     write_text(run.folder / RESULTS, (result.model_dump_json() + "\n" for result in run.results))
 
 

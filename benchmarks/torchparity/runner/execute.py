@@ -108,8 +108,7 @@ def execute(
                 check_interrupt=check_interrupt,
             ).run([job for job in left if job.cases])
     finished = store.load(options.out)
-    order = {case.case_id: index for index, case in enumerate(run.plan.cases if run.plan else [])}
-    finished.results.sort(key=lambda result: order.get(result.case_id, len(order)))
+    finished.sort()
     return finished
 
 

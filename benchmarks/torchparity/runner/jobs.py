@@ -2,7 +2,7 @@
 
 import heapq
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,17 @@ class RunOptions:
     append: bool = False
 
 
+def as_flags(values: Iterable[tuple[str, object]]) -> list[str]:
+    """Axes as the flags that set them, for the command that repeats a case. Those that are not set are left out.
+
+    Example:
+        >>> as_flags([("seq_len", 64), ("reduced", True), ("model", None)])
+        ['--seq-len', '64', '--reduced']
+    """
+    given = ((f"--{name.replace('_', '-')}", value) for name, value in values if value)
+    return [word for flag, value in given for word in ([flag] if value is True else [flag, str(value)])]
+
+
 def parse_shard(text: str) -> tuple[int, int]:
     """``I/N`` as two numbers.
 
@@ -68,15 +79,14 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def balance(costs: Sequence[float], head_starts: Sequence[float]) -> list[int]:
+def balance(costs: Sequence[float], total: int) -> list[int]:
     """The shard, from 0, of each item: the dearest goes first, each to the lightest shard so far.
 
     Example:
-        >>> balance([5, 4, 3], head_starts=[0, 6])
-        [0, 0, 1]
+        >>> balance([5, 4, 3], 2)
+        [0, 1, 1]
     """
-    loads = [(start, 0, shard) for shard, start in enumerate(head_starts)]
-    heapq.heapify(loads)
+    loads = [(0.0, 0, shard) for shard in range(total)]
     shards = [0] * len(costs)
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         load, count, shards[item] = loads[0]
@@ -89,6 +99,6 @@ def select(jobs: Sequence[Job], shard: tuple[int, int] | None) -> list[Job]:
     if shard is None:
         return list(jobs)
     by_name = sorted(jobs, key=lambda job: min(case.case_id for case in job.cases))
-    owners = balance([job.cost for job in by_name], [0.0] * shard[1])
+    owners = balance([job.cost for job in by_name], shard[1])
     ours = {id(job) for job, owner in zip(by_name, owners, strict=True) if owner == shard[0] - 1}
     return [job for job in jobs if id(job) in ours]

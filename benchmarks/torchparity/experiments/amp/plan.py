@@ -14,7 +14,7 @@ from torchparity.files import digest
 from torchparity.models import names
 from torchparity.results import store
 from torchparity.results.record import Case
-from torchparity.runner.jobs import Experiment, Job
+from torchparity.runner.jobs import Experiment, Job, as_flags
 
 SMALL_MODEL = "small-resnet"
 DEFAULT_STEPS = 5
@@ -130,6 +130,5 @@ def _arguments(case: Case, choice: Choice) -> list[str]:
         "threads": choice.threads if choice.threads > 1 else None,
         "baseline": choice.baseline if case.backend == SGD else None,
     }
-    words = [word for key, value in given.items() if value for word in (f"--{key.replace('_', '-')}", str(value))]
     cards = choice.cards if choice.nproc > 1 else choice.cards[:1]
-    return ["amp", *words, *(word for card in cards for word in ("--device", card))]
+    return ["amp", *as_flags([*given.items(), *(("device", card) for card in cards)])]

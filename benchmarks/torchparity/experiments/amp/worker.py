@@ -153,7 +153,9 @@ def _compare(case: Case, subject: Subject, steps: Steps, device: torch.device, b
 def _time(case: Case, subject: Subject, steps: Steps, task: Task, line: Line) -> Result:
     config = Config.of(case)
     with steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), line.exclusive(), timing.undisturbed():
+        contention = timing.Contention()
         trace = train(subject, config, kernels.FusedAdam(), torch.device(task.device))
+        waited = contention.share()
     data, timed = _data(subject, {FUSED_ADAM: trace}), None
     status, detail = Status.PASS, ""
     if found := _on_any_rank(verdict.wrong_dtypes(config, trace) or verdict.not_trained(trace)):
@@ -165,6 +167,6 @@ def _time(case: Case, subject: Subject, steps: Steps, task: Task, line: Line) ->
         updates = [ms for step, ms in enumerate(trace.milliseconds, 1) if step not in trace.skipped]
         samples = updates[1:] or updates
         median = statistics.median(samples)
-        timed = Performance(threads=task.threads, backend_samples_ms=samples, backend_ms=median)
+        timed = Performance(threads=task.threads, backend_samples_ms=samples, backend_ms=median, contention=waited)
         data["metrics"]["images per second"] = 1000 * subject.batch_size * subject.nproc / median
     return case.result(status, Stage.TIMING, detail, weights=subject.weights, data=data, performance=timed)

@@ -16,7 +16,7 @@ from torchparity.experiments.finetune.tasks import DEFAULT_SEEDS, HUB_DATA, SMAL
 from torchparity.experiments.training import images
 from torchparity.files import digest
 from torchparity.results.record import Case
-from torchparity.runner.jobs import Experiment, Job
+from torchparity.runner.jobs import Experiment, Job, as_flags
 
 _WORKER = "torchparity.experiments.finetune.worker"
 _FILE_NAME = re.compile(r"^[~./]|\.(csv|tsv|jsonl?|ndjson|txt|md|parquet|xlsx?|zip|gz)$|/.*/|/$", re.IGNORECASE)
@@ -159,4 +159,4 @@ def _arguments(case: Case, choice: Choice) -> list[str]:
         ("batch_size", choice.batch_size),
         ("device", choice.cards[0] if choice.cards else None),
     ]
-    return ["finetune", *(word for key, value in given if value for word in (f"--{key.replace('_', '-')}", str(value)))]
+    return ["finetune", *as_flags(given)]

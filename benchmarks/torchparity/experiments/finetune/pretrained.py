@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torchparity.errors import UsageError, describe
 from torchparity.experiments.finetune.plan import local_path
 from torchparity.experiments.finetune.tasks import IMAGES, LANGUAGE, TEXT, Setup
+from torchparity.models.huggingface import loaded_weights
 
 _CLASSES = {TEXT: "SEQUENCE_CLASSIFICATION", LANGUAGE: "CAUSAL_LM", IMAGES: "IMAGE_CLASSIFICATION"}
-_MOST_SEEDED_LAYERS = 4  # a head, and perhaps a pooler
 
 
 class _Logits(nn.Module):
@@ -80,9 +80,4 @@ class Pretrained:
             ignore_mismatched_sizes=bool(classes),
             output_loading_info=True,
         )
-        # transformers fills what a checkpoint lacks with random values, and only warns.
-        keys = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-        seeded = sorted({key.rpartition(".")[0] for key in keys if not key.endswith("num_batches_tracked")})
-        if len(seeded) > _MOST_SEEDED_LAYERS:
-            raise UsageError(f"{self._setup.model} lacks weights for {len(seeded)} layers: {seeded[0]}, ...")
-        return _Logits(model), "pretrained" + (f", but seeded in {', '.join(seeded)}" if seeded else "")
+        return _Logits(model), loaded_weights(report, self._setup.model)

@@ -18,9 +18,9 @@ from torchparity.experiments.finetune.tasks import Settings, Setup
 from torchparity.experiments.finetune.trainer import Arm, Trainer
 from torchparity.experiments.finetune.verdict import Outcome, Pair
 from torchparity.measure import devices, timing
-from torchparity.measure.statistics import speedup
+from torchparity.measure.statistics import paired
 from torchparity.results.failure import CaseFailed, Steps
-from torchparity.results.record import Case, Compilation, Performance, Result, Stage, Status
+from torchparity.results.record import Case, Compilation, Result, Stage, Status
 from torchparity.runner.channel import Channel, Task
 
 _TIMING_ROUNDS = 10
@@ -76,12 +76,14 @@ def run_case(
             seeds = range(1, loaded.setup.seeds + 1)
             pairs = [_train_pair(coach, arms, seed, case.dtype, steps) for seed in seeds]
             with steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), exclusive():
+                contention = timing.Contention()
                 samples = _time(coach, list(arms.values()), clock)
+                waited = contention.share()
             _check_compiled(arms)
     except CaseFailed as failure:
         return failure.result(case)
     steps.enter(Stage.COMPARE)
-    return _result(case, coach, pairs, arms, samples, is_cold=not settings.warm_cache)
+    return _result(case, coach, pairs, arms, samples, waited, is_cold=not settings.warm_cache)
 
 
 def _prepare(coach: Trainer, backend: Any, task: Task) -> Prepared:
@@ -167,6 +169,7 @@ def _result(
     pairs: list[Pair],
     arms: dict[str, Arm],
     samples: dict[str, list[list[float]]],
+    contention: float | None,
     is_cold: bool,
 ) -> Result:
     loaded = coach.problem
@@ -200,15 +203,8 @@ def _result(
         "schedule": asdict(schedule),
         "notes": [*loaded.notes, f"{len(pairs)} seed(s) of {schedule.steps} steps; weights: {coach.weights}"],
     }
-    ratio, interval = (None, None) if is_wrong else speedup(*samples["train"])
-    performance = Performance(
-        threads=torch.get_num_threads(),
-        eager_samples_ms=samples["train"][0],
-        backend_samples_ms=samples["train"][1],
-        eager_ms=eager["train_steady_ms"],
-        backend_ms=ours["train_steady_ms"],
-        speedup=ratio,
-        speedup_interval=interval,
-    )
+    performance = paired(samples["train"][0], samples["train"][1], torch.get_num_threads(), contention)
+    if is_wrong:
+        performance = performance.model_copy(update={"speedup": None, "speedup_interval": None})
     recorded = {"compilation": Compilation(seconds=extra_ms / 1000, stats=compiled.stats()), "performance": performance}
     return case.result(judged.status, Stage.COMPARE, judged.detail, weights=coach.weights, data=data, **recorded)

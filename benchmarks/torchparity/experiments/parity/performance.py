@@ -1,6 +1,5 @@
 """Timing a back end that has passed, against eager."""
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from torchparity.backends.base import Prepared
 from torchparity.measure import devices, memory, timing
-from torchparity.measure.statistics import speedup
+from torchparity.measure.statistics import paired
 from torchparity.models.subject import Subject
 from torchparity.results.record import Performance
 from torchparity.verdict import observe, state
@@ -28,21 +27,12 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
         eager_growth = memory.peak_growth(eager, subject.device)
         prepared.release_memory()
         backend_growth = memory.peak_growth(backend, subject.device)
-    ratio, interval = speedup(eager_samples, backend_samples)
-    return Performance(
-        threads=threads,
-        contention=waited,
-        eager_samples_ms=eager_samples,
-        backend_samples_ms=backend_samples,
-        eager_ms=statistics.median(eager_samples),
-        backend_ms=statistics.median(backend_samples),
-        speedup=ratio,
-        speedup_interval=interval,
-        eager_peak_bytes=None if eager_growth is None else weights + inputs + eager_growth,
-        backend_peak_bytes=(
-            None if backend_growth is None else (prepared.weight_bytes or weights) + inputs + backend_growth
-        ),
-    )
+    backend_weights = prepared.weight_bytes or weights
+    peaks = {
+        "eager_peak_bytes": None if eager_growth is None else weights + inputs + eager_growth,
+        "backend_peak_bytes": None if backend_growth is None else backend_weights + inputs + backend_growth,
+    }
+    return paired(eager_samples, backend_samples, threads, waited).model_copy(update=peaks)
 
 
 def _step(call: Callable[..., Any], reference: Reference) -> Callable[[], None]:

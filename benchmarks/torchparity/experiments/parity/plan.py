@@ -13,7 +13,7 @@ from torchparity.errors import UsageError, nearest, unknown
 from torchparity.experiments.parity.settings import Settings
 from torchparity.models import catalogue, names, operator_table
 from torchparity.results.record import Case, Result, Status
-from torchparity.runner.jobs import Experiment, Job
+from torchparity.runner.jobs import Experiment, Job, as_flags
 
 OPERATORS = "operators"
 SUITES = (*catalogue.SUITES, OPERATORS)
@@ -184,8 +184,7 @@ def _arguments(settings: Settings, cards: Sequence[str]) -> Callable[[Case], lis
         words += {"static": [], "dynamic": ["--shapes", "dynamic"], "dynamic_batch": ["--dynamic-batch"]}[case.shapes]
         if case.batch_size not in (None, default_batch_size(case.mode, case.shapes)):
             words += ["--batch-size", str(case.batch_size)]
-        for key, value in case.variant.items():
-            words += ["--" + key.replace("_", "-"), *([] if value is True else [str(value)])]
+        words += as_flags(case.variant.items())
         if case.experiment == "check":
             words += ["--precision", spec.precision] if spec.precision else []
             if spec.tolerance:

@@ -1,8 +1,11 @@
 """What the workers of ``check`` and ``bench`` need beyond their cases. It is stored in the plan."""
 
+from dataclasses import replace
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from torchparity.backends.spec import BackendSpec, ToleranceSpec
+from torchparity.models.target import Axis, Target
 
 
 class AxisSpec(BaseModel):
@@ -24,6 +27,13 @@ class TargetSpec(BaseModel):
     target: str
     dynamic_axes: dict[str, AxisSpec] = {}
     tolerance: ToleranceSpec | None = None
+
+    def applied_to(self, target: Target) -> Target:
+        """The config's axes and tolerance take the place of the target's own."""
+        own = [axis for axis in target.dynamic_axes if axis.name not in self.dynamic_axes]
+        configured = [Axis(name, **axis.model_dump()) for name, axis in self.dynamic_axes.items()]
+        target = replace(target, dynamic_axes=[*own, *configured])
+        return self.tolerance.applied_to(target) if self.tolerance else target
 
 
 class Settings(BaseModel):

@@ -8,7 +8,7 @@ from torchparity.experiments.parity.settings import Settings
 from torchparity.models import catalogue, loading, subject
 from torchparity.models.recipe import Recipe
 from torchparity.models.subject import Subject
-from torchparity.models.target import Axis, Target, Tolerance
+from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Case, Stage, Status
 
@@ -48,19 +48,14 @@ def refuse_if_too_large(case: Case, settings: Settings, free_bytes: int) -> None
         )
 
 
-def load(case: Case, settings: Settings, device: str, backends: Iterable[str] = ()) -> tuple[Subject, str]:
-    """The subject that ``backends`` will share, and which weights it has."""
+def load(case: Case, settings: Settings, device: str, backends: Iterable[str] = ()) -> Subject:
+    """The subject that ``backends`` will share."""
     spec = settings.target(case.model)
     files = {settings.backends[name].file for name in backends}
     wanted = frozenset(name for file in files if file for name in _input_names(file))
     recipe = replace(recipe_for(case), wanted_inputs=wanted)
     built = loading.load(case.model if case.suite else spec.target, case.suite, recipe)
-    configured = [Axis(name, **axis.model_dump()) for name, axis in spec.dynamic_axes.items()]
-    own = [axis for axis in built.target.dynamic_axes if axis.name not in spec.dynamic_axes]
-    target = replace(built.target, dynamic_axes=[*own, *configured])
-    if spec.tolerance:
-        target = replace(target, tolerance=Tolerance(**spec.tolerance.model_dump()))
-    return replace(prepare(target, case, settings, device), weights=built.weights), built.weights
+    return replace(prepare(spec.applied_to(built.target), case, settings, device), weights=built.weights)
 
 
 def _input_names(file: str) -> list[str]:
@@ -75,7 +70,7 @@ def _input_names(file: str) -> list[str]:
 def prepare(target: Target, case: Case, settings: Settings, device: str) -> Subject:
     backend = settings.backends[case.backend]
     if backend.tolerance:
-        target = replace(target, tolerance=Tolerance(**backend.tolerance.model_dump()))
+        target = backend.tolerance.applied_to(target)
     return subject.prepare(
         target,
         dtype=case.dtype,

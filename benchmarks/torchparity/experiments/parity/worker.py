@@ -18,13 +18,12 @@ from torchparity.experiments.parity.settings import Settings
 from torchparity.files import safe_name
 from torchparity.measure import devices
 from torchparity.models import loading
+from torchparity.results import store
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Case, Stage, Status
 from torchparity.runner.channel import Channel, Task
 from torchparity.verdict import reference as references
 from torchparity.verdict.reference import Reference
-
-EXPORTS = "exports"
 
 
 def preflight(task: Task) -> dict[str, str | int]:
@@ -69,10 +68,10 @@ def run(task: Task, channel: Channel) -> None:
                 facts = {"data": {"samples": len(operator.samples)}}
             else:
                 subjects.refuse_if_too_large(cases[0], settings, task.memory)
-                subject, weights = subjects.load(cases[0], settings, task.device, {case.backend for case in cases})
+                subject = subjects.load(cases[0], settings, task.device, {case.backend for case in cases})
                 attempt = trial.attempt
                 first = next(iter(subject.example.tensors().values()), torch.empty(()))
-                facts = {"weights": weights, "data": {"batch_size": len(first) if first.dim() else 0}}
+                facts = {"weights": subject.weights, "data": {"batch_size": len(first) if first.dim() else 0}}
                 facts["sources"] = loading.local_sources(modules_before)
         reference = references.build(subject, steps)
     except CaseFailed as failure:
@@ -102,7 +101,7 @@ def _run_backend(
     backend = create_backend(cases[0], settings)
     outcome = attempt(backend, reference, steps, threads=threads, folder=folder, clock=channel.clock)
     if settings.keep_exports and any(folder.iterdir()):
-        kept = f"{EXPORTS}/{safe_name(cases[0].case_id)}"
+        kept = f"{store.EXPORTS}/{safe_name(cases[0].case_id)}"
         shutil.copytree(folder, task.out / kept, dirs_exist_ok=True)
         facts = facts | {"data": facts["data"] | {"exports": kept}}
     for case in sorted(cases, key=lambda case: case.scenario):

@@ -14,7 +14,7 @@ from torchparity.experiments.parity.settings import TargetSpec
 from torchparity.experiments.sweep.grid import Point
 from torchparity.models import names, sweep_catalogue
 from torchparity.results.record import Case
-from torchparity.runner.jobs import Experiment, Job
+from torchparity.runner.jobs import Experiment, Job, as_flags
 
 EAGER = "eager"
 OPTIMIZERS = ("sgd", "momentum", "adam")
@@ -127,6 +127,6 @@ def _arguments(case: Case, settings: Settings, cards: Sequence[str]) -> list[str
     words += ["--dtype", case.dtype] if case.dtype != "float32" else []
     words += ["--device", cards[0]] if cards else []
     flags = case.variant | settings.model_dump(include={"time_budget", "repeat"}, exclude_defaults=True)
-    words += [word for key, value in flags.items() for word in ("--" + key.replace("_", "-"), str(value))]
+    words += as_flags(flags.items())
     words += ["--memory-budget", f"{settings.memory_budget}B"] if settings.memory_budget else []
     return words + (["--predict-only"] if settings.predict_only else [])

@@ -16,7 +16,7 @@ from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Inputs
 from torchparity.models.recipe import Recipe
 from torchparity.models.subject import Subject
-from torchparity.models.target import Axis, Target, Tolerance
+from torchparity.models.target import Target
 from torchparity.results.record import Case
 
 SEQUENCE = "sequence"
@@ -51,9 +51,7 @@ class Source:
 
     def axes(self, target: Target, example: Inputs) -> tuple[BoundAxis, BoundAxis | None]:
         """The batch axis, and the sequence axis if there is one to set."""
-        declared = {axis.name: axis for axis in target.dynamic_axes}
-        for name, axis in self.settings.target(self.case.model).dynamic_axes.items():
-            declared[name] = Axis(name, **axis.model_dump())
+        declared = {axis.name: axis for axis in self.settings.target(self.case.model).applied_to(target).dynamic_axes}
         batch = dynamic.bind(declared.get(dynamic.BATCH) or dynamic.batch_axis(example), example)
         return batch, dynamic.bind(declared[SEQUENCE], example) if SEQUENCE in declared else None
 
@@ -72,7 +70,7 @@ class Source:
         built, spec = sweep_models.build(self.name, self.recipe), self.settings.backend(self.case.backend)
         target = replace(built.target, dynamic_axes=())
         if tolerance := spec.tolerance or self.settings.target(self.case.model).tolerance:
-            target = replace(target, tolerance=Tolerance(**tolerance.model_dump()))
+            target = tolerance.applied_to(target)
         ready = subject.prepare(
             target,
             dtype=self.case.dtype,
