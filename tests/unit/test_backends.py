@@ -104,7 +104,10 @@ def test_a_provider_that_leaves_the_whole_graph_to_the_cpu_is_no_pass(judge):
 
 @pytest.mark.parametrize(
     "allow",
-    [lambda: torch.set_float32_matmul_precision("medium"), lambda: setattr(torch.backends, "fp32_precision", "tf32")],
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32"),
+    ],
     ids=["the older switches", "the newer"],
 )
 def test_the_verdict_is_reached_in_true_float32_whatever_the_model_allows(allow):
@@ -121,6 +124,12 @@ def test_the_verdict_is_reached_in_true_float32_whatever_the_model_allows(allow)
         assert switches() == allowed
     assert "tf32" in allowed and seen <= {"ieee", "none"}
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_assert_parity_works_beside_torchs_own_test_helpers(monkeypatch):
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)  # as importing them does
+    assert torch.backends.flags_frozen()
+    assert_parity(nn.Linear(4, 4), randn(3, 4), backend="torchscript-onnx")
 
 
 def test_inductor_without_a_compiler_is_refused(monkeypatch):

@@ -45,19 +45,22 @@ def _float32_switches() -> list[Any]:
     """Each before those that inherit from it."""
     root: Any = torch.backends
     cudnn, mkldnn = root.cudnn, root.mkldnn
-    return [root, cudnn, mkldnn, root.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+    return [root, cudnn, root.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+
+def _set_float32(matmul: str, cudnn_tf32: bool, switches: list[tuple[Any, str]]) -> None:
+    """Torch has an older and a newer set of switches, and raises an error where they disagree."""
+    # Importing torch's test helpers, as the operator suite does, locks them. This private API unlocks them.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        torch.set_float32_matmul_precision(matmul)
+        torch.backends.cudnn.allow_tf32 = cudnn_tf32
+        for switch, value in switches:
+            switch.fp32_precision = value
 
 
 def true_float32() -> None:
-    """Keep kernels from rounding float32 products to TF32 or bfloat16.
-
-    Torch has an older and a newer set of switches for this, and raises an error where they disagree.
-    """
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    for switch in _float32_switches():
-        if switch.fp32_precision != "none":
-            switch.fp32_precision = "ieee"
+    """Keep kernels from rounding float32 products to TF32 or bfloat16."""
+    _set_float32("highest", False, [(each, "ieee") for each in _float32_switches() if each.fp32_precision != "none"])
 
 
 @contextmanager
@@ -74,10 +77,7 @@ def settings_restored() -> Iterator[None]:
         with torch.random.fork_rng(devices=range(torch.accelerator.device_count() if in_use else 0)):
             yield
     finally:
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.allow_tf32 = cudnn
-        for switch, value in newer:
-            switch.fp32_precision = value
+        _set_float32(matmul, cudnn, newer)
 
 
 def has_cards() -> bool:

@@ -28,8 +28,6 @@ def database() -> dict[str, Any]:
     # Entries that may draw random numbers reseed on each call, which no exporter can trace.
     # Without that, their samples that draw none, such as attention without dropout, can be compared.
     entries.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-    # Importing it freezes torch's global flags, as torch's own tests want.
-    vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
     return {info.full_name: info for info in entries.op_db}
 
 
