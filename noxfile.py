@@ -14,6 +14,8 @@ from typing import Any
 import nox
 from nox.command import CommandFailed
 
+nox.needs_version = ">=2024.3.2"
+
 ROOT = Path(__file__).parent.resolve()
 JOBS: dict[str, Any] = runpy.run_path(str(ROOT / "ci" / "job_table.py"))["jobs"]()
 DEFAULT_JOBS = ("lint", "tests")

@@ -53,12 +53,15 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: ci/constraints.txt
+      # Inductor builds with -march=native, and hosted runners differ in their processors.
+      - id: processor
+        run: echo "id=$(g++ -march=native -Q --help=target | sha256sum | cut -c1-16)" >> "$GITHUB_OUTPUT"
       - name: Keep inductor's compiled kernels
         if: startsWith(matrix.session, 'inductor')
         uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         with:
           path: /tmp/torchinductor_runner
-          key: inductor-${{ matrix.session }}-${{ hashFiles('ci/constraints.txt', 'tests/inductor/**') }}
+          key: inductor-${{ matrix.session }}-${{ steps.processor.outputs.id }}-${{ hashFiles('ci/constraints.txt', 'tests/inductor/**') }}
       - run: pip install --constraint ci/constraints.txt nox
       - run: nox -s "$SESSION"
         env:

@@ -7,9 +7,7 @@ on:
 
 permissions: {}
 
-concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
-  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+concurrency: ${{ github.workflow }}-${{ github.ref }}
 
 env:
   # Hosted runners have little disk, so they take PyTorch's CPU wheels.
@@ -66,10 +64,26 @@ jobs:
           if-no-files-found: error
           overwrite: true
 
+  newest-python:
+    name: tests on the newest Python
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+        with:
+          python-version: "3.14"
+      - run: pip install --constraint ci/constraints.txt nox
+      - run: nox -s tests
+
   # It always runs, so that a shard that never started is named as missing.
   gate:
     name: Nightly gate
-    needs: [matrix, session]
+    needs: [matrix, session, newest-python]
     if: always()
     runs-on: ubuntu-24.04
     timeout-minutes: 20
@@ -101,6 +115,6 @@ jobs:
           overwrite: true
       - name: Every session passed
         if: always()
-        run: test "$RESULT" = success
+        run: test "$RESULTS" = "success success"
         env:
-          RESULT: ${{ needs.session.result }}
+          RESULTS: ${{ needs.session.result }} ${{ needs.newest-python.result }}

@@ -70,14 +70,17 @@ def _parser(suite: str) -> _Parser:
     return parser
 
 
+def flags() -> list[str]:
+    return [flag for action in _parser("any")._actions for flag in action.option_strings]
+
+
 def _parse(suite: str, arguments: Sequence[str]) -> argparse.Namespace:
-    parser = _parser(suite)
-    valid = [flag for action in parser._actions for flag in action.option_strings]
+    valid = flags()
     for word in arguments:
         if (flag := word.partition("=")[0]).startswith("--") and flag not in valid:
             hint = f" Did you mean {match}?" if (match := nearest(flag, valid)) else ""
             raise UsageError(f"{flag} is not supported here; --help lists the flags that are.{hint}")
-    args = parser.parse_args(arguments)
+    args = _parser(suite).parse_args(arguments)
     if not 0 <= args.partition_id < args.total_partitions:
         raise UsageError(f"--partition-id counts from 0, so it must be below {args.total_partitions}")
     if args.amp_dtype and args.dtype != "amp":
