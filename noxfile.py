@@ -14,7 +14,7 @@ from typing import Any
 import nox
 from nox.command import CommandFailed
 
-nox.needs_version = ">=2024.3.2"
+nox.needs_version = ">=2024.4.15"
 
 ROOT = Path(__file__).parent.resolve()
 JOBS: dict[str, Any] = runpy.run_path(str(ROOT / "ci" / "job_table.py"))["jobs"]()
