@@ -58,6 +58,7 @@ def work(task, channel):
             "hang": hang,
             "flood": flood,
             "eat": eat,
+            "export": lambda: Path("/dev/full" if Path("hold").exists() else os.devnull).write_text("weights"),
             "slow": lambda: time.sleep(0.05),
         }.get(action, lambda: None)()
         channel.deliver(case.result(Status.PASS, Stage.RUN))
@@ -200,6 +201,14 @@ def test_a_full_disk_is_a_clear_message_and_resume_finishes(cli):
     assert "make room" in cli(*jobs, code=1, preexec_fn=shrink, **STRESS).stderr
     cli(*jobs, "--resume", code=0, **STRESS)
     assert len(statuses(cli)) == 40
+
+
+def test_a_disk_that_runs_full_in_a_worker_is_no_result_of_its_case(cli):
+    assert "a disk ran full during stress/export/" in cli("ok-1,export,ok-2", code=1, **STRESS).stderr
+    assert statuses(cli) == {"ok-1": "pass"} and not survivors(cli)
+    (cli.folder / "hold").unlink()
+    cli("ok-1,export,ok-2", "--resume", code=0, **STRESS)
+    assert len(statuses(cli)) == 3
 
 
 def test_old_results_are_moved_aside_or_refused_but_never_reused(cli):

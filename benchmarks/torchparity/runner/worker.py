@@ -1,5 +1,6 @@
 """The scheduler's view of one running worker."""
 
+import errno
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ from enum import Enum, auto
 
 import psutil
 
+from torchparity.errors import TorchParityError
 from torchparity.results import store
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.runner import machine, process
@@ -16,6 +18,8 @@ from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Job
 from torchparity.runner.logs import CaseLog
+
+_DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT)]
 
 
 class State(Enum):
@@ -37,6 +41,7 @@ class Worker:
         self._oom_kills = machine.oom_kills()
         self._logs: dict[str, CaseLog] = {}
         self._last_output = b""
+        self._found_disk_full = False
         self._spent = 0.0
         task.scratch.mkdir()
         self.pid, self.connection, self.output = server.spawn(task)
@@ -66,6 +71,7 @@ class Worker:
             if not data:
                 self.stop_watching(self.output)
                 return
+            self._found_disk_full |= any(words in self._last_output[-40:] + data for words in _DISK_FULL)
             self._last_output = (self._last_output + data)[-1000:]
             for case_id in self.active:
                 self._log(case_id).write(data)
@@ -80,11 +86,18 @@ class Worker:
 
     def accept(self, result: Result) -> Result:
         """Strike a case off, and complete its result with what only the scheduler knows."""
+        if self._found_disk_full and result.status.is_failure:  # Stored, it would be held against the back end.
+            raise TorchParityError(
+                f"a disk ran full during {result.case_id}; see {self.task.out / store.log_name(result.case_id)}. "
+                f"Exports and compiled code go to {self.task.scratch.parents[1]}, or wherever TMPDIR says. "
+                "Results so far are kept: make room, then run again with --resume"
+            )
         del self.pending[result.case_id]
         self.active = [case_id for case_id in self.active if case_id != result.case_id]
         self._log(result.case_id).close(f"{result.case_id}: {result.status} at {result.stage}. {result.detail}")
         more = {"seconds": round(self.case_seconds, 3), "log": store.log_name(result.case_id), "card": self.task.card}
         self._spent, self._since = 0.0, time.monotonic()
+        self._found_disk_full = False
         return result.model_copy(update=more)
 
     def memory(self) -> int:
