@@ -23,7 +23,6 @@ def convolutional() -> tuple[nn.Module, tuple[torch.Tensor]]:
 
 
 def transformer() -> tuple[nn.Module, tuple[torch.Tensor]]:
-    torch.backends.mha.set_fastpath_enabled(False)  # The fused path has no ONNX translation.
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), (torch.randn(2, 64, 128),)
 

@@ -36,7 +36,8 @@ def assert_parity(
     """Raise ``AssertionError`` unless the model passes on each back end, as in ``torchparity check``.
 
     The check runs in this process, on the device that the model is on. The model's weights, its mode,
-    the random generators and torch's precision settings are left as they were.
+    the random generators and torch's precision settings are left as they were, unless the model's
+    own forward pass rewrites its weights.
 
     Args:
         module: The model, or a ``Target`` in place of the first three arguments.
@@ -57,13 +58,15 @@ def assert_parity(
     """
     __tracebackhide__ = True
     wanted = list(backend) if isinstance(backend, list | tuple) else [backend]
+    if isinstance(module, Target) and (kwargs or not isinstance(args, tuple) or args):
+        raise ValueError("a Target has its own args and kwargs; put further inputs into its more_inputs")
     try:
         target = subjects.as_target(module if isinstance(module, Target) else (module, args, kwargs or {}))
         if (dtype := choose("dtype", dtype, DTYPES)) in subjects.CASTS:
             target = replace(target, module=copy.deepcopy(target.module))
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
-            with devices.settings_restored():
+            with devices.settings_restored(), torch.inference_mode(False), torch.enable_grad():
                 outcomes = [_try(target, one, dtype, training, dynamic_batch) for one in wanted]
         finally:
             for layer, mode in modes.items():

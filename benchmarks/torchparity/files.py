@@ -134,6 +134,11 @@ def digest(path: Path) -> str:
     return total.hexdigest()[:16]
 
 
+def near(path: Path) -> str:
+    """An absolute path, from the current folder if it lies within."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def safe_name(text: str) -> str:
     """A short file name that any file system and artifact store accepts, unique to ``text``."""
     stem = re.sub(r"[^A-Za-z0-9._-]+", "_", text).strip("._-")[:120]

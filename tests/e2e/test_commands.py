@@ -208,3 +208,5 @@ def test_a_saved_bert_gets_the_token_types_that_its_file_takes(cli):
     cli.write("pyproject.toml", config)
     cli("check", "--out", "out", code=1)
     assert {r["backend"]: r["status"] for r in cli.results("out")} == {"right": "pass", "deaf": "fail_accuracy"}
+    (cli.folder / "right.onnx.data").write_bytes((cli.folder / "right.onnx.data").read_bytes()[::-1])
+    assert "right.onnx.data has changed" in cli("check", "--out", "out", "--resume", code=2).stderr

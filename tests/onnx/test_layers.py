@@ -79,3 +79,8 @@ def test_attention_with_a_padding_mask(parity, backend):
 
     mask = torch.arange(5) < torch.tensor([[5], [3]])
     parity(attend, *(randn(2, 2, 5, 4) for _ in range(3)), mask, backend=backend)
+
+
+def test_attention_with_a_row_that_sees_nothing(parity, backend):
+    mask = torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    parity(F.scaled_dot_product_attention, *(randn(2, 2, 5, 4) for _ in range(3)), mask, backend=backend)

@@ -64,6 +64,26 @@ def test_a_python_number_frozen_by_tracing_is_caught(judge):
     assert outcome.accuracy.failed_output == "out[1]"
 
 
+@pytest.mark.parametrize("backend", ["torchscript-onnx", "aot_eager"])
+def test_torchs_own_encoder_passes_with_a_padding_mask(judge, backend):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    outcome = judge(Target(model, (randn(2, 5, 8),), padding), backend=backend)
+    assert outcome.status == "pass" and "without nested tensors" in outcome.accuracy.notes[0]
+    assert model.use_nested_tensor and torch.backends.mha.get_fastpath_enabled()
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.sin() if bool(x.sum() > 0) else x.cos()
+
+
+def test_a_scripted_module_keeps_its_branches(judge):
+    scripted = torch.jit.script(Branching())
+    assert judge(scripted, randn(4), backend="torchscript-onnx").status == "pass"
+    assert "takes no scripted module" in judge(scripted, randn(4), backend="dynamo-onnx").detail
+
+
 def test_bfloat16_goes_through_without_numpy(judge):
     assert (
         judge(lambda x: (x.t(), x.float() > 0), randn(3, 4), backend="torchscript-onnx", dtype="bfloat16").status
@@ -208,6 +228,16 @@ def test_assert_parity_leaves_the_model_and_the_generator_alone():
 def test_assert_parity_refuses_a_wrong_call(options, words):
     with pytest.raises(ValueError, match=words):
         assert_parity(nn.Linear(2, 2), (randn(2, 2),), **options)
+
+
+def test_assert_parity_refuses_inputs_beside_a_target():
+    with pytest.raises(ValueError, match="more_inputs"):
+        assert_parity(Target(nn.Linear(2, 2), (randn(2, 2),)), randn(3, 2))
+
+
+def test_assert_parity_trains_under_no_grad():
+    with torch.no_grad():
+        assert_parity(nn.Linear(2, 2), randn(3, 2), backend="aot_eager", training=True)
 
 
 def test_the_example_in_the_docs_works(repository, judge):

@@ -1,7 +1,9 @@
 import re
 
 import pytest
+from typer.testing import CliRunner
 
+from torchparity.cli.main import app
 from torchparity.cli.selection import Flags, Selection
 from torchparity.errors import UsageError
 from torchparity.experiments.parity import config
@@ -70,3 +72,13 @@ def test_a_mistake_is_named(pyproject, old, new, words):
     pyproject.write_text(GOOD.replace(old, new))
     with pytest.raises(UsageError, match=re.escape(words)):
         config.read()
+
+
+@pytest.mark.parametrize("flags", [{}, {"batch_size": 1}, {"batch_size": 2, "training": True, "seed": 3}])
+def test_the_command_that_repeats_a_case_names_that_case(flags):
+    selection = Selection(Flags(backend=["eager"], **flags))
+    selection.add_targets(["torchvision:alexnet"])
+    selection.add_suite_models([("torchbench", "alexnet")])
+    for case in selection.cases:
+        listed = CliRunner().invoke(app, [*selection.experiment().repeat(case), "--list"])
+        assert listed.stdout == f"{case.case_id}\n"

@@ -129,8 +129,11 @@ def test_a_malformed_target_is_named(value, words):
         lambda: Tolerance(2, "why"),
         lambda: Axis("n", {}),
         lambda: Axis("n", {0: 0}, min=4, max=2),
+        lambda: Target(torch.nn.ReLU(), tolerance=0.01),
+        lambda: Target(torch.nn.ReLU(), dynamic_axes={"input": {0: "batch"}}),
+        lambda: Target(torch.nn.ReLU(), more_inputs={"input": torch.ones(2)}),
     ],
 )
 def test_public_values_check_themselves(make):
-    with pytest.raises(ValueError, match=r"tolerance|axis"):
+    with pytest.raises(ValueError, match=r"tolerance|axis|Axis|more_inputs"):
         make()

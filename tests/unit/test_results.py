@@ -226,3 +226,9 @@ def test_rows_of_pytorchs_csv_are_replaced_by_name(tmp_path):
     ]
     with pytest.raises(UsageError, match="columns of performance"):
         pytorch_csv.add_rows(path, [result(scenario="performance")])
+
+
+def test_merge_is_red_for_shards_that_imported_other_code(tmp_path):
+    results = [result(model).model_copy(update={"sources": {"net.py": model, "same.py": "x"}}) for model in "ab"]
+    shards = [run(tmp_path, [each], shard=(index, 2)) for index, each in enumerate(results, 1)]
+    assert merge.merge(shards, tmp_path).problems == ["net.py differs between the shards"]

@@ -1,4 +1,5 @@
 import copy
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +82,25 @@ def test_tensors_inside_any_object_are_compared(judge):
 
     outcome = judge(lambda x: Box(Cache(x)), randn(3), backend=lambda x: Box(Cache(-x)))
     assert outcome.accuracy.failed_output == "out.held.keys[0]"
+
+
+class Private:
+    def __init__(self, tensor):
+        self._tensor, self._calls = tensor, 0
+
+
+class Slotted:
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+@pytest.mark.parametrize("holder", [Private, Slotted, lambda tensor: deque([tensor])])
+def test_no_way_of_holding_a_tensor_hides_it(judge, holder):
+    x = randn(3)
+    assert judge(lambda x: (x + 1, holder(x * 2)), x, backend="torchscript-onnx").status == "pass"
+    assert judge(lambda x: (x + 1, holder(x * 2)), x, backend=lambda x: (x + 1, holder(x))).status == "fail_accuracy"
 
 
 def test_complex_and_sparse_outputs(judge):
@@ -166,6 +186,53 @@ def test_a_mask_that_hides_nothing_is_probed_with_padding(judge):
 
     outcome = judge(Pool(), randn(2, 8), torch.ones(2, 8, dtype=torch.long), backend=lambda x, mask: x.sum(1))
     assert outcome.accuracy.failed_input == "redrawn"
+
+
+class Steered(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, mask=None, value=None):
+        return self.function(x, value if mask is None else mask)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "tensor", "probe"),
+    [
+        (lambda x, step: x * step, "value", torch.tensor([5]), "value -1"),
+        (lambda x, lengths: x * lengths[:, None], "value", torch.tensor([6, 4, 2]), "value -1"),
+        (lambda x, types: x + types, "value", torch.zeros(3, 8, dtype=torch.long), "value +1"),
+        (lambda x, flag: x if flag else -x, "value", torch.tensor(True), "value inverted"),
+        (lambda x, keep: x * keep, "value", torch.ones(3, 8, dtype=torch.bool), "value padded"),
+        (lambda x, mask: x * mask[..., 0], "mask", torch.ones(3, 8, 1), "redrawn"),
+        (lambda x, mask: (x + mask[:, 0]).softmax(-1), "mask", torch.zeros(3, 1, 8), "redrawn"),
+        (lambda x, mask: x * mask, "mask", torch.ones(3, 8).tril(4), "mask shifted"),
+    ],
+)
+def test_an_input_frozen_at_its_example_is_caught(judge, function, name, tensor, probe):
+    target = Target(Steered(function), (randn(3, 8),), {name: tensor})
+    sound = judge(target)
+    assert (sound.status, sound.accuracy.notes) == ("pass", [])
+    assert judge(target, backend=lambda x, **_: function(x, tensor)).accuracy.failed_input == probe
+
+
+def test_an_input_that_cannot_be_varied_is_named(judge):
+    outcome = judge(Target(Steered(torch.mul), (randn(4, 4),), {"mask": torch.ones(4, 4).tril()}))
+    assert outcome.accuracy.notes == ["not varied, so a value frozen at export would go unseen: mask"]
+
+
+def test_a_tensor_that_is_passed_twice_is_also_drawn_apart(judge):
+    x = randn(8)
+    assert judge(lambda a, b: a - 2 * b, x, x, backend=lambda a, b: -b).accuracy.failed_input == "drawn apart"
+    exported = judge(lambda a, b: a - 2 * b, x, x, backend="dynamo-onnx")
+    assert exported.status == "pass" and "separate tensors" in exported.accuracy.notes[0]
+
+
+def test_a_size_that_was_asked_for_and_cannot_run_is_named(judge):
+    target = Target(nn.Identity(), (randn(5),), dynamic_axes=[Axis("length", {0: 0}, sizes=[4, 32])])
+    target.module.forward = lambda x: x + torch.ones(8)[: len(x)]
+    assert "not checked at length 32" in judge(target).accuracy.notes[0]
 
 
 def test_probes_outside_the_domain_are_dropped(judge):

@@ -12,6 +12,7 @@ from torchparity.backends.base import Prepared, Request
 from torchparity.backends.flat import FlatModel
 from torchparity.backends.onnx_runtime import serve_export
 from torchparity.backends.spec import BackendSpec
+from torchparity.errors import UsageError
 from torchparity.measure import devices
 from torchparity.results.record import Stage
 
@@ -27,6 +28,8 @@ class DynamoOnnx:
         return serve_export(path, flat, self.spec, request)
 
     def export(self, flat: FlatModel, path: Path) -> None:
+        if isinstance(flat.model, torch.jit.ScriptModule):
+            raise UsageError("torch.export takes no scripted module; give the module itself, or use torchscript-onnx")
         shapes = tuple(map(flat.dynamic_axes.get, flat.input_names))
         options = {"opset_version": self.spec.opset, "verbose": False} | self.spec.export_options
         with torch.no_grad():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from torchparity.backends.base import Prepared, Request
@@ -48,11 +49,14 @@ class OnnxFile:
                 results[index] = value.to(eager[index].dtype) if cast else value
             return results
 
+        unused = [name for index, name in enumerate(flat.input_names) if index not in inputs]
+        files = [path, *_weight_files(path)]
         return Prepared(
             flat.restore(run),
             release_memory=session.release_memory,
-            notes=session.notes,
-            weight_bytes=sum(file.stat().st_size for file in path.parent.iterdir() if file.name.startswith(path.name)),
+            notes=[*session.notes, *([f"the file does not take: {', '.join(unused)}"] if unused else [])],
+            files=files,
+            weight_bytes=sum(file.stat().st_size for file in files),
             lacks=frozenset(flat.output_paths) - {flat.output_paths[index] for index in outputs},
         )
 
@@ -66,6 +70,15 @@ class OnnxFile:
                 "state the file's precision with --precision"
             )
         return kind
+
+
+def _weight_files(path: Path) -> list[Path]:
+    try:
+        tensors = onnx.load(path, load_external_data=False).graph.initializer
+    except Exception:  # The runtime has taken it, so it is in the runtime's own format, which is one file.
+        return []
+    names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [path.parent / name for name in sorted(names)]
 
 
 def match(what: str, in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:

@@ -1,5 +1,7 @@
 """``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,9 +26,11 @@ class TorchScriptOnnx:
 
     def export(self, flat: FlatModel, path: Path) -> None:
         options = {"opset_version": self.spec.opset} | self.spec.export_options
-        with torch.no_grad():
+        with torch.no_grad(), _plain_attention():
+            # The exporter's own tracer cannot enter a scripted module; this one keeps its branches and loops.
+            scripted = isinstance(flat.model, torch.jit.ScriptModule)
             torch.onnx.export(
-                flat,
+                torch.jit.trace(flat, flat.inputs, check_trace=False) if scripted else flat,
                 flat.inputs,
                 str(path),  # Given a name, it moves the weights of a model over 2 GB to files beside it.
                 dynamo=False,
@@ -35,3 +39,14 @@ class TorchScriptOnnx:
                 dynamic_axes=flat.dynamic_axes or None,
                 **options,  # type: ignore[arg-type]
             )
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """Without gradients, torch's transformer layers take a fused path that this exporter cannot translate."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

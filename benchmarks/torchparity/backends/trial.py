@@ -34,7 +34,9 @@ def cannot_train(backend: Backend) -> str | None:
 
 def request_for(reference: Reference, steps: Steps, *, threads: int, folder: Path) -> Request:
     subject = reference.subject
-    example = subject.example.clone()
+    # Given one tensor twice, an exporter writes a graph that reads only one of the two inputs.
+    again = reference.separable
+    example = subject.example.clone().substitute(lambda name, tensor: tensor.clone() if name in again else tensor)
     folder.mkdir(parents=True, exist_ok=True)
     return Request(
         module=subject.module,
@@ -89,7 +91,11 @@ def attempt(
                 if not judge.accepts(answer, got):
                     break
         status, detail, accuracy = judge.verdict()
-        accuracy = accuracy.model_copy(update={"notes": [*accuracy.notes, *prepared.notes]})
+        notes = [*accuracy.notes, *prepared.notes]
+        if reference.separable and not prepared.compiles_when_called:
+            copies = ", ".join(reference.separable)
+            notes.append(f"exported with {copies} as separate tensors; given one twice, an exporter may read it once")
+        accuracy = accuracy.model_copy(update={"notes": notes})
         trial = Trial(status, Stage.COMPARE, detail, accuracy)
         if status == Status.PASS and (why := prepared.fallback()):
             trial = Trial(Status.FAIL_TO_RUN, Stage.COMPILE, why, accuracy)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from torchparity.cli import options as o
 from torchparity.errors import UsageError
+from torchparity.files import near
 
 if TYPE_CHECKING:
     from torchparity.explain.record import Explanation
@@ -155,16 +156,12 @@ def show(found: "Explanation", file: Path) -> None:
         ("stage", stage and f"{stage}{direction}: {found.stage_evidence}"),
         ("module", found.module is not None and f"{found.module or 'the model itself'} ({found.module_class})"),
         ("operator", found.operator and found.operator + in_onnx),
-        ("source", found.source and f"{_near(found.source)}: {found.source_text}"),
+        ("source", found.source and f"{near(Path(found.source))}: {found.source_text}"),
         ("by itself", found.part_detail != found.detail and found.part_detail),
         *(("note", note) for note in found.notes),
-        ("reproducer", found.reproducer and _near(found.reproducer) + needs),
+        ("reproducer", found.reproducer and near(Path(found.reproducer)) + needs),
         ("details", str(file)),
     ]
     for label, text in lines:
         if text:
             say(f"  {label + ':':<11} {text}")
-
-
-def _near(path: str) -> str:
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path

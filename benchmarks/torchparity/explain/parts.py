@@ -18,6 +18,7 @@ from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
 from torchparity.verdict import reference as references
 from torchparity.verdict import state
+from torchparity.verdict.observe import unnested
 from torchparity.verdict.reference import Reference
 
 
@@ -55,7 +56,13 @@ class Part:
     def running(self) -> Iterator[None]:
         """The conditions of an eager call, with the module put back afterwards."""
         torch.manual_seed(self.setting.seed)
-        with state.restored(self.module), torch.set_grad_enabled(self.setting.training), self.setting.autocast():
+        setting = self.setting
+        with (
+            state.restored(self.module),
+            torch.set_grad_enabled(setting.training),
+            setting.autocast(),
+            unnested(setting),
+        ):
             yield
 
 

@@ -1,5 +1,6 @@
 """Writing a failing program as a script that runs without torchparity, and proving that it fails."""
 
+import re
 import runpy
 import textwrap
 import traceback
@@ -12,7 +13,7 @@ import torch
 
 from torchparity.backends.base import Backend
 from torchparity.backends.compiled import Compiled
-from torchparity.backends.spec import DYNAMO_ONNX, BackendSpec
+from torchparity.backends.spec import DYNAMO_ONNX, TORCHSCRIPT_ONNX, BackendSpec
 from torchparity.errors import describe
 from torchparity.explain.journal import Outcome, gist
 from torchparity.explain.program import Program
@@ -64,6 +65,8 @@ class Draft:
         } | (self._onnx_values() if self.spec.is_onnx else self._compile_values())
         if subject.device.type == "cuda":
             values["settings"].append("torch.backends.cudnn.allow_tf32 = False")
+        if self.spec.base == TORCHSCRIPT_ONNX and re.search("Transformer|MultiheadAttention", self.program.code):
+            values["settings"].append("torch.backends.mha.set_fastpath_enabled(False)")
         environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
         template = environment.from_string(Path(__file__).with_suffix(".py.jinja").read_text(encoding="utf-8"))
         write_text(folder / SCRIPT, template.render(values))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchparity.errors import UsageError
-from torchparity.files import digest
+from torchparity.files import digest, near
 from torchparity.models import catalogue, names
 from torchparity.models.catalogue import Entry
 from torchparity.models.recipe import Built, Recipe
@@ -80,4 +80,5 @@ def local_sources(modules_before: set[str]) -> dict[str, str]:
     installed = (paths["stdlib"], paths["purelib"], paths["platlib"], str(Path(__file__).parents[1]))
     files = {vars(sys.modules[name]).get("__file__") for name in set(sys.modules) - modules_before if sys.modules[name]}
     own = sorted(file for file in files if file and not file.startswith(installed) and "-packages" not in file)
-    return {file: digest(Path(file)) for file in own if Path(file).is_file() and "_remote_module" not in file}
+    found = (Path(file).absolute() for file in own if Path(file).is_file() and "_remote_module" not in file)
+    return {near(path): digest(path) for path in found}  # Relative, since shards may run in other checkouts.

@@ -85,3 +85,11 @@ class Target:
     dynamic_axes: Sequence[Axis] = ()
     tolerance: Tolerance | None = None
     probes: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tolerance, Tolerance | None):
+            raise ValueError(f"tolerance takes a torchparity.Tolerance(share, reason), not {self.tolerance!r}")
+        if not isinstance(self.dynamic_axes, Sequence) or not all(isinstance(a, Axis) for a in self.dynamic_axes):
+            raise ValueError("dynamic_axes takes a list of torchparity.Axis, such as [Axis('batch', {'x': 0})]")
+        if not isinstance(self.more_inputs, Sequence):
+            raise ValueError("more_inputs takes a list, with a tuple or a dict for each further input")

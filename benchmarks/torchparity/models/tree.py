@@ -7,12 +7,15 @@ The tensors inside would then be neither exported nor compared.
 import copy
 import dataclasses
 import enum
+import inspect
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 _MAX_DEPTH = 32
+_SETTINGS = (bool, type, torch.device, torch.dtype)
 
 
 def _children(node: Any, depth: int) -> list[tuple[Any, Any]] | None:
@@ -21,16 +24,31 @@ def _children(node: Any, depth: int) -> list[tuple[Any, Any]] | None:
         raise ValueError(f"arguments or outputs are nested more than {_MAX_DEPTH} deep, or hold themselves")
     if isinstance(node, Mapping):
         return list(node.items())
-    if isinstance(node, tuple | list):
+    if isinstance(node, tuple | list | deque):
         return list(enumerate(node))
     if isinstance(node, torch.Tensor | torch.nn.Module | type | enum.Enum) or callable(node):
         return None
     if dataclasses.is_dataclass(node):
         return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)]
-    if isinstance(node, torch.SymInt | torch.SymFloat | torch.SymBool) or not hasattr(node, "__dict__"):
+    if isinstance(node, torch.SymInt | torch.SymFloat | torch.SymBool):
         return None
-    public = [(key, value) for key, value in vars(node).items() if not key.startswith("_")]
-    return [(key, value) for key, value in public if not isinstance(value, bool | type | torch.device | torch.dtype)]
+    members = (member for kind in type(node).__mro__ if "__slots__" in vars(kind) for member in vars(kind).items())
+    held = {
+        name: getattr(node, name) for name, slot in members if inspect.ismemberdescriptor(slot) and hasattr(node, name)
+    }
+    if not hasattr(node, "__dict__") and not any(map(_holds_values, held.values())):
+        return None
+    return [
+        (key, value)
+        for key, value in (held | getattr(node, "__dict__", {})).items()
+        if (_holds_values(value) if key.startswith("_") else not isinstance(value, _SETTINGS))
+    ]
+
+
+def _holds_values(value: Any) -> bool:
+    """Of an object's private attributes, counters and other single numbers are bookkeeping."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(item, torch.Tensor) and item.dim() for item in items)
 
 
 def _step(path: str, key: Any) -> str:
@@ -68,7 +86,7 @@ def rebuild(node: Any, path: str, change: Callable[[str, Any], Any], depth: int 
         return dict(items)
     twin = copy.copy(node)
     for key, value in items:
-        if isinstance(node, Mapping):
+        if isinstance(node, Mapping | deque):
             twin[key] = value
         else:
             object.__setattr__(twin, key, value)

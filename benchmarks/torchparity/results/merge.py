@@ -32,6 +32,8 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
         merged.results += shard.results
         merged.problems += shard.problems
         merged.warnings += shard.warnings
+    hashes = Counter(name for name, _ in {pair for result in merged.results for pair in result.sources.items()})
+    merged.problems += [f"{name} differs between the shards" for name, count in sorted(hashes.items()) if count > 1]
     merged.problems += _uneven(Counter(s.plan.shard for s in shards if s.plan and s.plan.shard))
     merged.sort()
     return merged

@@ -163,7 +163,7 @@ class Result(Case):
     cpu_seconds: float = 0.0  # unlike `seconds`, the same on a busy machine as on an idle one
     card: str | None = None
     weights: str | None = None  # "seeded", "pretrained" or "user"
-    sources: dict[str, str] = {}  # hashes of the local modules that the model imported
+    sources: dict[str, str] = {}  # hashes of the local modules that the model imported, and of an ONNX file's weights
     imported: bool = False
     accuracy: Accuracy | None = None
     compilation: Compilation | None = None

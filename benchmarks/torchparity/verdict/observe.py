@@ -1,7 +1,7 @@
 """One call of a model, and everything about it that can be compared."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchparity.models.subject import Subject
 from torchparity.verdict import state
 
 OUTPUT = "out"
-GRADIENT = "gradient of "
+GRADIENT, ARGUMENT = "gradient of ", "argument "
 _STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of their norm.
 _FLOAT16_LOSS_SCALE = 256.0
 
@@ -67,19 +67,39 @@ def observe_as_is(
 ) -> Observation:
     seen = Observation()
     given, sources = fresh(inputs, grad_inputs)
-    with torch.set_grad_enabled(subject.training), subject.autocast():
+    padding = unnested(subject) if call is subject.module else nullcontext()
+    with torch.set_grad_enabled(subject.training), subject.autocast(), padding:
         output = call(*given.args, **given.kwargs)
     seen.record(output, OUTPUT)
     seen.output = tree.rebuild(output, OUTPUT, lambda path, leaf: seen.values[path])
     before = inputs.tensors()
     for name, tensor in given.tensors().items():
         if name in before and not state.identical(tensor.detach(), before[name]):
-            seen.effects[f"argument {name} after the call"] = _kept(tensor)
+            seen.effects[f"{ARGUMENT}{name} after the call"] = _kept(tensor)
     seen.effects |= {f"buffer {name}": _kept(value) for name, value in snapshot.changed_buffers().items()}
     if subject.training:
         _train(call, subject, inputs, grad_inputs, output, sources, seen)
     seen.random_state = torch.get_rng_state().numpy().tobytes()
     return seen
+
+
+def nesting_encoders(subject: Subject) -> list[torch.nn.TransformerEncoder]:
+    """Given a padding mask and no gradients, these return zeros at padded positions, but only in eager."""
+    layers = () if subject.training else subject.module.modules()
+    encoders = [layer for layer in layers if isinstance(layer, torch.nn.TransformerEncoder)]
+    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
+
+
+@contextmanager
+def unnested(subject: Subject) -> Iterator[None]:
+    encoders = nesting_encoders(subject)
+    try:
+        for encoder in encoders:
+            encoder.use_nested_tensor = False
+        yield
+    finally:
+        for encoder in encoders:
+            encoder.use_nested_tensor = True
 
 
 def fresh(inputs: Inputs, grad_inputs: frozenset[str]) -> tuple[Inputs, dict[str, torch.Tensor]]:

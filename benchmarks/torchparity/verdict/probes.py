@@ -8,6 +8,7 @@ from torchparity.models.inputs import Inputs
 
 SCALE = 10
 SCALED = f"scaled by {SCALE}"
+_HIDDEN = -1e4  # in an additive mask; float16 can hold it
 
 
 def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
@@ -24,14 +25,38 @@ def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
     yield SCALED, but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
 
 
-def last_resorts(example: Inputs) -> Iterator[tuple[str, Inputs]]:
-    """For integer inputs that the gentler probes leave as they are, such as ``torch.ones`` as token ids."""
-    for name, tensor in example.tensors().items():
-        if tensor.dtype == torch.bool:
-            yield f"{name} inverted", example.map(lambda other, t: ~t if other == name else t)  # noqa: B023
-        elif not _is_real(tensor) and not _is_mask(name, tensor):
-            for step in (1, -1):
-                yield f"{name} {step:+}", example.map(lambda other, t: t + step if other == name else t)  # noqa: B023
+def apart(example: Inputs, seed: int) -> Inputs:
+    """A tensor that is passed twice gets other values the second time."""
+    generator, again = torch.Generator().manual_seed(seed), example.repeats()
+    return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not _is_mask(name, t) else t)
+
+
+def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
+    """Changes to an input that ``derive`` may leave as it is, such as a flag, lengths or positions.
+
+    ``last_resort`` adds the riskier ones, for a model whose outputs no other input has moved.
+    """
+    tensor = example.tensors()[name]
+
+    def with_value(value: torch.Tensor) -> Inputs:
+        return example.substitute(lambda _, other: value if other is tensor else other)
+
+    if not tensor.numel() or tensor.layout != torch.strided:
+        return
+    if _is_mask(name, tensor):
+        yield f"{name} shifted", with_value(_shifted(tensor))
+    if _is_real(tensor):
+        return
+    if tensor.dtype == torch.bool and tensor.numel() > 1:
+        yield f"{name} padded", with_value(_padded(tensor))
+    if tensor.dtype == torch.bool and (tensor.numel() == 1 or last_resort):
+        yield f"{name} inverted", with_value(~tensor)
+    if tensor.dtype != torch.bool and not _is_mask(name, tensor):
+        positive = bool((tensor > 0).all())
+        # On the CPU an index out of range is an error that drops the input. On a card it ends the process.
+        careful = tensor.device.type != "cpu" and not last_resort
+        for step in ((-1, 1) if positive else (1, -1))[: int(positive) if careful else 2]:
+            yield f"{name} {step:+}", with_value(tensor + step)
 
 
 def _is_real(tensor: torch.Tensor) -> bool:
@@ -45,14 +70,22 @@ def _is_mask(name: str, tensor: torch.Tensor) -> bool:
 
 def _padded(mask: torch.Tensor) -> torch.Tensor:
     """A mask that hides nothing now hides the end: tracing may have dropped it as having no effect."""
-    if mask.dim() != 2 or mask.shape[1] < 2 or mask.unique().numel() != 1:
+    long_dims = [dim for dim in range(min(1, mask.dim() - 1), mask.dim()) if mask.dim() and mask.shape[dim] > 1]
+    if not long_dims or mask.unique().numel() != 1:
         return mask
-    first = mask.reshape(-1)[0]
-    if mask.is_floating_point() and first == 0:  # additive
-        return mask
-    padded = mask.clone()
-    padded[-1, -max(1, mask.shape[1] // 4) :] = not first
+    first, dim, padded = mask.reshape(-1)[0], long_dims[-1], mask.clone()
+    hidden = max(1, mask.shape[dim] // 4)
+    is_additive = mask.is_floating_point() and first == 0
+    (padded[-1:] if dim else padded).narrow(dim, -hidden, hidden).fill_(_HIDDEN if is_additive else not first)
     return padded
+
+
+def _shifted(mask: torch.Tensor) -> torch.Tensor:
+    """Padding that begins one place later. A square mask may be causal, which models test for and then assume."""
+    if mask.dim() != 2 or mask.shape[0] == mask.shape[1]:
+        return mask
+    shifted = torch.cat([mask[:, :1], mask[:, :-1]], 1)
+    return _laid_out(shifted.where((shifted != shifted[:, :1]).any(1, keepdim=True), mask), mask)  # None hides all.
 
 
 def _is_ordered(tensor: torch.Tensor) -> bool:

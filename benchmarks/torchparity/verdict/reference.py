@@ -14,9 +14,17 @@ from torchparity.models.inputs import Inputs
 from torchparity.models.subject import Subject
 from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
 from torchparity.results.record import Stage, Status
-from torchparity.verdict import probes, state, witnesses
+from torchparity.verdict import probes, state, steadiness, witnesses
 from torchparity.verdict.band import Band, Evidence, as_tensor, margin
-from torchparity.verdict.observe import GRADIENT, OUTPUT, Observation, observe, observe_as_is
+from torchparity.verdict.observe import (
+    ARGUMENT,
+    GRADIENT,
+    OUTPUT,
+    Observation,
+    nesting_encoders,
+    observe,
+    observe_as_is,
+)
 
 EXAMPLE = "example"
 # A few elements say little about their noise, so a model with a small output is shaken more often.
@@ -52,6 +60,15 @@ class Reference:
     def observe(self, call: Callable[..., Any], inputs: Inputs) -> Observation:
         return observe(call, self.subject, inputs, self.grad_inputs)
 
+    @property
+    def writes_to_arguments(self) -> bool:
+        return any(name.startswith(ARGUMENT) for name in self.answers[0].effects)
+
+    @property
+    def separable(self) -> list[str]:
+        """The inputs that are the very tensor of an earlier one, where separate tensors would mean the same."""
+        return self.subject.example.repeats() if self.subject.probes and not self.writes_to_arguments else []
+
     def responsive(self, *, effects: bool = True) -> dict[str, float]:
         """The outputs that can fail, each with its best sensitivity: above their noise, and not constant."""
         answers = [answer.values | (answer.effects if effects else {}) for answer in self.answers]
@@ -73,12 +90,18 @@ def build(subject: Subject, steps: Steps) -> Reference:
     reference = Reference(subject, fingerprint=_fingerprint(subject))
     with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
         first, second = _run_twice(reference)
-    if difference := _difference(first, second, subject.precision):
+    if difference := steadiness.difference(first, second, subject.precision):
         cause = "the model draws random numbers or keeps state between calls"
         raise CaseFailed(
             Status.EAGER_TWO_RUNS_DIFFER, Stage.EAGER, f"{difference} differs between two eager runs: {cause}"
         )
     reference.example_output = first.output
+    if nesting_encoders(subject):
+        with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
+            nested = reference.observe(subject.module.__call__, subject.example)  # Unlike the module, left as it is.
+        if steadiness.difference(first, nested, subject.precision):
+            why = "with them it returns zeros at padded positions, which no export or compilation does"
+            reference.notes.append(f"eager's TransformerEncoder ran without nested tensors: {why}")
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
         _add(reference, EXAMPLE, subject.example, first, repeat=second)
     del second
@@ -87,17 +110,42 @@ def build(subject: Subject, steps: Steps) -> Reference:
             _add(reference, f"input {number}", inputs, reference.observe(subject.module, inputs))
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
         if subject.probes:
-            for name, inputs in probes.derive(subject.example, subject.seed):
-                _probe(reference, first, name, inputs)
-            for name, inputs in probes.last_resorts(subject.example):
-                if len(reference.answers) > 1 and reference.responsive():
-                    break
-                _probe(reference, first, name, inputs)
+            _probe_values(reference, first)
         for bound in subject.axes:
             for size in bound.other_sizes(subject.example):
                 inputs = bound.resize(subject.example, size)
-                _probe(reference, first, f"{bound.axis.name} {size}", inputs, (bound.axis.name, size))
+                _probe(reference, first, name := f"{bound.axis.name} {size}", inputs, (bound.axis.name, size))
+                if name in reference.dropped and size in (*bound.axis.sizes, bound.axis.max):
+                    reference.notes.append(f"not checked at {name}, which was asked for: {reference.dropped[name]}")
     return reference
+
+
+def _probe_values(reference: Reference, first: Observation) -> None:
+    """Vary every input. One that keeps its value could be frozen into a graph, or be left out of it."""
+    subject, example = reference.subject, reference.subject.example
+    for name, inputs in probes.derive(example, subject.seed):
+        _probe(reference, first, name, inputs)
+    if reference.separable:
+        _probe(reference, first, "drawn apart", probes.apart(example, subject.seed))
+
+    def unvaried() -> list[str]:
+        others = [answer.inputs.tensors() for answer in reference.answers[1:]]
+        return [
+            name
+            for name, tensor in example.tensors().items()
+            if tensor.numel() and all(state.identical(tensor, other.get(name, tensor)) for other in others)
+        ]
+
+    for name in unvaried():
+        for label, inputs in probes.nudges(example, name, last_resort=False):
+            if name in unvaried():
+                _probe(reference, first, label, inputs)
+    for name in example.tensors():
+        for label, inputs in probes.nudges(example, name, last_resort=True):
+            if not reference.responsive():
+                _probe(reference, first, label, inputs)
+    if left := unvaried():
+        reference.notes.append(f"not varied, so a value frozen at export would go unseen: {', '.join(left[:8])}")
 
 
 def _run_twice(reference: Reference) -> tuple[Observation, Observation]:
@@ -124,29 +172,6 @@ def _run_twice(reference: Reference) -> tuple[Observation, Observation]:
     if not any(name.startswith(GRADIENT) for name in first.values):
         raise CaseFailed(Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check")
     return first, reference.observe(subject.module, subject.example)
-
-
-def _difference(first: Observation, second: Observation, precision: torch.dtype) -> str | None:
-    """The first output on which two eager runs differ by more than any order of summation explains."""
-    if first.containers != second.containers:
-        return "the structure of the output"
-    tensors = {name: tensor for name, value in first.values.items() if (tensor := as_tensor(value)) is not None}
-    for name, value in first.values.items():
-        one, other = tensors.get(name), as_tensor(second.values[name])
-        if one is None or other is None:
-            if repr(value) != repr(second.values[name]):
-                return name
-        elif not state.identical(one, other):
-            if one.shape != other.shape or not one.is_floating_point():
-                return name
-            # A gradient that is zero but for noise is measured against the other gradients.
-            peers = (
-                [t for key, t in tensors.items() if key.startswith(GRADIENT)] if name.startswith(GRADIENT) else [one]
-            )
-            size = max(float(peer.nan_to_num(0, 0, 0).abs().max()) for peer in peers if peer.numel())
-            if not torch.allclose(one, other, 0, size * margin(precision) * torch.finfo(precision).eps, equal_nan=True):
-                return name
-    return None
 
 
 def _probe(

@@ -40,7 +40,7 @@ def _step(call: Callable[..., Any], reference: Reference) -> Callable[[], None]:
     subject = reference.subject
     example = subject.example.clone()
     # Values that a model keeps writing to would drift into infinities or denormals, and change its speed.
-    needs_copies = subject.training or any(name.startswith("argument") for name in reference.answers[0].effects)
+    needs_copies = subject.training or reference.writes_to_arguments
     optimizer = _optimizer(subject)
 
     def step() -> None:

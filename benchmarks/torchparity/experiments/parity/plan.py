@@ -182,7 +182,7 @@ def _arguments(settings: Settings, cards: Sequence[str]) -> Callable[[Case], lis
         words += ["--dtype", case.dtype] if case.dtype != "float32" else []
         words += ["--device", cards[0] if cards else case.device] if case.device != "cpu" else []
         words += {"static": [], "dynamic": ["--shapes", "dynamic"], "dynamic_batch": ["--dynamic-batch"]}[case.shapes]
-        if case.batch_size not in (None, default_batch_size(case.mode, case.shapes)):
+        if case.batch_size and not (case.suite and case.batch_size == default_batch_size(case.mode, case.shapes)):
             words += ["--batch-size", str(case.batch_size)]
         words += as_flags(case.variant.items())
         if case.experiment == "check":

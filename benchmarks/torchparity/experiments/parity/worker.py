@@ -15,7 +15,7 @@ from torchparity.backends.trial import Trial
 from torchparity.experiments.parity import performance, subjects
 from torchparity.experiments.parity.plan import OPERATORS
 from torchparity.experiments.parity.settings import Settings
-from torchparity.files import safe_name
+from torchparity.files import digest, safe_name
 from torchparity.measure import devices
 from torchparity.models import loading
 from torchparity.results import store
@@ -100,6 +100,9 @@ def _run_backend(
     folder = task.scratch / safe_name(cases[0].backend)
     backend = create_backend(cases[0], settings)
     outcome = attempt(backend, reference, steps, threads=threads, folder=folder, clock=channel.clock)
+    if settings.backends[cases[0].backend].file and outcome.prepared:  # The plan knows only the graph's own file.
+        weights = {str(file): digest(file) for file in outcome.prepared.files[1:]}
+        facts = facts | {"sources": facts.get("sources", {}) | weights}
     if settings.keep_exports and any(folder.iterdir()):
         kept = f"{store.EXPORTS}/{safe_name(cases[0].case_id)}"
         shutil.copytree(folder, task.out / kept, dirs_exist_ok=True)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class Source:
         """The model with real weights, on its device."""
         if self.is_users and fake.any_left():
             # A cache in the user's code may hold tensors without values, so that code is imported afresh.
-            files = self.local_files()
+            files = {str(Path(name).absolute()) for name in self.local_files()}
             for name in set(sys.modules) - self.modules_before:
                 if sys.modules[name] and vars(sys.modules[name]).get("__file__") in files:
                     del sys.modules[name]
