@@ -9,21 +9,18 @@ from typing import Any
 
 import torch
 
-from torchparity.backends import compiled, registry, trial
-from torchparity.backends.spec import INDUCTOR, BackendSpec
-from torchparity.backends.trial import Trial
+from torchparity import devices
+from torchparity.backends import registry
 from torchparity.errors import describe
-from torchparity.experiments.parity import operators, worker
-from torchparity.experiments.parity.settings import Settings
-from torchparity.measure import devices
-from torchparity.models import conditioning, loading, names, subject
+from torchparity.experiments.check import worker
+from torchparity.experiments.check.pipeline import Outcome, Workspace, run_check
+from torchparity.experiments.check.settings import Settings
+from torchparity.models import conditioning, loading, names, operator_samples
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Channel, Task
-from torchparity.verdict import reference
-
-_SUBJECT_OPTIONS = ("dtype", "training", "dynamic_batch", "channels_last")
 
 
 class Function(torch.nn.Module):
@@ -39,15 +36,13 @@ class Function(torch.nn.Module):
 class Parity:
     task: Task
     channel: Channel
-    trials: list[Trial] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
     delivered: bool = False
 
-    def __call__(
-        self, model: Any, *args: Any, backend: str = INDUCTOR, freezing: bool = False, **options: Any
-    ) -> Trial:
-        """Judge a module, a function or a ``Target``, and end the test unless it passes.
+    def __call__(self, model: Any, *args: Any, backend: str = registry.DEFAULT_COMPILER, **options: Any) -> Outcome:
+        """Check a module, a function or a ``Target``, and end the test unless it passes.
 
-        ``options`` are those of ``subject.prepare`` and of ``BackendSpec``.
+        ``options`` are the fields of ``CaseOptions`` and those of the back end.
         """
         target = (
             model
@@ -55,20 +50,19 @@ class Parity:
             else Target(model if isinstance(model, torch.nn.Module) else Function(model), args)
         )
         _condition(target.module)
-        prepared = subject.prepare(target, **{key: options.pop(key) for key in _SUBJECT_OPTIONS if key in options})
-        spec = BackendSpec(base=backend, **options)
-        runner = registry.create(spec.model_copy(update={"checker": spec.is_onnx}), freezing=freezing)
-        steps, folder = Steps(self.channel.stage), Path(tempfile.mkdtemp(dir=self.task.scratch))
-        outcome = trial.attempt(runner, reference.build(prepared, steps), steps, threads=1, folder=folder)
-        self.trials.append(outcome)
+        case_options = CaseOptions(**{key: options.pop(key) for key in vars(CaseOptions()) if key in options})
+        options |= {"checker": True} if "checker" in registry.class_of(backend).model_fields else {}
+        workspace = Workspace(Path(tempfile.mkdtemp(dir=self.task.scratch)), steps=Steps(self.channel.stage))
+        outcome = run_check(target, registry.create(backend, **options), case_options, workspace)
+        self.outcomes.append(outcome)
         if outcome.status != Status.PASS:
-            raise CaseFailed(outcome.status, outcome.stage, outcome.detail)
+            raise CaseFailed(outcome.status, outcome.stage, outcome.detail, outcome.cause)
         return outcome
 
     def bench(self) -> None:
         """Run the test's case exactly as ``torchparity bench`` does."""
         backend = self.task.cases[0].backend
-        settings = Settings(backends={backend: BackendSpec(base=backend)})
+        settings = Settings(backends={backend: registry.create(backend)})
         worker.run(self.task.model_copy(update={"settings": settings.model_dump()}), self.channel)
         self.delivered = True
 
@@ -97,8 +91,8 @@ def run(task: Task, channel: Channel) -> None:
     except CaseFailed as failure:
         channel.deliver(failure.result(case))
         return
-    if parity.trials:
-        channel.deliver(parity.trials[-1].result(case))
+    if parity.outcomes:
+        channel.deliver(parity.outcomes[-1].result(case))
     elif not parity.delivered:
         channel.deliver(case.result(Status.INCONCLUSIVE, Stage.RUN, "the test never called parity"))
 
@@ -107,17 +101,19 @@ def warm_up_onnx() -> None:
     import timm  # noqa: F401
     import transformers.modeling_utils  # noqa: F401
 
-    from torchparity.backends import dynamo_onnx
+    from torchparity.backends import dynamo_onnx, onnx_runtime  # noqa: F401
 
-    operators.warm_up()
+    operator_samples.warm_up()
     dynamo_onnx.warm_up()
 
 
 def warm_up_inductor() -> None:
     """The first compilation in a process probes the processor and builds tables, which takes seconds."""
-    if devices.has_cards():
+    from torchparity.backends import dynamo_state
+
+    if devices.has_accelerators():
         return
     torch.set_num_threads(1)  # A thread pool would not survive the fork.
-    with torch.no_grad(), compiled.strict():
+    with torch.no_grad(), dynamo_state.strict():
         torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
-    compiled.reset()
+    dynamo_state.reset()

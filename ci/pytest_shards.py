@@ -1,15 +1,13 @@
-"""A pytest plugin: split tests into shards, and store them as a run, for ``torchparity merge`` to hold complete."""
+"""A pytest plugin: split tests into shards, and store them as a run, for ``torchparity merge`` to check as complete."""
 
+import json
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
-from pytest_split.algorithms import LeastDurationAlgorithm
-from pytest_split.plugin import Base as RecordedDurations
 
 from torchparity.cli import running
 from torchparity.errors import UsageError
@@ -19,7 +17,7 @@ from torchparity.results.expectations import Expectations
 from torchparity.results.plan import Plan
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.runner import machine
-from torchparity.runner.jobs import parse_shard
+from torchparity.runner.jobs import balance, parse_shard
 
 EXPECTED = Path(__file__).with_name("expected")
 RESULT_PROPERTY = "torchparity_result"
@@ -29,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchparity")
     group.addoption("--out", type=Path, metavar="DIR", help="Store the plan and the results here.")
     group.addoption("--shard", metavar="I/N", help="Run the I-th of N parts, balanced by --durations-path.")
+    group.addoption("--durations-path", type=Path, metavar="FILE", help="Recorded seconds, by test, as JSON.")
     group.addoption("--reserve", type=float, default=0, metavar="SECONDS", help="Other work of the last shard.")
     group.addoption("--update-expected", action="store_true", help="Rewrite the rows of ci/expected that ran.")
 
@@ -61,13 +60,13 @@ def expected_file(case: Case) -> Path | None:
 
 def split(items: list[Any], durations: dict[str, float], shards: int, reserve: float) -> list[list[Any]]:
     """The tests of each shard. The last shard's other work takes part as one more test."""
-    other_work: Any = SimpleNamespace(nodeid="other work")
     known = [durations[item.nodeid] for item in items if item.nodeid in durations]
     usual = sum(known) / len(known) if known else 1.0
-    seconds = {item.nodeid: durations.get(item.nodeid, usual) for item in items} | {other_work.nodeid: reserve}
-    groups = [group.selected for group in LeastDurationAlgorithm()(shards, [*items, other_work], seconds)]
-    groups.sort(key=lambda group: other_work in group)
-    return [[item for item in group if item is not other_work] for group in groups]
+    names = sorted(item.nodeid for item in items)
+    *owners, busy = balance([*(durations.get(name, usual) for name in names), reserve], shards)
+    owner_of = dict(zip(names, owners, strict=True))
+    order = sorted(range(shards), key=lambda shard: shard == busy)
+    return [[item for item in items if owner_of[item.nodeid] == shard] for shard in order]
 
 
 @pytest.hookimpl(trylast=True)
@@ -80,7 +79,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if shard:
         # The durations are of one core, but the other work uses them all. Hosted runners differ in their
         # number of cores, and a split must not, so two are assumed.
-        durations = RecordedDurations(config).cached_durations
+        durations = json.loads(path.read_bytes()) if (path := config.option.durations_path) else {}
         items[:] = split(everything, durations, shard[1], 2 * config.option.reserve)[shard[0] - 1]
         chosen = set(items)
         config.hook.pytest_deselected(items=[item for item in everything if item not in chosen])

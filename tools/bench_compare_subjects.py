@@ -9,7 +9,6 @@ from torch import nn
 
 from torchparity import Request
 from torchparity.backends import registry
-from torchparity.backends.spec import BackendSpec
 
 SLOW_DOWN = 0.25
 
@@ -31,7 +30,7 @@ class Slowed:
     """``torchscript-onnx``, with every call drawn out by a quarter."""
 
     def prepare(self, request: Request) -> Callable[..., Any]:
-        call = registry.create(BackendSpec(base="torchscript-onnx")).prepare(request)
+        call = registry.create("torchscript-onnx").prepare(request)
 
         def slowed(*args: Any, **kwargs: Any) -> Any:
             wall, processor = time.perf_counter(), time.process_time()

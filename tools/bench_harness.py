@@ -5,8 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchparity.cli.selection import Flags, Selection
-from torchparity.experiments.parity.plan import suite_models
+from torchparity.experiments.check.options import CheckOptions
+from torchparity.experiments.check.plan import Planner
 from torchparity.runner import jobs
 from watch import target, watch
 
@@ -35,9 +35,8 @@ def main() -> int:
     # The first half of the samples holds the start; the last few hold the writing of the report.
     middle, late = (parent[int(len(parent) * share)] / 2**20 for share in (0.5, 0.9))
     print(f"{CASES} cases in {seconds:.1f} s, imports included; parent {middle:.1f} MiB halfway, {late:.1f} MiB late")
-    selection = Selection(Flags(backend=["dynamo-onnx", "torchscript-onnx"]))
-    selection.add_suite_models(suite_models(["timm_models"]))
-    costs = [sum(job.cost for job in jobs.select(selection.experiment().jobs, (i, 8))) for i in range(1, 9)]
+    planned = Planner(CheckOptions(suite=["timm_models"], backend=["dynamo-onnx", "torchscript-onnx"])).experiment()
+    costs = [sum(job.cost for job in jobs.select(planned.jobs, (i, 8))) for i in range(1, 9)]
     print("recorded seconds of eight timm shards:", ", ".join(f"{cost:.0f}" for cost in costs))
     held = [
         target("time for a case", seconds / CASES, 1, " s"),

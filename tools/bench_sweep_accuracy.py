@@ -16,7 +16,7 @@ import torch
 
 from torchparity.measure.memory import tensor_bytes
 from torchparity.models import sweep_models, tree
-from torchparity.models.recipe import Recipe
+from torchparity.models.case_options import CaseOptions
 from watch import target, watch
 
 GRID = Path(__file__).parents[1] / "ci" / "sweep-grid.csv"
@@ -24,7 +24,7 @@ GRID = Path(__file__).parents[1] / "ci" / "sweep-grid.csv"
 
 def allocator_peaks(model: str, training: bool, batch: int) -> tuple[int, int]:
     """The allocator's highest level at the end of an operator, and at any time: the latter has the workspaces."""
-    built = sweep_models.build(model, Recipe(batch_size=batch, training=training)).target
+    built = sweep_models.build(model, CaseOptions(batch_size=batch, training=training)).target
     module = built.module.train(training)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.0)
     held = tensor_bytes([*module.parameters(), *module.buffers(), *built.args])

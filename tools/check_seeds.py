@@ -1,4 +1,4 @@
-"""The quick bench's accuracy cases over many seeds. Any red one is a false alarm, or a real find."""
+"""The quick bench's accuracy cases over many seeds. Any that fails is a false alarm, or a real find."""
 
 import argparse
 import sys
@@ -6,9 +6,10 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from torchparity.backends.spec import EXPORTERS
-from torchparity.cli.selection import Flags, Selection
-from torchparity.experiments.parity import plan
+from torchparity.cli.bench import quick_options
+from torchparity.experiments.check.options import CheckOptions
+from torchparity.experiments.check.plan import Planner
+from torchparity.models.suites import QUICK_MODELS
 from torchparity.report.terminal import Progress
 from torchparity.results.record import Status
 from torchparity.runner.execute import execute
@@ -20,18 +21,17 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--jobs", type=int)
     args = parser.parse_args()
-    selections = [Selection(Flags(backend=EXPORTERS, seed=seed)) for seed in range(1, args.seeds + 1)]
-    for selection in selections:
-        selection.add_suite_models(plan.QUICK_MODELS)
-    experiment = plan.experiment([case for selection in selections for case in selection.cases], selections[0].settings)
+    seeds = range(1, args.seeds + 1)
+    planners = [Planner(quick_options(CheckOptions(scenario=["accuracy"], seed=seed))) for seed in seeds]
+    experiment = planners[0].experiment([case for planner in planners for case in planner.cases])
     with tempfile.TemporaryDirectory() as out, closing(Progress()) as progress:
         results = execute(experiment, RunOptions(Path(out), jobs=args.jobs), progress).results
-    for _, model in plan.QUICK_MODELS:
+    for _, model in QUICK_MODELS:
         own = [result for result in results if result.model == model]
         checks = [result.accuracy for result in own if result.accuracy]
         print(
             f"{model}: {sum(result.status == Status.PASS for result in own)} of {len(own)} pass; the largest error is "
-            f"{max(check.worst_error or 0 for check in checks):.2f} of that allowed, and the bluntest check catches "
+            f"{max(check.worst_error or 0 for check in checks):.2f} of that allowed, and the worst sensitivity is "
             f"{max(check.sensitivity or 0 for check in checks):.1e}"
         )
     return 0 if all(result.status == Status.PASS for result in results) else 1

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import update_operator_table
-from torchparity.backends.spec import EXPORTERS
+from torchparity.backends.registry import EXPORTERS
 from torchparity.files import write_text
-from torchparity.models import catalogue, loading, operator_table
-from torchparity.models.recipe import Recipe
+from torchparity.models import catalogue, catalogue_suite, loading, operator_table, suites
+from torchparity.models.case_options import CaseOptions
 from torchparity.results import store
 from torchparity.results.record import Result
 
@@ -39,9 +39,9 @@ def record_models(results: list[Result]) -> None:
         seconds[result.suite or "", result.model, "reduced" in result.variant] += _seconds(result)
     costs: dict[str, Any] = {}
     for (suite, model, reduced), total in seconds.items():
-        parameters = loading.count_parameters(catalogue.suite(suite)[model], Recipe(reduced=reduced))
-        costs[catalogue.cost_key(suite, model, reduced)] = {"seconds": round(total, 1), "parameters": parameters}
-    _update_json(catalogue.COSTS, costs)
+        parameters = loading.count_parameters(catalogue.entries(suite)[model], CaseOptions(reduced=reduced))
+        costs[catalogue_suite.cost_key(suite, model, reduced)] = {"seconds": round(total, 1), "parameters": parameters}
+    _update_json(catalogue_suite.COSTS, costs)
 
 
 def record_operators(results: list[Result]) -> None:
@@ -68,7 +68,7 @@ def main() -> None:
     record_tests([result for run in runs if run.plan and run.plan.experiment == "tests" for result in run.results])
     benched = {r.case_id: r for run in runs if run.plan and run.plan.experiment == "bench" for r in run.results}
     usable = [r for r in benched.values() if r.backend in EXPORTERS and r.scenario == "accuracy"]
-    record_models([result for result in usable if result.suite in catalogue.SUITES])
+    record_models([result for result in usable if isinstance(suites.get(result.suite), catalogue_suite.CatalogueSuite)])
     record_operators([result for result in usable if result.suite == "operators"])
 
 

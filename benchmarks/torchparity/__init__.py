@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchparity.api import assert_parity
-    from torchparity.backends.base import Backend, Request
+    from torchparity.backends.protocol import Backend, Request
     from torchparity.models.target import Axis, Target, Tolerance
 
 __version__ = "0.1.0"
@@ -16,8 +16,8 @@ __all__ = ["Axis", "Backend", "Request", "Target", "Tolerance", "assert_parity"]
 
 _HOMES = {
     "Axis": "models.target",
-    "Backend": "backends.base",
-    "Request": "backends.base",
+    "Backend": "backends.protocol",
+    "Request": "backends.protocol",
     "Target": "models.target",
     "Tolerance": "models.target",
     "assert_parity": "api",

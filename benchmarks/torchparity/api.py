@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
+from torchparity import devices
 from torchparity.axes import DTYPES, choose
-from torchparity.backends import registry, trial
-from torchparity.backends.base import Backend
-from torchparity.backends.spec import DEFAULT_BACKENDS, BackendSpec
+from torchparity.backends import registry, user
+from torchparity.backends.protocol import Backend
+from torchparity.backends.registry import DEFAULT_BACKENDS
 from torchparity.errors import UsageError
-from torchparity.experiments.parity import config
-from torchparity.measure import devices
-from torchparity.models import subject as subjects
+from torchparity.experiments.check import config
+from torchparity.experiments.check.pipeline import Outcome, Workspace, run_check
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Inputs
+from torchparity.models.loaded import CASTS, as_target, device_of
 from torchparity.models.target import Target
-from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
-from torchparity.verdict import reference as references
 
 
 def assert_parity(
@@ -61,13 +62,14 @@ def assert_parity(
     if isinstance(module, Target) and (kwargs or not isinstance(args, tuple) or args):
         raise ValueError("a Target has its own args and kwargs; put further inputs into its more_inputs")
     try:
-        target = subjects.as_target(module if isinstance(module, Target) else (module, args, kwargs or {}))
-        if (dtype := choose("dtype", dtype, DTYPES)) in subjects.CASTS:
+        target = as_target(module if isinstance(module, Target) else (module, args, kwargs or {}))
+        if (dtype := choose("dtype", dtype, DTYPES)) in CASTS:
             target = replace(target, module=copy.deepcopy(target.module))
+        options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
             with devices.settings_restored(), torch.inference_mode(False), torch.enable_grad():
-                outcomes = [_try(target, one, dtype, training, dynamic_batch) for one in wanted]
+                outcomes = [_check(target, one, options) for one in wanted]
         finally:
             for layer, mode in modes.items():
                 layer.training = mode
@@ -78,28 +80,18 @@ def assert_parity(
         raise ValueError("nothing was checked: " + ("no back end given can train" if outcomes else "no back end given"))
     if failed := [(name, outcome) for name, outcome in checked if outcome.status != Status.PASS]:
         lines = [f"  {name}: {outcome.status} at {outcome.stage}: {outcome.detail}" for name, outcome in failed]
-        raise AssertionError("\n".join([f"{type(target.module).__name__} does not match eager:", *lines]))
+        heading = f"{type(target.module).__name__} does not match eager:"
+        raise AssertionError("\n".join([heading, *lines])) from failed[0][1].error
 
 
-def _try(target: Target, wanted: Any, dtype: str, training: bool, dynamic_batch: bool) -> tuple[str, trial.Trial]:
-    name = wanted if isinstance(wanted, str) else getattr(wanted, "__name__", type(wanted).__name__)
-    spec = config.read().backend(name) if isinstance(wanted, str) else BackendSpec(base=name)
-    if spec.tolerance:
-        target = spec.tolerance.applied_to(target)
-    subject = subjects.prepare(
-        target, dtype=dtype, training=training, dynamic_batch=dynamic_batch, precision=spec.precision
-    )
+def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outcome]:
     if isinstance(wanted, str):
-        registry.check(spec, subject.device)
-        backend = registry.create(spec, lossy=bool(target.tolerance))
-    else:
-        backend = registry.adopt(wanted, spec)
-    steps = Steps()
-    if training and (reason := trial.cannot_train(backend)):
-        return name, trial.Trial(Status.SKIPPED, steps.current, reason)
-    try:
-        reference = references.build(subject, steps)
-    except CaseFailed as failure:
-        return name, trial.Trial(failure.status, failure.stage, failure.detail)
+        known = config.read()
+        example = Inputs.of(target.module, target.args, target.kwargs)
+        registry.preflight(known.backend(wanted), device_of(target.module, example), list(known.backends))
+    backend = known.backend(wanted).resolve() if isinstance(wanted, str) else user.adopt(wanted)
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
-        return name, trial.attempt(backend, reference, steps, threads=torch.get_num_threads(), folder=Path(folder))
+        outcome = run_check(target, backend, options, Workspace(Path(folder), torch.get_num_threads()))
+    if outcome.status == Status.MODEL_FAIL_TO_LOAD and outcome.error:  # The call itself is wrong.
+        raise outcome.error
+    return wanted if isinstance(wanted, str) else backend.base, outcome

@@ -12,9 +12,13 @@ class TorchParityError(Exception):
 
 
 class UsageError(TorchParityError):
-    """Bad usage or bad input."""
+    """Bad usage or bad input. ``model`` names the model at fault, where a command has several."""
 
     exit_code = 2
+
+    def __init__(self, message: str, *, model: str = "") -> None:
+        super().__init__(message)
+        self.model = model
 
 
 class Interrupted(TorchParityError):
@@ -32,25 +36,31 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
     Example:
         >>> nearest("dynamo_onx", ["dynamo-onnx", "inductor"])
         'dynamo-onnx'
+        >>> nearest("aoti", ["aot_ts", "inductor", "aot-inductor"])
+        'aot-inductor'
     """
     by_folded = {option.casefold(): option for option in valid}
     typed = name.casefold()
+    if completions := [
+        option for option in by_folded if len(typed) > 3 and _letters(option).startswith(_letters(typed))
+    ]:
+        return by_folded[min(completions, key=len)]
+    matches = difflib.get_close_matches(typed, by_folded, n=1, cutoff=0.5)
+    return by_folded[matches[0]] if matches else None
 
-    def likeness(option: str) -> tuple[float, bool]:  # Of two that are as alike, the one that was cut short.
-        return difflib.SequenceMatcher(None, option, typed).ratio(), option.startswith(typed)
 
-    matches = difflib.get_close_matches(typed, by_folded, n=10, cutoff=0.5)
-    return by_folded[max(matches, key=likeness)] if matches else None
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name)
 
 
-def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> UsageError:
-    """The error for a name that is not among the valid ones."""
+def unknown(kind: str, name: str, valid: Iterable[str], where: str = "", *, listed: str = "") -> UsageError:
+    """The error for a name that is not among the valid ones. ``listed`` describes them, where they are many."""
     options = list(dict.fromkeys(map(str, valid)))
     message = f"{where + ': ' if where else ''}unknown {kind} {name!r}."
     if match := nearest(name, options):
         message += f" Did you mean {match!r}?"
-    elif 0 < len(options) <= 16:
-        message += f" Choose from: {', '.join(options)}."
+    if listed or (not match and 0 < len(options) <= 16):
+        message += f" Choose from: {listed or ', '.join(options)}."
     return UsageError(message)
 
 
@@ -70,13 +80,16 @@ def root_cause(error: BaseException) -> BaseException:
     return error
 
 
+def message_of(error: BaseException, limit: int = 400) -> str:
+    """The first paragraph of an exception's root cause, on one line."""
+    paragraph = _CLUTTER.sub("", str(root_cause(error))).strip().split("\n\n")[0]
+    text = " ".join(paragraph.split()).encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
 def describe(error: BaseException, limit: int = 400) -> str:
-    """One line for an exception: the type and first paragraph of its root cause."""
-    cause = root_cause(error)
-    paragraph = _CLUTTER.sub("", str(cause)).strip().split("\n\n")[0]
-    text = " ".join(paragraph.split())
-    if len(text) > limit:
-        text = text[: limit - 3] + "..."
+    """One line for an exception: the type and message of its root cause."""
+    cause, text = root_cause(error), message_of(error, limit)
     if isinstance(cause, TorchParityError):
         return text
     kind = "ONNX Runtime" if type(cause).__module__.startswith("onnxruntime.") else type(cause).__name__

@@ -65,6 +65,7 @@ def work(task, channel):
 
 def main():
     from torchparity.cli import running
+    from torchparity.cli.command import RunFlags
     from torchparity.runner.jobs import Experiment, Job
     if Path("memory.max").exists():  # The folder stands for a container's control group.
         from torchparity.runner import machine
@@ -73,8 +74,8 @@ def main():
     jobs = [Job(tuple(Case(experiment="stress", model=m, backend="b") for m in job.split(","))) for job in names]
     experiment = Experiment("stress", jobs, "stress:work", lambda case: [case.model])
     timeout = float(os.environ.get("TIMEOUT", 300))
-    options = running.run_options(Path("out dir é"), 2, 1, timeout, "--resume" in sys.argv, None)
-    sys.exit(running.run(experiment, options, running.Gating()))
+    flags = RunFlags(out=Path("out dir é"), jobs=2, threads=1, timeout=timeout, resume="--resume" in sys.argv)
+    sys.exit(running.run(experiment, flags))
 
 if __name__ == "__main__":
     from torchparity.cli.main import guarded
@@ -107,8 +108,9 @@ def pids(cli):
 def survivors(cli):
     def alive(pid):
         try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
+            process = psutil.Process(pid)  # The system may have given the number to another program since.
+            return process.status() != psutil.STATUS_ZOMBIE and process.cwd() == str(cli.folder)
+        except (psutil.NoSuchProcess, psutil.AccessDenied):
             return False
 
     return [pid for pid in pids(cli) if alive(pid)]

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 
-def test_amp_runs_a_subset_under_torchrun(cli):
+def test_amp_runs_a_subset_on_two_ranks(cli):
     axes = ["--opt-level", "o1", "--opt-level", "O2", "--loss-scale", "128", "--keep-batchnorm-fp32", "false"]
     finished = cli("amp", *axes, "--optimizer", "sgd", "--batch-size", 2, "--nproc", 2, "--out", "out", code=0)
     skipped, compared = cli.results("out")

@@ -65,8 +65,8 @@ MUTATIONS = {function.__name__: function for function in (add_in_place, write_to
 
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_mutation(parity, name):
-    trial = parity(MUTATIONS[name], randn(4, 32), randn(4, 32))
-    assert trial.accuracy.outputs > 1  # the changed argument too
+    outcome = parity(MUTATIONS[name], randn(4, 32), randn(4, 32))
+    assert outcome.accuracy.outputs > 1  # the changed argument too
 
 
 def test_one_tensor_passed_twice(parity):
@@ -95,9 +95,9 @@ def test_strided_arguments(parity):
 
 def test_dynamic_batch_compiles_once(parity):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Flatten(0))
-    trial = parity(model, randn(3, 8), dynamic_batch=True)
-    assert trial.accuracy.dynamic_axes == {"batch": [3, 6]}
-    assert trial.compilation.stats["unique_graphs"] == 1
+    outcome = parity(model, randn(3, 8), shapes="dynamic_batch")
+    assert outcome.accuracy.dynamic_axes == {"batch": [3, 6]}
+    assert outcome.compilation.stats["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
@@ -160,8 +160,8 @@ def test_channels_last(parity):
 @pytest.mark.parametrize("dtype", ["amp_bf16", "amp_fp16", "bfloat16"])
 def test_half_precision(parity, dtype, training):
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8))
-    trial = parity(model, randn(6, 16), dtype=dtype, training=training)
-    assert trial.accuracy.precision == ("float16" if dtype == "amp_fp16" else "bfloat16")
+    outcome = parity(model, randn(6, 16), dtype=dtype, training=training)
+    assert outcome.accuracy.precision == ("float16" if dtype == "amp_fp16" else "bfloat16")
 
 
 @pytest.mark.parametrize("foreach", [False, True], ids=["single", "foreach"])
@@ -187,5 +187,5 @@ def test_optimizer_step(parity, optimizer, foreach):
     class Model(nn.Module):
         forward = staticmethod(step)
 
-    trial = parity(Target(Model(), state(), more_inputs=[state()], probes=False))
-    assert trial.accuracy.outputs >= 5
+    outcome = parity(Target(Model(), state(), more_inputs=[state()], probes=False))
+    assert outcome.accuracy.outputs >= 5

@@ -48,8 +48,8 @@ LAYERS = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(parity, name):
     function, *shapes = FAMILIES[name]
-    trial = parity(function, *map(randn, shapes), training=True)
-    assert trial.accuracy.gradient_sensitivity < 1e-3
+    outcome = parity(function, *map(randn, shapes), training=True)
+    assert outcome.accuracy.gradient_sensitivity < 1e-3
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

@@ -8,24 +8,24 @@ import torch
 from torch import nn, randn
 
 from torchparity import Axis, Target
-from torchparity.backends.spec import DYNAMO_ONNX, EXPORTERS
+from torchparity.backends.registry import EXPORTERS
 
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 
 
-def exported(trial):
-    (path,) = (file for file in trial.prepared.files if file.suffix == ".onnx")
+def exported(outcome):
+    (path,) = (file for file in outcome.prepared.files if file.suffix == ".onnx")
     return onnx.load(path, load_external_data=False)
 
 
-def operators(trial):
-    return {node.op_type for node in exported(trial).graph.node}
+def operators(outcome):
+    return {node.op_type for node in exported(outcome).graph.node}
 
 
 def test_dynamic_batch(parity, backend):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(64, 5))
-    trial = parity(model, randn(2, 3, 6, 6), backend=backend, dynamic_batch=True)
-    assert trial.accuracy.dynamic_axes == {"batch": [2, 5, 1]}
+    outcome = parity(model, randn(2, 3, 6, 6), backend=backend, shapes="dynamic_batch")
+    assert outcome.accuracy.dynamic_axes == {"batch": [2, 5, 1]}
 
 
 def test_dynamic_image_size(parity, backend):
@@ -75,9 +75,8 @@ def test_scripted_branch_and_loop(parity, backend):
 
 
 def test_loop_over_layers_is_unrolled(parity, backend):
-    assert "Loop" not in operators(
-        parity(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), randn(2, 4), backend=backend)
-    )
+    graph = exported(parity(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), randn(2, 4), backend=backend)).graph
+    assert [node.op_type for node in graph.node] == ["Gemm"] * 3
 
 
 @dataclass
@@ -95,7 +94,7 @@ class Structured(nn.Module):
 
 def test_keyword_and_nested_inputs_and_outputs(parity, backend):
     target = Target(Structured(), ({"pair": [randn(3, 4), randn(3, 4)]},), {"gain": 2.5, "shift": randn(3, 1)})
-    assert parity(target, backend=backend, dynamic_batch=True).accuracy.outputs == 5
+    assert parity(target, backend=backend, shapes="dynamic_batch").accuracy.outputs == 5
 
 
 def test_unused_input_and_output_returned_twice(parity, backend):
@@ -109,8 +108,8 @@ def test_input_returned_as_it_is(parity, backend):
 @pytest.mark.parametrize("opset", [17, 18, 20, 23])
 def test_opset(parity, opset, backend):
     model = nn.Sequential(nn.LayerNorm(8), nn.GELU(), nn.TransformerEncoderLayer(8, 2, 16), nn.Softmax(1))
-    imports = exported(parity(model, randn(5, 2, 8), backend=backend, opset=opset)).opset_import
-    assert [entry.version for entry in imports if not entry.domain] == [opset]
+    outcome = parity(model, randn(5, 2, 8), backend=backend, opset=opset)
+    assert ("Gelu" in operators(outcome)) == (opset >= 20)  # That opset introduced it.
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -130,8 +129,8 @@ def test_weights_over_2_gb_go_to_external_data(parity, backend):
             return self.first[rows] - 2 * self.second[rows]
 
     target = Target(Tables(), (torch.tensor([0, 2**21]),), more_inputs=[(torch.tensor([7, 1]),)], probes=False)
-    trial = parity(target, backend=backend)
-    assert sum(file.stat().st_size for file in trial.prepared.files if file.suffix != ".onnx") > 2**31
+    outcome = parity(target, backend=backend)
+    assert sum(file.stat().st_size for file in outcome.prepared.files if file.suffix != ".onnx") > 2**31
 
 
 def test_custom_operator(parity, backend):
@@ -141,7 +140,7 @@ def test_custom_operator(parity, backend):
 
     scaled_relu.register_fake(lambda x, y: torch.empty_like(x))
     options = {}
-    if backend == DYNAMO_ONNX:
+    if backend == "dynamo-onnx":
         from onnxscript import opset18 as op
 
         table = {torch.ops.torchparity_test.scaled_relu.default: lambda x, y: op.Mul(op.Relu(x), y)}
@@ -150,5 +149,5 @@ def test_custom_operator(parity, backend):
         torch.onnx.register_custom_op_symbolic(
             "torchparity_test::scaled_relu", lambda g, x, y: g.op("Mul", g.op("Relu", x), y), 9
         )
-    trial = parity(lambda x, y: scaled_relu(x, y), randn(3, 4), randn(3, 4), backend=backend, export_options=options)
-    assert {"Relu", "Mul"} <= operators(trial)
+    outcome = parity(lambda x, y: scaled_relu(x, y), randn(3, 4), randn(3, 4), backend=backend, export_options=options)
+    assert {"Relu", "Mul"} <= operators(outcome)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchparity.backends.spec import EXPORTERS
+from torchparity.backends.registry import EXPORTERS
 
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from torchparity.backends.spec import EXPORTERS
+from torchparity.backends.registry import EXPORTERS
 
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 

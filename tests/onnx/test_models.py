@@ -2,10 +2,10 @@
 
 import pytest
 
-from torchparity.backends.spec import EXPORTERS
+from torchparity.backends.registry import EXPORTERS
 from torchparity.models import loading
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
-from torchparity.models.recipe import Recipe
 
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 
@@ -28,11 +28,11 @@ TRANSFORMERS = {
 @pytest.mark.parametrize("architecture", TRANSFORMERS)
 def test_transformer(parity, architecture, backend):
     entry = Entry(library="hf", architecture=architecture, config=TRANSFORMERS[architecture], seq_len=16)
-    target = loading.builder("hf").build(entry, Recipe(batch_size=2, shapes="dynamic")).target
-    trial = parity(target, backend=backend, dynamic_batch=True)
-    assert trial.accuracy.dynamic_axes == {"batch": [2, 5, 1], "sequence": [16, 13, 8]}
+    target = loading.builder("hf").build(entry, CaseOptions(batch_size=2, shapes="dynamic")).target
+    outcome = parity(target, backend=backend, shapes="dynamic_batch")
+    assert outcome.accuracy.dynamic_axes == {"batch": [2, 5, 1], "sequence": [16, 13, 8]}
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
 def test_timm_model(parity, name, backend):
-    parity(loading.load(f"timm:{name}", None, Recipe(batch_size=2)).target, backend=backend, dynamic_batch=True)
+    parity(loading.load(f"timm:{name}", CaseOptions(batch_size=2)).target, backend=backend, shapes="dynamic_batch")

@@ -2,15 +2,13 @@
 
 import pytest
 
-from torchparity.backends.spec import EXPORTERS
-from torchparity.cli.selection import Flags, Selection
-from torchparity.experiments.parity.plan import suite_models
+from torchparity.backends.registry import EXPORTERS
+from torchparity.experiments.check.options import CheckOptions
+from torchparity.experiments.check.plan import Planner
 
 
 def planned_cases():
-    selection = Selection(Flags(backend=EXPORTERS))
-    selection.add_suite_models(suite_models(["operators"]), "pull-request")
-    return selection.cases
+    return Planner(CheckOptions(suite=["operators"], tier="pull-request", backend=list(EXPORTERS))).cases
 
 
 @pytest.mark.parametrize(

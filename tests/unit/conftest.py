@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from torchparity import Target
-from torchparity.backends import registry, trial
-from torchparity.backends.spec import BackendSpec
-from torchparity.models import subject
-from torchparity.results.failure import CaseFailed, Steps
-from torchparity.verdict import reference
+from torchparity.backends import registry, user
+from torchparity.backends.base import BaseBackend
+from torchparity.experiments.check.pipeline import Workspace, run_check
+from torchparity.models.built import Built
+from torchparity.models.case_options import CaseOptions
+from torchparity.runner.channel import Channel
 
 
 class Function(torch.nn.Module):
@@ -37,22 +38,33 @@ def _one_thread_and_a_seed():
 
 
 @pytest.fixture
-def judge(tmp_path):
-    """The verdict on `model`, in this process. The back end is a name, a spec, a function to answer with, or itself."""
-    folder = tmp_path / "export"
+def check(tmp_path):
+    """The outcome for `model`, in this process. The back end is a name, a function to answer with, or itself."""
 
-    def run(model, *args, backend=None, needs_response=True, **options):
+    def run(model, *args, backend=None, constants_count=False, **options):
         if not isinstance(model, Target):
             model = Target(model if isinstance(model, torch.nn.Module) else Function(model), args)
-        if isinstance(backend, str | BackendSpec):
-            spec = BackendSpec(base=backend) if isinstance(backend, str) else backend
-            backend = registry.create(spec, lossy="precision" in options)
-        elif not hasattr(backend, "prepare"):
-            backend = Imitation(backend)
-        try:
-            built = reference.build(subject.prepare(model, **options), Steps())
-        except CaseFailed as failure:
-            return trial.Trial(failure.status, failure.stage, failure.detail)
-        return trial.attempt(backend, built, Steps(), threads=1, folder=folder, needs_response=needs_response)
+        if isinstance(backend, str):
+            backend = registry.create(backend)
+        elif not isinstance(backend, BaseBackend):
+            backend = user.adopt(backend if hasattr(backend, "prepare") else Imitation(backend))
+        built = Built(model, constants_count=constants_count)
+        return run_check(built, backend, CaseOptions(**options), Workspace(tmp_path / "export"))
 
     return run
+
+
+class Collector(Channel):
+    """A worker's end of its channel, with nobody to wait for."""
+
+    def __init__(self):
+        super().__init__(None)
+        self.results = []
+
+    def deliver(self, result):
+        self.results.append(type(result).model_validate_json(result.model_dump_json()))
+
+
+@pytest.fixture
+def collector():
+    return Collector

@@ -11,9 +11,8 @@ from record_release import RELEASED, interface
 from torchparity import __version__
 from torchparity.cli.main import app
 from torchparity.errors import UsageError
-from torchparity.experiments.amp.verdict import Baseline
-from torchparity.experiments.parity import config
-from torchparity.results import compare, expectations, gate, store
+from torchparity.experiments.check import config
+from torchparity.results import baseline, compare, expectations, gate, store
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
 each_run = pytest.mark.parametrize(
@@ -72,7 +71,9 @@ def test_the_same_flags_still_name_the_same_case(folder):
 def test_expectations_a_baseline_and_config_still_apply(release):
     assert len(gate.judge(store.load(release / "bench"), expectations.read(release / "known.csv")).known_failures) == 2
     trained = next(result for result in store.load(release / "amp").results if result.backend == "sgd")
-    assert Baseline.load(release / "amp", release / "amp").judge(trained.case_id, trained.data) == ("pass", "")
+    earlier = store.load(release / "amp")
+    assert baseline.drift(trained, trained).how is None
+    assert baseline.checked_against(earlier, trained, earlier.environment) == trained
     assert config.read(release / "config.toml").backends["serving"].opset == 20
 
 

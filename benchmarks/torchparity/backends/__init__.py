@@ -1,1 +1,1 @@
-"""How it runs: one module for each kind of back end. Only `spec` loads without torch."""
+"""How a model runs: one module for each back end. A back end imports torch only inside its methods."""

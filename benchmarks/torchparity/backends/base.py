@@ -1,96 +1,99 @@
-"""What a back end is given, and what it gives back."""
+"""The base class of the built-in back ends: their options, and what each says about itself."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+import importlib.util
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import torch
+from pydantic import BaseModel, ConfigDict, Field
 
-from torchparity.backends.flat import FlatModel
-from torchparity.models.inputs import Inputs
-from torchparity.results.record import Stage
+from torchparity.backends.diagnosis import FaultStage, Rerun, Script
+from torchparity.backends.protocol import Request
+from torchparity.errors import UsageError
+from torchparity.models.target import Target, Tolerance
+from torchparity.results.record import Cause, Stage
+from torchparity.verdict.quantity import Kind
 
+if TYPE_CHECKING:
+    import torch
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """A model for a back end to prepare. Only torchparity makes these.
-
-    Attributes:
-        module: The model, on ``device``, in its dtype and mode. Leave its weights as they are.
-        args: The example's positional arguments.
-        kwargs: The example's keyword arguments.
-        dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names. An input is
-            named by its parameter and its path there, as ``x`` or ``batch.ids``.
-        device: Where the inputs are.
-        training: Whether gradients will be taken of the outputs.
-        threads: How many CPU threads to use, so that timings compare with eager's.
-        folder: An empty folder for files, removed after the case.
-    """
-
-    module: torch.nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    dynamic_axes: Mapping[str, Mapping[int, str]]
-    device: torch.device
-    training: bool
-    threads: int
-    folder: Path
-    _example_output: Any
-    _autocast_dtype: torch.dtype | None = None
-    _enter: Callable[[Stage], None] = field(default=lambda stage: None)
-
-    def flatten(self) -> FlatModel:
-        """The model as exporters like it: positional tensors in, and a tuple of tensors out.
-
-        The result is a module with ``inputs``, and with ``input_names``, ``output_names`` and ``dynamic_axes``
-        as ``torch.onnx.export`` takes them. Its ``restore(run)`` turns a function of those tensors into one
-        that is called like the model. Its other attributes are private.
-        """
-        inputs = Inputs.of(self.module, self.args, self.kwargs)
-        return FlatModel(
-            self.module, inputs, self._example_output, self.device, self._autocast_dtype, self.dynamic_axes
-        )
+# Checks the failing part on another back end. The label must be unique to that variant.
+Rerunner = Callable[[str, "BaseBackend"], Rerun]
 
 
-@runtime_checkable
-class Backend(Protocol):
-    """Any object with this method is a back end. Name it as ``--backend module:object``.
+class ToleranceSpec(BaseModel):
+    """``torchparity.Tolerance``, as config."""
 
-    Training cases are skipped unless it also has ``supports_training = True``.
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
-    Example:
-        >>> import torch
-        >>> from torchparity import assert_parity
-        >>> class Exported:
-        ...     def prepare(self, request):
-        ...         flat = request.flatten()
-        ...         return flat.restore(torch.export.export(flat, flat.inputs).module())
-        >>> assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend=Exported())
-    """
+    relative: float = Field(gt=0, lt=1)
+    reason: str = Field(pattern=r"\S")
+
+    def applied_to(self, target: Target) -> Target:
+        return replace(target, tolerance=Tolerance(self.relative, self.reason))
+
+
+class BaseBackend(BaseModel):
+    """The fields are the back end's keys in the config, and are stored in the plan. Only ``prepare`` is required."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    base: str  # its name in the table of back ends
+    # For a back end that is meant to be less exact than the model
+    precision: Literal["float16", "bfloat16"] | None = None
+    tolerance: ToleranceSpec | None = None
+
+    supports_training: ClassVar[bool] = False
+    supports_freezing: ClassVar[bool] = False
+    side_effects: ClassVar[Sequence[Kind]] = ()  # those that it must have as eager does
+    device_types: ClassVar[Sequence[str]] = ()  # those that it runs on; none named means any
+    smallest_size: ClassVar[int] = 0  # of a dynamic axis that its one graph serves
+    compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
+    uses_torch_threads: ClassVar[bool] = False  # Its code keeps the thread count that torch had when it was built.
+    shares_model: ClassVar[bool] = True  # Other back ends may use the same loaded model.
+    extra: ClassVar[str] = ""  # the extra of torchparity that installs the package of the same name
+    seconds: ClassVar[float] = 0.0  # what it adds to a model's recorded cost
+    preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
+    cannot_explain: ClassVar[str] = ""  # the reason, if `explain` cannot locate its faults
+    tracing_checks: ClassVar[Sequence[str]] = ()  # functions of torch that answer True while it captures a model
 
     def prepare(self, request: Request) -> Callable[..., Any]:
-        """Export or compile the model, and return a function that is called as the model is."""
-        ...
+        """Export or compile the model. Returns a function that is called as the model is, or a ``Prepared``."""
+        raise NotImplementedError
 
+    def resolve(self) -> "BaseBackend":
+        """The back end that does the work. This runs in a worker, so it may import the user's code."""
+        return self
 
-@dataclass
-class Prepared:
-    """What the built-in back ends return: the function, and what the harness may ask of it."""
+    def validate_for(self, device_type: str) -> None:
+        """Refuse what can be told without torch."""
+        if self.extra and importlib.util.find_spec(self.extra) is None:
+            raise UsageError(
+                f"{self.base} needs the package {self.extra}, which is not installed; it comes with the extra "
+                f"`{self.extra}`, as in pip install '.[{self.extra}]' in torchparity's checkout"
+            )
+        if self.device_types and device_type not in self.device_types:
+            raise UsageError(f"{self.base} runs on {' and '.join(self.device_types)}, not on {device_type}")
 
-    call: Callable[..., Any]
-    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
-    compiles_when_called: bool = False
-    keeps_effects: bool = False  # It changes arguments and buffers as eager does.
-    smallest_size: int = 0  # of a dynamic axis that the one graph serves
-    stats: Callable[[], dict[str, int]] = dict
-    fallback: Callable[[], str | None] = lambda: None  # why the back end did not really run, if so
-    release_memory: Callable[[], None] = lambda: None
-    weight_bytes: int | None = None  # where they differ from the module's
-    files: Sequence[Path] = ()
-    notes: Sequence[str] = ()  # what a reader must know to weigh the result
-    lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
+    def preflight(self, device: "torch.device") -> None:
+        """Refuse, in a worker and before any case runs, what cannot work on this machine."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
+    def sources(self) -> dict[str, str]:
+        """Hashes of the user's files behind it."""
+        return {}
+
+    def input_names(self) -> Sequence[str]:
+        """The inputs that it needs by name. A library's model gets its optional inputs only if they are here."""
+        return ()
+
+    def unsupported(self, cause: Cause) -> str | None:
+        """What it lacks, if an error says that it has no translation or kernel for an operator."""
+        return None
+
+    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        """For ``explain``: the stage that brings a fault in, and the evidence for that in a sentence."""
+        return FaultStage.BACKEND, "this back end is one stage"
+
+    def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
+        """For ``explain``: how a reproducer may run this back end. The first script that fails is kept."""
+        return [Script.through_torchparity(repr(self.base), request)]

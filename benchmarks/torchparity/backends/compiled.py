@@ -1,139 +1,133 @@
-"""``torch.compile``, with inductor or any other back end, and proof that it really compiled."""
+"""``torch.compile``, with inductor or any other compiler."""
 
 import os
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import torch
+from pydantic import PrivateAttr
 
-from torchparity.backends.base import Prepared, Request
-from torchparity.backends.spec import INDUCTOR, BackendSpec
-from torchparity.errors import UsageError
-from torchparity.models.inputs import Inputs
+from torchparity.backends.base import BaseBackend, Rerunner
+from torchparity.backends.diagnosis import FaultStage, Script, keywords
+from torchparity.backends.protocol import Prepared, Request
+from torchparity.errors import UsageError, describe
 from torchparity.results.record import Stage
+from torchparity.verdict.quantity import Kind
 
-_RECOMPILE_LIMIT = 64
+if TYPE_CHECKING:
+    import torch
+
+# Compilers that stop after ever later stages, each with what its failure shows.
+_PARTIAL_COMPILERS = (
+    ("eager", FaultStage.DYNAMO, "it fails with backend='eager', which only captures the graph"),
+    ("aot_eager", FaultStage.AOT_AUTOGRAD, "it is right with backend='eager', and fails with 'aot_eager'"),
+    (
+        "aot_eager_decomp_partition",
+        FaultStage.AOT_AUTOGRAD,
+        "it is right with backend='aot_eager', and fails once operators are decomposed and the graph is partitioned",
+    ),
+)
+INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
 
 
-@dataclass(frozen=True)
-class Compiled:
-    spec: BackendSpec
-    compiler: str | Callable[..., Any]
-    freezing: bool = False
-    all_dynamic: bool = False
-    supports_training: ClassVar[bool] = True
+class Compiled(BaseBackend):
+    mode: str | None = None
+    options: dict[str, Any] = {}
+    fullgraph: bool = False
+    _function: Callable[..., Any] | None = PrivateAttr(None)  # a user's compiler, which has no registered name
+
+    supports_training = supports_freezing = compiles_when_called = uses_torch_threads = True
+    side_effects = (Kind.ARGUMENT, Kind.BUFFER)
+    smallest_size = 2  # Sizes 0 and 1 always get a graph of their own.
+    seconds = 30.0
+    preload = ["torchparity.backends.dynamo_state", "torch._inductor.compile_fx"]
+    tracing_checks = ("torch.compiler.is_compiling",)
+
+    def _arguments(self, request: Request | None = None) -> dict[str, Any]:
+        dynamic = bool(request and request._options.shapes == "dynamic")
+        given = {"mode": self.mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
+        return {key: value for key, value in given.items() if value}
 
     def prepare(self, request: Request) -> Prepared:
+        import torch
+
+        from torchparity.backends import dynamo_state
+
         request._enter(Stage.COMPILE)
-        reset()
-        compiled = torch.compile(
-            request.module,
-            backend=self.compiler,
-            mode=self.spec.mode,
-            options=self.spec.options or None,
-            fullgraph=self.spec.fullgraph,
-            dynamic=True if self.all_dynamic else None,
-        )
-        names = Inputs.of(request.module, request.args, request.kwargs).arg_names
+        dynamo_state.reset()
+        compiled = torch.compile(request.module, backend=self._function or self.base, **self._arguments(request))
+        example = request._inputs
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if request.dynamic_axes:
-                tensors = Inputs(args, kwargs, names).tensors()
+                tensors = replace(example, args=args, kwargs=kwargs).tensors()
                 for name, dims in request.dynamic_axes.items():
                     for dim in dims:
-                        _mark_dynamic(tensors[name], dim)
+                        dynamo_state.mark_dynamic(tensors[name], dim)
             return compiled(*args, **kwargs)
 
         return Prepared(
             call,
-            settings=lambda: strict(freezing=self.freezing),
-            compiles_when_called=True,
-            keeps_effects=True,
-            smallest_size=2,  # Sizes 0 and 1 always get a graph of their own.
-            stats=stats,
-            fallback=fallback,
+            settings=lambda: dynamo_state.strict(freezing=request._options.freezing),
+            stats=dynamo_state.stats,
+            fallback=dynamo_state.fallback,
         )
 
+    def preflight(self, device: "torch.device") -> None:
+        import torch
 
-def warm_up() -> None:
-    import torch._inductor.compile_fx  # noqa: F401
+        try:
+            torch.compile(lambda: None, backend=self.base, **self._arguments())
+        except RuntimeError as error:
+            raise UsageError(f"back end {self.base}: {describe(error, 200)}") from None
+
+    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        evidence = "no earlier stage fails in this way"
+        for compiler, stage, proof in _PARTIAL_COMPILERS:
+            outcome = rerun(compiler, Compiled(base=compiler, fullgraph=self.fullgraph))
+            if outcome.same_fault:
+                return stage, proof
+            evidence = f"it is right with backend={compiler!r}" if outcome.is_right else evidence
+        return FaultStage.BACKEND, evidence
+
+    def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
+        switches = ["fallback_random", *(["freezing"] if request._options.freezing else [])]
+        marks = [
+            f"torch._dynamo.mark_dynamic(inputs[{name!r}], [d for d in {list(dims)} if inputs[{name!r}].shape[d] > 1])"
+            for name, dims in request.dynamic_axes.items()
+        ]
+        call = f"torch.compile(model, backend={compiler or repr(self.base)}{keywords(self._arguments(request))})"
+        settings = [f"config.{switch} = True" for switch in switches]
+        return [Script(f"return {call}", ["from torch._inductor import config"], settings, marks)]
 
 
-def check_toolchain(compiler: str, device: torch.device) -> None:
-    """Inductor builds its CPU kernels with the system's C++ compiler."""
+class Inductor(Compiled):
+    def preflight(self, device: "torch.device") -> None:
+        if device.type == "cpu":
+            require_cpp_compiler(self.base)
+        super().preflight(device)
+
+    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        stage, evidence = super().find_stage(failed_at, rerun)
+        if stage != FaultStage.BACKEND:
+            return stage, evidence
+        # torch.compile takes a mode or options, not both.
+        return FaultStage.INDUCTOR, evidence + ("" if self.mode else curing_switch(self, self.options, rerun))
+
+
+def curing_switch(backend: BaseBackend, options: dict[str, Any], rerun: Rerunner) -> str:
+    """A clause that names the optimization of inductor without which a fault goes away, if there is one."""
+    for switch in INDUCTOR_SWITCHES:
+        if rerun(f"with {switch}", backend.model_copy(update={"options": options | switch})).is_right:
+            return f"; options={switch} makes the fault go away"
+    return ""
+
+
+def require_cpp_compiler(backend: str) -> None:
     program = os.environ.get("CXX") or ("clang++" if os.uname().sysname == "Darwin" else "g++")
-    if compiler == INDUCTOR and device.type == "cpu" and not shutil.which(program):
+    if not shutil.which(program):
         raise UsageError(
-            f"inductor needs a C++ compiler on the CPU, and {program!r} was not found. "
+            f"{backend} needs a C++ compiler, and {program!r} was not found. "
             "Install one, name it in CXX, or choose other back ends with --backend"
         )
-
-
-def _mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
-    if tensor.shape[dim] > 1:
-        torch._dynamo.mark_dynamic(tensor, dim)
-
-
-def _counters() -> Any:
-    from torch._dynamo.utils import counters
-
-    return counters
-
-
-def _graph_breaks() -> Counter[str]:
-    """By reason. Dynamo's counter leaves out a branch on a tensor's value, so those come from its list of reasons."""
-    from torch._dynamo.utils import graph_break_reasons
-
-    branches = [entry.reason for entry in graph_break_reasons if entry.reason.startswith("generic_jump")]
-    return Counter(_counters()["graph_break"]) + Counter(branches)
-
-
-def reset() -> None:
-    """Forget compiled code and counts, so that one case cannot live off another's."""
-    torch.compiler.reset()
-    _counters().clear()
-
-
-@contextmanager
-def strict(*, freezing: bool = False) -> Iterator[None]:
-    """Settings for compiled calls: eager's random numbers, and an error where dynamo would give up quietly."""
-    import torch._inductor.config
-
-    limit = max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
-    with (
-        torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, recompile_limit=limit),
-        torch._inductor.config.patch(fallback_random=True, freezing=freezing or torch._inductor.config.freezing),
-    ):
-        yield
-
-
-def stats() -> dict[str, int]:
-    """Dynamo's counts since ``reset``, under the names that PyTorch's runner gives them."""
-    counters, breaks = _counters(), _graph_breaks()
-    return {
-        "calls_captured": counters["stats"]["calls_captured"],
-        "unique_graphs": counters["stats"]["unique_graphs"],
-        "fallbacks_to_eager": counters["frames"]["total"] - counters["frames"]["ok"],
-        "graph_breaks": breaks.total(),
-        "unique_graph_breaks": len(breaks),
-        "autograd_captures": counters["compiled_autograd"]["captures"],
-        "autograd_compiles": counters["compiled_autograd"]["compiles"],
-        "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
-        "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
-    }
-
-
-def fallback() -> str | None:
-    """Why the calls since ``reset`` do not count as compiled, or None when they do."""
-    counts = stats()
-    reasons = [*_counters()["unimplemented"], *_counters()["graph_break"]]
-    cause = f": {reasons[0].strip().splitlines()[0]}" if reasons else ""
-    if not counts["unique_graphs"]:
-        return f"torch.compile captured no graph, so only eager ran{cause}"
-    if counts["fallbacks_to_eager"]:
-        return f"torch.compile fell back to eager for {counts['fallbacks_to_eager']} whole function(s){cause}"
-    return None

@@ -2,54 +2,55 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+from torchparity.backends.onnx_backend import OnnxExporter
 
-from torchparity.backends.base import Prepared, Request
-from torchparity.backends.flat import FlatModel
-from torchparity.backends.onnx_runtime import serve_export
-from torchparity.backends.spec import BackendSpec
-from torchparity.errors import UsageError
-from torchparity.measure import devices
-from torchparity.results.record import Stage
+if TYPE_CHECKING:
+    from torchparity.backends.flat import FlatModel
 
 
-@dataclass(frozen=True)
-class DynamoOnnx:
-    spec: BackendSpec
+class DynamoOnnx(OnnxExporter):
+    preload = [*OnnxExporter.preload, f"{__name__}:warm_up"]
+    tracing_checks = ("torch.onnx.is_in_onnx_export", "torch.compiler.is_compiling", "torch.compiler.is_exporting")
+    ignored_arguments = (
+        "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
+        "autograd_inlining",
+    )  # fmt: skip
+    optimizer_switch = "optimize"
+    tracer = "torch.export"
 
-    def prepare(self, request: Request) -> Prepared:
-        flat, path = request.flatten(), request.folder / "model.onnx"
-        request._enter(Stage.EXPORT)
-        self.export(flat, path)
-        return serve_export(path, flat, self.spec, request)
+    def arguments(self, flat: "FlatModel") -> dict[str, Any]:
+        shapes = {"dynamic_shapes": tuple(map(flat.dynamic_axes.get, flat.input_names))} if flat.dynamic_axes else {}
+        return {"dynamo": True, "verbose": False} | shapes
 
-    def export(self, flat: FlatModel, path: Path) -> None:
-        if isinstance(flat.model, torch.jit.ScriptModule):
-            raise UsageError("torch.export takes no scripted module; give the module itself, or use torchscript-onnx")
-        shapes = tuple(map(flat.dynamic_axes.get, flat.input_names))
-        options = {"opset_version": self.spec.opset, "verbose": False} | self.spec.export_options
+    def export(self, flat: "FlatModel", path: Path) -> None:
+        import torch
+
+        flat.refuse_scripted()
+        options = self._all_arguments(flat)
+        if flat.dynamic_axes:  # The flat model has one parameter, `*tensors`.
+            options["dynamic_shapes"] = (options["dynamic_shapes"],)
         with torch.no_grad():
             torch.onnx.export(
-                flat,
-                flat.inputs,
-                path,
-                dynamo=True,
-                input_names=flat.input_names,
-                output_names=flat.output_names,
-                dynamic_shapes=(shapes,) if flat.dynamic_axes else None,
-                **options,  # type: ignore[arg-type]
+                flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
             )
+
+    def capture(self, flat: "FlatModel") -> Callable[..., Any]:
+        return flat.run_program(flat.exported().module())
 
 
 @functools.cache
 def warm_up() -> None:
     """Pay, before workers are forked, what each one's first export would pay."""
+    import torch
+
+    from torchparity import devices
+
     _reuse_registry()
-    if not devices.has_cards():  # An export imports 400 modules on its way.
+    if not devices.has_accelerators():  # An export imports 400 modules on its way.
         torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
 
 

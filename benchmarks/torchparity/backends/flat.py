@@ -1,13 +1,14 @@
 """A model with positional tensors in and a tuple of tensors out, and the way back."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchparity.errors import UsageError
 from torchparity.models import tree
 from torchparity.models.inputs import Inputs
 
@@ -39,7 +40,7 @@ class FlatModel(torch.nn.Module):
             p for p, leaf in leaves.items() if isinstance(leaf, torch.Tensor) or type(leaf) in _NUMBER_TYPES
         ]
         self._number_types = {path: _NUMBER_TYPES.get(type(leaves[path])) for path in self.output_paths}
-        names = _identifiers([*self._input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)])
+        names = identifiers([*self._input_paths, *(path.removeprefix(f"{_ROOT}.") for path in self.output_paths)])
         self.input_names, self.output_names = names[: len(self._input_paths)], names[len(self._input_paths) :]
         named = zip(self._input_paths, self.input_names, strict=True)
         self.dynamic_axes = {name: dict(dynamic_axes[path]) for path, name in named if path in dynamic_axes}
@@ -53,15 +54,42 @@ class FlatModel(torch.nn.Module):
         leaves = tree.leaves(self._example()[1], _ROOT)
         return [leaves[path] for path in self.output_paths]
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> Inputs:
+        """The model's own arguments, holding these tensors."""
         given = dict(zip(self._input_paths, tensors, strict=True))
-        inputs = self._example()[0].substitute(lambda path, _: given[path])
+        return self._example()[0].substitute(lambda path, _: given[path])
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs = self.arguments(tensors)
         with torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext():
             leaves = tree.leaves(self.model(*inputs.args, **inputs.kwargs), _ROOT)
         return tuple(
             leaves[path] if isinstance(leaves[path], torch.Tensor) else torch.scalar_tensor(leaves[path], dtype=kind)
             for path, kind in self._number_types.items()
         )
+
+    @property
+    def is_scripted(self) -> bool:
+        return isinstance(self.model, torch.jit.ScriptModule)
+
+    def refuse_scripted(self) -> None:
+        if self.is_scripted:
+            raise UsageError("torch.export takes no scripted module; give the module itself, or use torchscript-onnx")
+
+    def exported(self, inputs: Sequence[torch.Tensor] | None = None, **options: Any) -> torch.export.ExportedProgram:
+        """From ``torch.export``. The program takes its tensors by keyword and returns a dict, so it keeps the names."""
+        self.refuse_scripted()
+        named, shapes = dict(zip(self.input_names, inputs or self.inputs, strict=True)), torch.export.ShapesCollection()
+        for name, dims in self.dynamic_axes.items():
+            shapes[named[name]] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
+        with torch.no_grad():
+            return torch.export.export(
+                _Named(self), (), named, dynamic_shapes=shapes if self.dynamic_axes else None, **options
+            )
+
+    def run_program(self, program: Callable[..., Mapping[str, Any]]) -> Callable[..., list[Any]]:
+        """What ``restore`` takes, from a function that is called like the result of ``exported``."""
+        return lambda *tensors: list(program(**dict(zip(self.input_names, tensors, strict=True))).values())
 
     def restore(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """``run`` takes the input tensors and returns the outputs, as tensors or NumPy arrays."""
@@ -81,13 +109,23 @@ class FlatModel(torch.nn.Module):
         return call
 
 
+class _Named(torch.nn.Module):
+    def __init__(self, flat: FlatModel) -> None:
+        super().__init__()
+        self.flat, self.training = flat, flat.training
+
+    def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs = self.flat(*(tensors[name] for name in self.flat.input_names))
+        return dict(zip(self.flat.output_names, outputs, strict=True))
+
+
 def _like(value: Any, eager: Any) -> Any:
     value = torch.as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
     is_number = type(eager) in _NUMBER_TYPES and isinstance(value, torch.Tensor) and value.numel() == 1
     return value.item() if is_number else value
 
 
-def _identifiers(paths: Iterable[str]) -> list[str]:
+def identifiers(paths: Iterable[str]) -> list[str]:
     """Distinct names that any format accepts: ``out[0].keys`` becomes ``out_0_keys``."""
     names: dict[str, None] = {}
     for path in paths:

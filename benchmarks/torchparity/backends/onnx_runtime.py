@@ -1,20 +1,17 @@
 """Running an ONNX file in ONNX Runtime, on torch tensors."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 import torch
 
-from torchparity.backends.base import Prepared, Request
 from torchparity.backends.flat import FlatModel
-from torchparity.backends.spec import BackendSpec
 from torchparity.errors import UsageError, unknown
-from torchparity.results.record import Stage
 
 _CPU = "CPUExecutionProvider"
 _DEVICE_PROVIDERS = {"cpu": _CPU, "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
@@ -22,9 +19,20 @@ _ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mod
 _BFLOAT16 = "tensor(bfloat16)"
 
 
-def providers(spec: BackendSpec, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
+class SessionSettings(Protocol):
+    """The options of a back end that runs in ONNX Runtime."""
+
+    @property
+    def session_options(self) -> Mapping[str, str | int | bool]: ...
+    @property
+    def providers(self) -> Sequence[str]: ...
+    @property
+    def provider_options(self) -> Mapping[str, dict[str, str | int]]: ...
+
+
+def providers(backend: SessionSettings, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
     """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
-    if not spec.providers and device.type not in _DEVICE_PROVIDERS:
+    if not backend.providers and device.type not in _DEVICE_PROVIDERS:
         raise UsageError(f"no execution provider is known for device {device.type}; name one in the back end's config")
     defaults: dict[str, dict[str, Any]] = {
         "CUDAExecutionProvider": {"device_id": device.index or 0, "use_tf32": 0},
@@ -32,25 +40,25 @@ def providers(spec: BackendSpec, device: torch.device) -> list[tuple[str, dict[s
             {"device_type": f"GPU.{device.index or 0}", "precision": "FP32"} if device.type == "xpu" else {}
         ),
     }
-    names = spec.providers or [_DEVICE_PROVIDERS[device.type]]
+    names = backend.providers or [_DEVICE_PROVIDERS[device.type]]
     for name in names:
         if name not in ort.get_all_providers():
             raise unknown("execution provider", name, ort.get_all_providers())
         if name not in (available := ort.get_available_providers()):
             raise UsageError(f"this ONNX Runtime has no {name}, only {', '.join(available)}")
-    return [(name, defaults.get(name, {}) | spec.provider_options.get(name, {})) for name in names]
+    return [(name, defaults.get(name, {}) | backend.provider_options.get(name, {})) for name in names]
 
 
-def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
+def session_options(backend: SessionSettings, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take the cores from eager, whose turn comes next, and so double the speed-up.
     chosen: dict[str, Any] = {f"session.{pool}_op.allow_spinning": "0" for pool in ("intra", "inter")}
-    chosen |= spec.session_options
+    chosen |= backend.session_options
     attributes = [name for name, value in vars(ort.SessionOptions).items() if isinstance(value, property)]
     for key, value in chosen.items():
         if "." in key:
-            options.add_session_config_entry(key, str(int(value) if isinstance(value, bool) else value))
+            options.add_session_config_entry(key, _config_value(value))
             continue
         if key not in attributes:
             raise unknown("session option", key, attributes)
@@ -65,9 +73,13 @@ def session_options(spec: BackendSpec, threads: int) -> ort.SessionOptions:
     return options
 
 
+def _config_value(value: str | int | bool) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
 class Session:
-    def __init__(self, path: Path, spec: BackendSpec, device: torch.device, threads: int) -> None:
-        wanted, options = providers(spec, device), session_options(spec, threads)
+    def __init__(self, path: Path, backend: SessionSettings, device: torch.device, threads: int) -> None:
+        wanted, options = providers(backend, device), session_options(backend, threads)
         if (first := wanted[0][0]) != _CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         self._session = ort.InferenceSession(path, options, wanted, enable_fallback=False)
@@ -141,16 +153,8 @@ def _element_type(dtype: torch.dtype) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=dtype).numpy().dtype)
 
 
-def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Request) -> Prepared:
-    """Run the file that an exporter has just written for ``flat``."""
-    if spec.opset is not None:
-        imports = onnx.load(path, load_external_data=False).opset_import
-        if (actual := next(entry.version for entry in imports if not entry.domain)) != spec.opset:
-            raise RuntimeError(f"opset {spec.opset} was asked for, but the exporter wrote opset {actual}")
-    if spec.checker:
-        onnx.checker.check_model(path, full_check=True)
-    request._enter(Stage.SESSION)
-    session = Session(path, spec, request.device, request.threads)
+def serve(session: Session, flat: FlatModel) -> Callable[..., Any]:
+    """The graph that an exporter wrote for ``flat``, as a function that is called like the model."""
     names = [value.name for value in session.outputs]
     is_complex = [isinstance(value, torch.Tensor) and value.is_complex() for value in flat.example_outputs]
 
@@ -161,10 +165,57 @@ def serve_export(path: Path, flat: FlatModel, spec: BackendSpec, request: Reques
             for index, value in enumerate(outputs)
         ]
 
-    files = sorted(path.parent.iterdir())
-    return Prepared(flat.restore(run), release_memory=session.release_memory, files=files, notes=session.notes)
+    return flat.restore(run)
 
 
 def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
     # NumPy gives an empty array strides of zero, which no complex view can have.
     return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
+
+
+def evaluate(path: Path, flat: FlatModel) -> Callable[..., Any]:
+    """As ``serve``, but in ONNX's reference evaluator."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(onnx.load(path))
+    bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+
+    def to_array(tensor: torch.Tensor) -> Any:
+        tensor = _real(tensor).cpu()
+        return tensor.float().numpy().astype(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+    def to_tensor(array: Any, eager: Any) -> torch.Tensor:
+        tensor = torch.tensor(array.astype("float32")).bfloat16() if array.dtype == bfloat16 else torch.tensor(array)
+        return _as_complex(tensor) if isinstance(eager, torch.Tensor) and eager.is_complex() else tensor
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        feeds = dict(zip(flat.input_names, map(to_array, tensors), strict=True))
+        return list(map(to_tensor, evaluator.run(None, feeds), flat.example_outputs))
+
+    return flat.restore(run)
+
+
+def session_source(backend: SessionSettings, flat: FlatModel, device: torch.device) -> str:
+    """The lines of a reproducer that run the file ``graph``."""
+    lines = ["options = onnxruntime.SessionOptions()"]
+    for key, value in backend.session_options.items():
+        if "." in key:
+            lines.append(f"options.add_session_config_entry({key!r}, {_config_value(value)!r})")
+        else:
+            lines.append(
+                f"options.{key} = {f'onnxruntime.{_ENUMS[key].__name__}.{value}' if key in _ENUMS else repr(value)}"
+            )
+    lines.append(f"session = onnxruntime.InferenceSession(graph, options, {providers(backend, device)})")
+    lines += ["used = {value.name for value in session.get_inputs()}", "", "def run(*inputs):"]
+    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in (*flat.inputs, *flat.example_outputs)):
+        lines += [
+            "    inputs = [(torch.view_as_real(x) if x.is_complex() else x).cpu().contiguous() for x in inputs]",
+            "    feeds = {name: onnxruntime.OrtValue.from_dlpack(x) for name, x in zip(names, inputs) if name in used}",
+            "    return [torch.from_dlpack(value) for value in session.run_with_ort_values(None, feeds)]",
+        ]
+    else:
+        lines += [
+            "    feeds = {name: x.cpu().numpy() for name, x in zip(names, inputs) if name in used}",
+            "    return [torch.from_numpy(array) for array in session.run(None, feeds)]",
+        ]
+    return "\n".join([*lines, "", "return run"])

@@ -1,49 +1,67 @@
 """``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from torchparity.backends.base import Prepared, Request
-from torchparity.backends.flat import FlatModel
-from torchparity.backends.onnx_runtime import serve_export
-from torchparity.backends.spec import BackendSpec
+from torchparity.backends.diagnosis import Script
+from torchparity.backends.onnx_backend import OnnxExporter
+from torchparity.backends.protocol import Request
 from torchparity.results.record import Stage
 
+if TYPE_CHECKING:
+    from torchparity.backends.flat import FlatModel
 
-@dataclass(frozen=True)
-class TorchScriptOnnx:
-    spec: BackendSpec
 
-    def prepare(self, request: Request) -> Prepared:
-        flat, path = request.flatten(), request.folder / "model.onnx"
-        request._enter(Stage.EXPORT)
-        self.export(flat, path)
-        return serve_export(path, flat, self.spec, request)
+class TorchScriptOnnx(OnnxExporter):
+    tracing_checks = ("torch.onnx.is_in_onnx_export",)
+    ignored_arguments = (
+        "external_data", "custom_translation_table", "report", "optimize", "verify", "profile",
+        "dump_exported_program", "artifacts_dir",
+    )  # fmt: skip
+    optimizer_switch = "do_constant_folding"
+    tracer = "torch.jit.trace"
 
-    def export(self, flat: FlatModel, path: Path) -> None:
-        options = {"opset_version": self.spec.opset} | self.spec.export_options
+    def arguments(self, flat: "FlatModel") -> dict[str, Any]:
+        return {"dynamo": False} | ({"dynamic_axes": flat.dynamic_axes} if flat.dynamic_axes else {})
+
+    def export(self, flat: "FlatModel", path: Path) -> None:
+        import torch
+
         with torch.no_grad(), _plain_attention():
-            # The exporter's own tracer cannot enter a scripted module; this one keeps its branches and loops.
-            scripted = isinstance(flat.model, torch.jit.ScriptModule)
+            # The exporter's own tracer cannot enter a scripted module; torch.jit.trace keeps its branches and loops.
+            traced: Any = self.capture(flat) if flat.is_scripted else flat
             torch.onnx.export(
-                torch.jit.trace(flat, flat.inputs, check_trace=False) if scripted else flat,
+                traced,
                 flat.inputs,
                 str(path),  # Given a name, it moves the weights of a model over 2 GB to files beside it.
-                dynamo=False,
                 input_names=flat.input_names,
                 output_names=flat.output_names,
-                dynamic_axes=flat.dynamic_axes or None,
-                **options,  # type: ignore[arg-type]
+                **self._all_arguments(flat),
             )
+
+    def capture(self, flat: "FlatModel") -> Callable[..., Any]:
+        import torch
+
+        with torch.no_grad():
+            traced: Callable[..., Any] = torch.jit.trace(flat, flat.inputs, check_trace=False)
+        return traced
+
+    def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
+        import torch
+
+        has_attention = any(isinstance(layer, torch.nn.MultiheadAttention) for layer in request.module.modules())
+        settings = ["torch.backends.mha.set_fastpath_enabled(False)"] if has_attention else []
+        return [replace(script, settings=settings) for script in super().scripts(request, failed_at)]
 
 
 @contextmanager
 def _plain_attention() -> Iterator[None]:
     """Without gradients, torch's transformer layers take a fused path that this exporter cannot translate."""
+    import torch
+
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -1,5 +1,6 @@
 """``torchparity bisect``."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +8,6 @@ import typer
 from typer import Option
 
 from torchparity.cli import explain as one
-from torchparity.cli import options as o
 
 if TYPE_CHECKING:
     from torchparity.explain.releases import Change, Tried
@@ -20,37 +20,16 @@ def bisect(
     ],
     good: Annotated[str, Option(metavar="VERSION", help="A release with the status that you want.")],
     bad: Annotated[str, Option(metavar="VERSION", help="A release with another status; older or newer.")],
-    target: one.OneTarget = None,
-    backend: one.OneBackend = None,
-    suite: one.Suite = None,
-    model: one.Model = None,
-    dtype: one.OneDType = None,
-    device: one.OneDevice = None,
-    training: o.Training = False,
-    mode: one.OneMode = None,
-    dynamic_batch: o.DynamicBatch = False,
-    shapes: one.OneShapes = None,
-    batch_size: o.BatchSize = None,
-    seq_len: o.SeqLen = None,
-    freezing: o.Freezing = False,
-    channels_last: o.ChannelsLast = False,
-    reduced: o.Reduced = False,
-    pretrained: o.Pretrained = False,
-    seed: o.Seed = 0,
-    precision: o.Precision = None,
-    tolerance: o.Tolerance = None,
-    tolerance_reason: o.ToleranceReason = None,
+    options: one.OneCase,
+    flags: one.OneRun,
     cache: Annotated[
         Path | None, Option(metavar="DIR", help="Where releases are kept. [default: ~/.cache/torchparity/overlays]")
     ] = None,
-    out: o.Out = None,
-    timeout: o.Timeout = o.DEFAULT_TIMEOUT,
 ) -> None:
     """Find the release of a package at which a case's status changed.
 
     Releases are installed into a cache, and your environment stays as it is.
     """
-    given = locals()
     from torchparity.cli import running
     from torchparity.explain import attempts, overlay, releases
     from torchparity.files import write_text
@@ -58,14 +37,11 @@ def bisect(
     from torchparity.results import store
     from torchparity.runner import execute
 
-    experiment = one.one_case(given, "bisect")
-    case = experiment.cases[0]
-    folder = running.run_options(out or Path("reports/bisect"), 1, None, timeout, False, None).out
+    planner, case = one.one_case(options, "bisect")
+    folder = running.run_options(flags.writing_to("bisect")).out
     package = overlay.check_package(package)
     versions = attempts.between(package, good, bad)
-    # Spelt out, because a target's config would otherwise add its other modes and dtypes.
-    axes = ["--mode", case.mode, "--dtype", case.dtype, "--shapes", case.shapes, "--scenario", "accuracy"]
-    command = [*experiment.repeat(case), *axes, "--timeout", str(timeout)]
+    command = [*planner.experiment([case]).repeat(case), *replace(flags, out=None).flags()]
     found = releases.Bisection(case_id=case.case_id, package=package, good=versions[0], bad=versions[-1])
 
     def save(**findings: object) -> None:

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from torchparity.backends.spec import DYNAMO_ONNX, INDUCTOR, TORCHSCRIPT_ONNX
-from torchparity.cli import options, running
+from torchparity.axes import MAX_BATCH_SIZE
+from torchparity.backends import registry
+from torchparity.cli import running
+from torchparity.cli.command import DEFAULT_TIMEOUT, RunFlags
 from torchparity.cli.main import guarded
-from torchparity.cli.selection import Flags, Selection
 from torchparity.errors import UsageError, nearest
-from torchparity.experiments.parity import plan
+from torchparity.experiments.check import config
+from torchparity.experiments.check.options import CheckOptions
+from torchparity.experiments.check.plan import Planner
 from torchparity.results import pytorch_csv
 
 EXPECTED_VARIABLE = "TORCHPARITY_EXPECTED"
@@ -27,8 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= options.MAX_BATCH_SIZE:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {options.MAX_BATCH_SIZE}")
+    if not text.isdecimal() or not 0 < int(text) <= MAX_BATCH_SIZE:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {MAX_BATCH_SIZE}")
     return int(text)
 
 
@@ -42,7 +45,7 @@ def _parser(suite: str) -> _Parser:
         ("scenario", ("accuracy", "performance"), True),
         ("mode", ("inference", "training"), True),
         ("dtype", ("float32", "float16", "bfloat16", "amp"), False),
-        ("backend", (INDUCTOR, DYNAMO_ONNX, TORCHSCRIPT_ONNX), False),
+        ("backend", registry.DEFAULT_BACKENDS, False),
     ):
         group = parser.add_mutually_exclusive_group(required=required)
         for value in values:
@@ -51,7 +54,7 @@ def _parser(suite: str) -> _Parser:
     add = parser.add_argument
     add("--amp-dtype", choices=_AMP, help="default: $INDUCTOR_AMP_DT, else float16 on cuda and bfloat16 elsewhere")
     add("-d", "--device", "--devices", default="cpu", help="default: cpu")
-    add("--device-index", type=int, help="the card")
+    add("--device-index", type=int, help="the GPU")
     add("-n", "--repeat", type=_positive, default=30, help="timing samples")
     add("-t", "--threads", type=_positive)
     add("--batch-size", "--batch_size", type=_positive)
@@ -64,7 +67,7 @@ def _parser(suite: str) -> _Parser:
         add(flag, action="store_true")
     add("--total-partitions", type=_positive, default=1)
     add("--partition-id", type=int, default=0, help="from 0")
-    add("--timeout", type=float, default=options.DEFAULT_TIMEOUT, help="seconds for one model")
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT, help="seconds for one model")
     add("--output", type=Path, help="the CSV file; a row is added or replaced for each model")
     add("--output-directory", type=Path, default=Path(), help="what --output is relative to")
     return parser
@@ -88,9 +91,9 @@ def _parse(suite: str, arguments: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _flags(args: argparse.Namespace) -> Flags:
+def _options(suite: str, args: argparse.Namespace) -> CheckOptions:
     device = args.device if args.device_index is None else f"{args.device}:{args.device_index}"
-    dtype, backend = args.dtype or "float32", args.backend or INDUCTOR
+    dtype, backend = args.dtype or "float32", args.backend or registry.DEFAULT_COMPILER
     if dtype == "amp":
         default = "float16" if device.startswith("cuda") else "bfloat16"
         chosen = args.amp_dtype or os.environ.get("INDUCTOR_AMP_DT") or default
@@ -98,10 +101,14 @@ def _flags(args: argparse.Namespace) -> Flags:
             raise UsageError(f"INDUCTOR_AMP_DT must be float16 or bfloat16, not {chosen!r}")
         dtype = _AMP[chosen]
     # Scripts pass --freezing in every mode, and PyTorch's runner accepts that.
-    freezing = args.freezing and args.mode == "inference" and backend not in (DYNAMO_ONNX, TORCHSCRIPT_ONNX)
+    freezing = args.freezing and args.mode == "inference" and config.read().backend(backend).supports_freezing
     if args.freezing and not freezing:
-        print("--freezing applies only to inference under torch.compile, so not to this run", file=sys.stderr)
-    return Flags(
+        print("--freezing applies only to inference on a compiler, so not to this run", file=sys.stderr)
+    return CheckOptions(
+        suite=[suite],
+        model=[args.only] if args.only else [],
+        filter=args.filter,
+        exclude=args.exclude,
         backend=[backend],
         dtype=[dtype],
         device=[device],
@@ -117,26 +124,21 @@ def _flags(args: argparse.Namespace) -> Flags:
 
 def _run(suite: str, arguments: Sequence[str]) -> NoReturn:
     args = _parse(suite, arguments)
-    selection = Selection(_flags(args))
-    only = [args.only] if args.only else []
-    selection.add_suite_models(plan.select_models(plan.suite_models([suite]), only, args.filter, args.exclude))
-    experiment = selection.experiment()
+    experiment = Planner(_options(suite, args)).experiment()
     if not experiment.jobs:
         raise UsageError("the selection is empty: there is no case to run")
     table = args.output_directory / (args.output or pytorch_csv.file_name(experiment.cases[0]))
     pytorch_csv.existing_rows(table, args.scenario)
-    gating = running.Gating(Path(path) if (path := os.environ.get(EXPECTED_VARIABLE)) else None)
-    gating.read()
+    expected = Path(path) if (path := os.environ.get(EXPECTED_VARIABLE)) else None
+    running.Gating(expected).read()
     # Parallel calls share the CSV file, so each keeps its other records in a folder of its own.
     records = table.with_name(f"{table.stem}.runs")
     records.mkdir(parents=True, exist_ok=True)
     out = Path(os.path.relpath(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=records)))
     out.chmod(records.stat().st_mode)
     shard = f"{args.partition_id + 1}/{args.total_partitions}" if args.total_partitions > 1 else None
-    run_options = running.run_options(out, None, args.threads, args.timeout, False, shard)
-    sys.exit(
-        running.run(experiment, run_options, gating, on_result=lambda result: pytorch_csv.add_rows(table, [result]))
-    )
+    run_flags = RunFlags(out=out, threads=args.threads, timeout=args.timeout, shard=shard, expected=expected)
+    sys.exit(running.run(experiment, run_flags, on_result=lambda result: pytorch_csv.add_rows(table, [result])))
 
 
 def main(suite: str) -> NoReturn:

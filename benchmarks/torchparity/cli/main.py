@@ -11,6 +11,7 @@ import typer
 
 from torchparity import __version__
 from torchparity.cli import amp, bench, bisect, check, compare, explain, finetune, init, merge, report, sweep
+from torchparity.cli.command import with_flags
 from torchparity.errors import TorchParityError
 
 COMMANDS: tuple[Callable[..., None], ...] = (
@@ -35,7 +36,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in COMMANDS:
-    app.command()(command)
+    app.command()(with_flags(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +49,7 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """After export to ONNX or compilation, does a PyTorch model still compute the same thing, and how fast?
+    """After export or compilation, does a PyTorch model still compute the same thing, and how fast?
 
     Exit codes: 0 every case as expected, 1 a case not as expected, 2 bad usage or input.
     """

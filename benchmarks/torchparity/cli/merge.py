@@ -6,20 +6,18 @@ from typing import Annotated
 import typer
 
 from torchparity import collector
-from torchparity.cli import options as o
+from torchparity.cli.command import SCHEDULING, RunFlags
 from torchparity.errors import UsageError
 
 
 @collector.paused(to_the_end=True)
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", show_default=False)],
-    out: o.Out = None,
-    expected: o.Expected = None,
-    update_expected: o.UpdateExpected = False,
+    flags: Annotated[RunFlags, SCHEDULING],
 ) -> None:
-    """Join shards, and hold them against their plan.
+    """Combine shards, and check that every planned case has exactly one result.
 
-    A missing or doubled case is red, and so are shards of different plans or package versions. Without
+    A missing or doubled case fails the run, and so do shards of different plans or package versions. Without
     --expected, the expectations are those that the shards ran with.
     """
     from torchparity.cli import running
@@ -27,7 +25,7 @@ def merge(
     from torchparity.results import merge as merging
     from torchparity.results import store
 
-    out = out or Path("reports/merge")
+    out, expected, update_expected = flags.out or Path("reports/merge"), flags.expected, flags.update_expected
     if out.resolve() in [folder.resolve() for folder in folders]:
         raise UsageError(f"--out {out} is one of the folders to merge; choose another")
     running.Gating(expected, update_expected).read()

@@ -6,10 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchparity.cli.command import RunFlags
 from torchparity.errors import UsageError
 from torchparity.report import publish, terminal
 from torchparity.results import expectations, gate, store
 from torchparity.results.expectations import Expectations
+from torchparity.results.payloads import CheckData
 from torchparity.results.record import Result
 from torchparity.results.store import Run
 from torchparity.runner import execute
@@ -42,33 +44,27 @@ class Gating:
         return Expectations([*self.configured, *expectations.read(self.file)])
 
 
-def run_options(
-    out: Path,
-    jobs: int | None,
-    threads: int | None,
-    timeout: float,
-    resume: bool,
-    shard: str | None,
-    *,
-    append: bool = False,
-) -> RunOptions:
-    if not timeout > 0:
-        raise UsageError(f"--timeout takes a number of seconds above 0, not {timeout}")
-    return RunOptions(out, jobs, threads, timeout, resume, None if shard is None else parse_shard(shard), append)
+def run_options(flags: RunFlags, *, append: bool = False) -> RunOptions:
+    assert flags.out
+    if not flags.timeout > 0:
+        raise UsageError(f"--timeout takes a number of seconds above 0, not {flags.timeout}")
+    shard = None if flags.shard is None else parse_shard(flags.shard)
+    return RunOptions(flags.out, flags.jobs, flags.threads, flags.timeout, flags.resume, shard, append)
 
 
 def run(
     experiment: Experiment,
-    options: RunOptions,
-    gating: Gating,
+    flags: RunFlags,
     *,
-    list_only: bool = False,
+    append: bool = False,
     on_result: Callable[[Result], None] = lambda result: None,
 ) -> int:
     """Returns the exit code."""
+    options = run_options(flags, append=append)
+    gating = Gating(flags.expected, flags.update_expected, experiment.expectations)
     plan = execute.make_plan(experiment, options.shard)
     gating.read()  # A bad file is refused before any work.
-    if list_only:
+    if flags.list_cases:
         print("".join(f"{terminal.plain(case_id).plain}\n" for case_id in plan.own_ids), end="")
         return 0
     with store.locked(options.out):
@@ -88,7 +84,7 @@ def conclude(finished: Run, gating: Gating) -> int:
         known.write(finished.folder / store.EXPECTED)
     else:
         (finished.folder / store.EXPECTED).unlink(missing_ok=True)
-    if (exports := finished.folder / store.EXPORTS).is_dir() and any("exports" in r.data for r in finished.results):
+    if (exports := finished.folder / store.EXPORTS).is_dir() and any(CheckData.of(r).exports for r in finished.results):
         store.claim(finished.folder, [exports])
     verdict = gate.judge(finished, known)
     write_tables, show = _PRESENTERS.get(finished.plan.experiment if finished.plan else "", (None, None))

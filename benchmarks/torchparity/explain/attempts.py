@@ -1,6 +1,5 @@
 """Which releases ``bisect`` searches, and running its case on one of them."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from torchparity.explain import overlay
 from torchparity.explain.releases import Tried
 from torchparity.results import store
 
-_IMPORT_ERROR = re.compile(r"(ImportError|ModuleNotFoundError)\b")
+_IMPORT_ERRORS = (ImportError.__name__, ModuleNotFoundError.__name__)
 
 
 def between(package: str, good: str, bad: str) -> list[str]:
@@ -48,6 +47,6 @@ def run(package: str, version: str, command: list[str], cache: Path, folder: Pat
         last_words = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("torchparity: ")
         return Tried.model_validate(facts | {"detail": f"cannot run the case: {last_words}"})
     result, facts = results[0], facts | {"results": str(folder)}
-    if _IMPORT_ERROR.match(result.detail):  # Another package needs something that this release lacks.
+    if result.cause and result.cause.error_type in _IMPORT_ERRORS:  # Another package needs what this release lacks.
         return Tried.model_validate(facts | {"detail": f"does not import: {result.detail}"})
     return Tried.model_validate(facts | {"status": result.status, "stage": result.stage, "detail": result.detail})

@@ -11,7 +11,7 @@ import torch
 Line = tuple[str, int]
 
 _TORCH = Path(torch.__file__).parent
-_MACHINERY = {"onnx", "onnxruntime", "onnxscript", "onnx_ir", "sympy", "numpy", "typing_extensions.py"}
+_MACHINERY = {"openvino", "onnx", "onnxruntime", "onnxscript", "onnx_ir", "sympy", "numpy", "typing_extensions.py"}
 
 
 def installed_package(file: str) -> str | None:

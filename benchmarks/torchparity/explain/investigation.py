@@ -1,6 +1,5 @@
 """The search, from a failing model to its submodule, operator, stage and drafts of a reproducer."""
 
-import functools
 import inspect
 import linecache
 import shutil
@@ -13,27 +12,26 @@ from typing import Any
 
 import torch
 
-from torchparity.backends import trial
-from torchparity.backends.spec import TORCHSCRIPT_ONNX
+from torchparity import devices
+from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.errors import describe
-from torchparity.experiments.parity import subjects
-from torchparity.experiments.parity.settings import Settings
-from torchparity.experiments.parity.worker import create_backend
-from torchparity.explain import frames, lifting, segments, stages, submodules, tape
+from torchparity.experiments.check import worker
+from torchparity.experiments.check.pipeline import SharedModel, Workspace, request_for
+from torchparity.experiments.check.settings import Settings
+from torchparity.explain import frames, lifting, segments, submodules, tape
+from torchparity.explain.checks import Checks
 from torchparity.explain.journal import Journal, Outcome
 from torchparity.explain.parts import Part
 from torchparity.explain.program import Program
-from torchparity.explain.record import GRAPH, Explanation
+from torchparity.explain.record import Explanation
 from torchparity.explain.reproducer import Draft
 from torchparity.explain.tape import Step, Tape
-from torchparity.explain.trials import Trials
 from torchparity.files import write_text
-from torchparity.measure import devices
+from torchparity.models.case_options import CaseOptions
 from torchparity.results.failure import Steps
-from torchparity.results.record import Record, Stage, Status
+from torchparity.results.record import Record
 from torchparity.runner.channel import Task
 from torchparity.verdict import reference as references
-from torchparity.verdict.reference import Reference
 
 JOURNAL, DRAFTS, ABOUT, WHOLE = "journal.json", "drafts", "draft.json", "the model"
 _MOST_NAMED = 4
@@ -58,49 +56,37 @@ class Investigation:
     """Each finding goes to ``explain.json`` at once, so that a search that is cut short still says something."""
 
     def __init__(self, task: Task, blank: Explanation) -> None:
-        self._task, self._case, self._found = task, task.cases[0], blank
-        self._settings = Settings.model_validate(task.settings)
-        self._spec = self._settings.backends[self._case.backend]
-        backend = create_backend(self._case, self._settings)
-        self._trials = Trials(Journal(task.scratch / JOURNAL), backend, task.threads, task.scratch / "trial")
+        self._task, self._found, case = task, blank, task.cases[0]
+        self._backend = backend = Settings.model_validate(task.settings).backends[case.backend].resolve()
+        journal, options = Journal(task.scratch / JOURNAL), CaseOptions.of(case, task.device)
+        self._checks = Checks(journal, backend, options, task.threads, task.scratch / "check")
+        self._model = SharedModel(lambda: worker.load(case, backend, task))
         self._paths: dict[int, str] = {}
 
     def run(self) -> None:
         torch.set_num_threads(self._task.threads)
         devices.use(self._task.device)
-        whole = self._trials.journal.ask(WHOLE, self._try_whole)
-        self._tell(status=whole.status, detail=whole.detail)
+        whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model)[0])
+        self._record(status=whole.status, detail=whole.detail)
         if whole.is_fault:
             self._explain(whole)
-        self._tell(complete=True)
+        self._record(complete=True)
 
-    def _tell(self, note: str = "", **findings: Any) -> None:
+    def _record(self, note: str = "", **findings: Any) -> None:
         notes = [*self._found.notes, *([note] if note else [])]
         self._found = self._found.model_copy(update=findings | {"notes": notes})
         self._found.write(self._task.out)
 
-    @functools.cached_property
-    def _reference(self) -> Reference:
-        steps = Steps(lambda stage: self._trials.journal.note(stage=stage))
-        with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
-            subjects.refuse_if_too_large(self._case, self._settings, self._task.memory)
-            subject = subjects.load(self._case, self._settings, self._task.device)
-        return references.build(subject, steps)
-
-    def _try_whole(self) -> Outcome:
-        if self._case.mode == "training" and (reason := trial.cannot_train(self._trials.backend)):
-            return Outcome(status=Status.SKIPPED, stage=Stage.PLAN, detail=reason)
-        return self._trials.run(lambda: self._reference)[0]
-
     def _root(self, whole: Outcome) -> Part:
         """The model with the inputs that matter: the example, the one that fails, and one for each dynamic axis."""
-        answers, subject = self._reference.answers, self._reference.subject
+        reference = self._model.reference(Steps())
+        answers, loaded = reference.answers, reference.loaded
         chosen = [answers[0], *(answer for answer in answers[1:] if answer.name == whole.input)]
         for answer in answers:
             if answer.resized and all(not other.resized or other.resized[0] != answer.resized[0] for other in chosen):
                 chosen.append(answer)
-        del self._reference
-        return Part(WHOLE, subject.module, [answer.inputs for answer in chosen], subject)
+        del self._model
+        return Part(WHOLE, loaded.module, [answer.inputs for answer in chosen], loaded)
 
     def _explain(self, whole: Outcome) -> None:
         part, fault = self._root(whole), whole
@@ -108,14 +94,14 @@ class Investigation:
         self._paths = {id(module): path for path, module in modules.items()}
 
         def blame(path: str) -> None:
-            self._tell(module=path, module_class=type(modules[path]).__name__)
+            self._record(module=path, module_class=type(modules[path]).__name__)
 
         blame("")
         callers = [part]
-        for part, fault in submodules.descend(callers[0], whole, self._trials, self._paths):
+        for part, fault in submodules.descend(callers[0], whole, self._checks, self._paths):
             callers.append(part)
             blame(self._paths[id(part.module)])
-            self._tell(part_detail=fault.detail)
+            self._record(part_detail=fault.detail)
         tapes = self._tapes(part)
         smallest, steps = self._fewest_steps(part, fault, tapes)
         if smallest:
@@ -124,16 +110,18 @@ class Investigation:
             if len(owners) > 1:
                 listed = ", ".join(owner or WHOLE for owner in owners[:_MOST_NAMED])
                 more = ", and more" if len(owners) > _MOST_NAMED else ""
-                self._tell(f"the fault shows only in the whole: it needs {listed}{more} together", only_in_whole=True)
+                self._record(f"the fault shows only in the whole: it needs {listed}{more} together", only_in_whole=True)
         else:
-            steps = self._telltale_step(part, fault, tapes)
+            steps = self._untraceable_step(part, fault, tapes)
             if not steps and tapes and any(step.module != self._found.module for step in tapes[0].steps):
-                self._tell("the fault shows only in the whole of this module: no part fails alone", only_in_whole=True)
+                self._record(
+                    "the fault shows only in the whole of this module: no part fails alone", only_in_whole=True
+                )
         self._name_place(part, fault, steps, callers)
-        subject, fault = (smallest.part, smallest.fault) if smallest else (part, fault)
-        self._tell(part_detail=fault.detail, direction="backward" if fault.backward else "forward")
-        stage, evidence = stages.find(subject, fault, self._spec, self._trials)
-        self._tell(stage=stage, stage_evidence=evidence)
+        failing, fault = (smallest.part, smallest.fault) if smallest else (part, fault)
+        self._record(part_detail=fault.detail, direction="backward" if fault.backward else "forward")
+        stage, evidence = self._backend.find_stage(fault.stage, self._checks.rerunner(failing, fault))
+        self._record(stage=stage, stage_evidence=evidence)
         shutil.rmtree(self._task.scratch / DRAFTS, ignore_errors=True)
         # A tape names a custom operator, but only the source defines it.
         if not smallest or "torch.ops." in smallest.program.code.replace("torch.ops.aten.", ""):
@@ -145,7 +133,7 @@ class Investigation:
             return [tape.record(part, inputs, self._paths) for inputs in part.inputs]
         except Exception as error:
             traceback.print_exc()
-            self._tell(f"the module's operators could not be recorded: {describe(error, 200)}")
+            self._record(f"the module's operators could not be recorded: {describe(error, 200)}")
             return []
 
     def _load(self, program: Program, part: Part) -> Part:
@@ -161,12 +149,12 @@ class Investigation:
 
             def outcome(chosen: Sequence[int], cutter: segments.Segments = cutter) -> Outcome:
                 def run() -> Outcome:
-                    return self._trials.run(lambda: self._load(cutter.program(chosen), part).reference)[0]
+                    return self._checks.run(lambda: self._load(cutter.program(chosen), part).model)[0]
 
-                return self._trials.journal.ask(cutter.name(chosen), run)
+                return self._checks.journal.ask(cutter.name(chosen), run)
 
             def fails(chosen: Sequence[int]) -> bool:
-                return outcome(chosen).is_like(fault) and "captured no graph" not in outcome(chosen).detail
+                return outcome(chosen).is_like(fault) and not outcome(chosen).compiled_nothing
 
             if cutter.steps and fails(range(len(cutter.steps))):
                 chosen = segments.shrink(len(cutter.steps), fails, cutter.can_start_at, cutter.can_leave_out)
@@ -174,20 +162,20 @@ class Investigation:
                 return _Failing(program, self._load(program, part), outcome(chosen)), [cutter.steps[i] for i in chosen]
         return None, []
 
-    def _telltale_step(self, part: Part, fault: Outcome, tapes: list[Tape]) -> list[Step]:
+    def _untraceable_step(self, part: Part, fault: Outcome, tapes: list[Tape]) -> list[Step]:
         """Where the operators are right and the Python around them is not: the line that a tracer cannot follow."""
         if not tapes:
             return []
         if raising := [event for event in tapes[0].events if fault.raised_at and event.line == fault.raised_at]:
             return [next((event for event in raising if event.is_escape), raising[-1])]
         with suppress(Exception):  # A model's branch for export need not run in eager.
-            with stages.pretending(onnx=self._spec.is_onnx, compiling=self._spec.base != TORCHSCRIPT_ONNX):
+            with as_if_tracing(self._backend.tracing_checks):
                 exporting = tape.record(part, part.inputs[0], self._paths)
             if step := tape.first_difference(tapes[0], exporting):
-                self._tell("the module takes another path when it is exported or compiled")
+                self._record("the module takes another path when it is exported or compiled")
                 return [step]
         if step := next(filter(None, (tape.first_difference(tapes[0], other) for other in tapes[1:])), None):
-            self._tell("what this line does depends on the input, and the back end kept what it did on the example")
+            self._record("what this line does depends on the input, and the back end kept what it did on the example")
             return [step]
         return tapes[0].steps if len(tapes[0].steps) == 1 else []
 
@@ -199,9 +187,9 @@ class Investigation:
         line = working[-1].line if working else fault.raised_at or _definition(part.module)
         if line and not frames.is_models(line[0]):
             line = self._calling_line(callers) or line
-        self._tell(operator=" + ".join(operators) or None)
+        self._record(operator=" + ".join(operators) or None)
         if line:
-            self._tell(source=f"{Path(line[0]).absolute()}:{line[1]}", source_text=linecache.getline(*line).strip())
+            self._record(source=f"{Path(line[0]).absolute()}:{line[1]}", source_text=linecache.getline(*line).strip())
 
     def _calling_line(self, callers: list[Part]) -> frames.Line | None:
         """For a layer of torch's own, the model's line that calls it."""
@@ -218,39 +206,25 @@ class Investigation:
             lifted = self._load(program, part)
         except Exception as error:
             traceback.print_exc()
-            self._tell(f"the module could not be copied into a script: {describe(error, 200)}")
+            self._record(f"the module could not be copied into a script: {describe(error, 200)}")
             return None
-        outcome = self._trials.of(lifted)
+        outcome = self._checks.of(lifted)
         return _Failing(program, lifted, outcome) if outcome.is_like(fault) else None
 
     def _draft(self, name: str, failing: _Failing | None) -> None:
         """Drafts are tried in the order of their names."""
         if failing is None:
             return
-        trials, reference = self._trials, failing.part.reference
-        draft = Draft(failing.program, reference, failing.fault, self._spec, trials.backend, trials.threads)
-        variants = {name: ""}
-        if graph := self._spec.is_onnx and failing.fault.stage != Stage.EXPORT and self._export(reference):
-            variants[f"stored-{name}"] = "the reproducer loads the exported file: a new process exports it differently"
-        for variant, note in variants.items():
-            folder = self._task.scratch / DRAFTS / variant
-            draft.write(folder, self._found, stored_graph=bool(note))
-            write_text(folder / ABOUT, About(fault=failing.fault, needs=draft.needs, note=note).model_dump_json())
-            if graph:
-                (folder / GRAPH).write_bytes(graph)
-
-    def _export(self, reference: Reference) -> bytes | None:
-        """The part's graph as one file, unless it is too large for that."""
-        import onnx
-
-        request = trial.request_for(reference, Steps(), threads=1, folder=self._task.scratch / "graph")
-        self._trials.backend.export(request.flatten(), request.folder / GRAPH)  # type: ignore[attr-defined]
-        model = onnx.load(request.folder / GRAPH)
-        kinds = dict.fromkeys(node.op_type for node in model.graph.node if node.op_type != "Constant")
-        self._tell(onnx_operators=list(kinds))
-        with suppress(Exception):
-            return model.SerializeToString()
-        return None
+        checks, reference = self._checks, failing.part.reference
+        request = request_for(reference, checks.options, Workspace(self._task.scratch / "graph", checks.threads))
+        for number, script in enumerate(self._backend.scripts(request, failing.fault.stage)):
+            if script.onnx_operators:
+                self._record(onnx_operators=list(script.onnx_operators))
+            draft = Draft(failing.program, reference, failing.fault, self._backend.base, script, checks.threads)
+            draft.write(folder := self._task.scratch / DRAFTS / f"{number}-{name}", self._found)
+            write_text(
+                folder / ABOUT, About(fault=failing.fault, needs=draft.needs, note=script.note).model_dump_json()
+            )
 
 
 def _definition(module: torch.nn.Module) -> frames.Line | None:

@@ -1,10 +1,9 @@
-"""The outcome of every trial so far, kept on disk so that a search can go on after one kills its process.
+"""The outcome of every check so far, kept on disk so that a search can go on after one kills its process.
 
-A trial is written down as a crash before it starts. The search is deterministic, so a new process
-reads its way back to that trial and takes up from there.
+A check is written down as a crash before it starts. The search is deterministic, so a new process
+reads its way back to that check and takes up from there.
 """
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from torchparity.files import write_text
-from torchparity.results.record import Record, Stage, Status
+from torchparity.results.record import Cause, CauseKind, Record, Stage, Status
+from torchparity.verdict.quantity import Quantity
 
-_CONTEXT = re.compile(r"^on input '[^']*': ")
 _BEFORE_THE_BACK_END = (Stage.PLAN, Stage.LOAD, Stage.EAGER, Stage.REFERENCE)
 
 
@@ -22,8 +21,9 @@ class Outcome(Record):
     status: Status
     stage: Stage
     detail: str = ""
+    cause: Cause | None = None
     input: str | None = None  # the last that the back end was given
-    output: str | None = None  # the first that was wrong
+    output: Quantity | None = None  # the first that was wrong
     backward: bool = False
     raised_at: tuple[str, int] | None = None  # the innermost line of the model in the traceback
     harmless: bool = False  # wrong, but its parent is right with that wrong value
@@ -43,20 +43,17 @@ class Outcome(Record):
         """The same kind of fault. A part may also fail merely for having been taken out of its model."""
         if not self.is_fault or self.status != other.status:
             return False
-        return self.status != Status.FAIL_TO_RUN or gist(self.detail) == gist(other.detail)
+        return self.status != Status.FAIL_TO_RUN or (self.cause and self.cause.gist) == (
+            other.cause and other.cause.gist
+        )
+
+    @property
+    def compiled_nothing(self) -> bool:
+        """A part may be too small to hold any operator, which is no fault of the back end."""
+        return self.cause is not None and self.cause.kind == CauseKind.NO_GRAPH
 
 
-def gist(detail: str) -> list[str]:
-    """An error's type and first words, which do not change with the names and sizes in a graph.
-
-    Example:
-        >>> gist("on input 'negated': KeyError: 12 values are not here")
-        ['KeyError', 'values', 'are', 'not']
-    """
-    return re.findall(r"[A-Za-z]+", _CONTEXT.sub("", detail))[:4]
-
-
-class _Pages(BaseModel):
+class _Contents(BaseModel):
     outcomes: dict[str, Outcome] = {}
     running: str | None = None
 
@@ -64,31 +61,31 @@ class _Pages(BaseModel):
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._pages = _Pages.model_validate_json(path.read_bytes()) if path.exists() else _Pages()
+        self._contents = _Contents.model_validate_json(path.read_bytes()) if path.exists() else _Contents()
 
-    def ask(self, key: str, trial: Callable[[], Outcome]) -> Outcome:
-        if key not in self._pages.outcomes:
+    def ask(self, key: str, check: Callable[[], Outcome]) -> Outcome:
+        if key not in self._contents.outcomes:
             print(f"--- trying {key}", flush=True)
             self._put(key, Outcome(status=Status.CRASH, stage=Stage.LOAD), running=True)
-            self._put(key, outcome := trial(), running=False)
+            self._put(key, outcome := check(), running=False)
             print(f"--- {key}: {outcome.status} at {outcome.stage}. {outcome.detail}", flush=True)
-        return self._pages.outcomes[key]
+        return self._contents.outcomes[key]
 
     def outcome(self, key: str) -> Outcome | None:
-        return self._pages.outcomes.get(key)
+        return self._contents.outcomes.get(key)
 
     @property
     def progress(self) -> Outcome:
-        """What the running trial's outcome is if the process dies now."""
-        return self._pages.outcomes[self._pages.running or ""]
+        """What the running check's outcome is if the process dies now."""
+        return self._contents.outcomes[self._contents.running or ""]
 
     def note(self, **progress: Any) -> None:
-        if key := self._pages.running:
+        if key := self._contents.running:
             self._put(key, self.progress.model_copy(update=progress), running=True)
 
     def record_death(self, how: str) -> bool:
-        """Close the trial that was running. False when there was none, so that starting again would not help."""
-        if not (key := self._pages.running):
+        """Close the check that was running. False when there was none, so that starting again would not help."""
+        if not (key := self._contents.running):
             return False
         detail = f"the process {how} during {self.progress.stage}"
         self._put(key, self.progress.model_copy(update={"detail": detail}), running=False)
@@ -96,6 +93,6 @@ class Journal:
         return True
 
     def _put(self, key: str, outcome: Outcome, *, running: bool) -> None:
-        self._pages.outcomes[key] = outcome
-        self._pages.running = key if running else None
-        write_text(self._path, self._pages.model_dump_json())
+        self._contents.outcomes[key] = outcome
+        self._contents.running = key if running else None
+        write_text(self._path, self._contents.model_dump_json())

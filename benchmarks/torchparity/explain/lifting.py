@@ -18,7 +18,7 @@ import torch
 from torchparity.explain import frames, spelling
 from torchparity.explain.parts import Part
 from torchparity.explain.program import Program
-from torchparity.explain.spelling import Unspeakable
+from torchparity.explain.spelling import NoSource
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 _MOST_OBJECTS = 2000
@@ -47,7 +47,7 @@ def _tensors(value):
 
 
 def lift(part: Part) -> Program:
-    """Raises Unspeakable for a module that holds something without source."""
+    """Raises NoSource for a module that holds something without source."""
     lifter, example = _Lifter(), part.inputs[0]
     layer = lifter.value(part.module)
     names: dict[str, str] = {}
@@ -106,7 +106,7 @@ class _Lifter:
             return f"{self._definition(type(value))}({self.value(dict(value))})"
         self._count += 1
         if id(value) in self._open or self._count > _MOST_OBJECTS or not hasattr(value, "__dict__"):
-            raise Unspeakable(f"it holds a {type(value).__name__} that cannot be written as source")
+            raise NoSource(f"it holds a {type(value).__name__} that cannot be written as source")
         self._open.append(id(value))
         attributes, buffers = dict(vars(value)), ""
         if isinstance(value, torch.nn.Module):
@@ -136,14 +136,14 @@ class _Lifter:
     def _definition(self, value: Any) -> str:
         """The script's name for a class or a function."""
         if inspect.ismethod(value):
-            raise Unspeakable(f"it holds the bound method {value.__qualname__}")
+            raise NoSource(f"it holds the bound method {value.__qualname__}")
         home = sys.modules.get(getattr(value, "__module__", None) or "")
         name: str = value.__name__
         if not _is_users(home):
             if getattr(torch.nn, name, None) is value:
                 return f"torch.nn.{name}"
             if home is None or getattr(home, name, None) is not value:
-                raise Unspeakable(f"{value.__qualname__} cannot be imported")
+                raise NoSource(f"{value.__qualname__} cannot be imported")
             return f"{self._import(home.__name__)}.{name}"
         if id(value) not in self._copied:
             self._copied[id(value)] = name
@@ -157,7 +157,7 @@ class _Lifter:
 
     def _claim(self, name: str, value: Any) -> None:
         if self._bound.setdefault(name, value) is not value:
-            raise Unspeakable(f"two things in it are named {name}")
+            raise NoSource(f"two things in it are named {name}")
 
     def _bring(self, tree: ast.AST, scope: dict[str, Any]) -> None:
         """Define the global names that a piece of source reads."""
@@ -184,7 +184,7 @@ class _Lifter:
         before = len(self.weights)
         text = self.value(value)
         if len(self.weights) > before or "_restore(" in text:
-            raise Unspeakable(f"it reads {name}, an object outside the model")
+            raise NoSource(f"it reads {name}, an object outside the model")
         return text
 
 
@@ -194,7 +194,7 @@ def _source(value: Any) -> str:
             return textwrap.dedent(inspect.getsource(value))
     except (OSError, TypeError):
         pass
-    raise Unspeakable(f"{value.__qualname__} has no source of its own")
+    raise NoSource(f"{value.__qualname__} has no source of its own")
 
 
 def _enclosed(value: Any) -> dict[str, Any]:

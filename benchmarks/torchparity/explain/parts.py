@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from torchparity.experiments.check.pipeline import SharedModel
 from torchparity.models import tree
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Inputs
-from torchparity.models.subject import Subject
+from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Axis
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
-from torchparity.verdict import reference as references
 from torchparity.verdict import state
 from torchparity.verdict.observe import unnested
 from torchparity.verdict.reference import Reference
@@ -24,33 +24,38 @@ from torchparity.verdict.reference import Reference
 
 @dataclass
 class Part:
-    """It is exported or compiled on the first of ``inputs``, and judged on them all."""
+    """It is exported or compiled on the first of ``inputs``, and checked on them all."""
 
     name: str  # unique in a search
     module: torch.nn.Module
     inputs: list[Inputs]
-    setting: Subject  # for the device, precision, mode and seed
+    setting: LoadedModel  # for the device, precision, mode and seed
     origins: Sequence[int] = ()  # for each input, which of its parent's it came from
     occurrence: int = 0  # among the parent's calls of this module
 
     @cached_property
-    def subject(self) -> Subject:
+    def loaded(self) -> LoadedModel:
         example, *more = self.inputs
-        fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs)}
+        fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]
 
     @cached_property
-    def reference(self) -> Reference:
+    def model(self) -> SharedModel:
+        model = SharedModel(lambda: self.loaded)
         try:
-            return references.build(self.subject, Steps(verbose=False))
+            model.reference(Steps(verbose=False))
         except CaseFailed as failure:
-            if not (self.subject.training and failure.status == Status.INCONCLUSIVE):
-                raise
-        # A part that has no gradient, such as one that computes indices, can still be wrong.
-        return references.build(replace(self.subject, training=False), Steps(verbose=False))
+            # A part that has no gradient, such as one that computes indices, can still be wrong.
+            if self.loaded.training and failure.status == Status.INCONCLUSIVE:
+                return SharedModel(lambda: replace(self.loaded, training=False))
+        return model
+
+    @property
+    def reference(self) -> Reference:
+        return self.model.reference(Steps(verbose=False))
 
     def forget_reference(self) -> None:
-        vars(self).pop("reference", None)
+        vars(self).pop("model", None)
 
     @contextmanager
     def running(self) -> Iterator[None]:

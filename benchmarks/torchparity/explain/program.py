@@ -10,7 +10,7 @@ import torch
 from torchparity.explain.parts import Part
 from torchparity.files import safe_name, write_text
 from torchparity.models.inputs import Inputs
-from torchparity.models.subject import Subject
+from torchparity.models.loaded import LoadedModel
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Program:
     inputs: list[dict[str, torch.Tensor]]
     needs: list[str] = field(default_factory=list)  # what it imports beyond torch and the standard library
 
-    def load(self, setting: Subject, folder: Path) -> Part:
+    def load(self, setting: LoadedModel, folder: Path) -> Part:
         """Run the code from a file, since exporters read a model's source."""
         name = "part_" + safe_name(self.name).rpartition("-")[2]
         write_text(path := folder / f"{name}.py", text := f"import torch\n\n{self.code}")

@@ -1,30 +1,16 @@
 """What ``explain`` found: the contents of ``explain.json``."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from torchparity.backends.diagnosis import FaultStage
 from torchparity.files import write_text
 from torchparity.results.record import Record, Status
 
 FILE = "explain.json"
 SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
-
-
-class Culprit(StrEnum):
-    """The stage of a back end that brings a fault in."""
-
-    CAPTURE = "capture"
-    TRANSLATION = "translation"
-    EXPORTER_OPTIMIZER = "exporter_optimizer"
-    RUNTIME_OPTIMIZER = "runtime_optimizer"
-    RUNTIME_KERNEL = "runtime_kernel"
-    DYNAMO = "dynamo"
-    AOT_AUTOGRAD = "aot_autograd"
-    INDUCTOR = "inductor"
-    BACKEND = "backend"
 
 
 class Explanation(Record):
@@ -33,7 +19,7 @@ class Explanation(Record):
     status: Status | None = None  # of the whole model, as `check` gives it
     detail: str = ""
     complete: bool = False  # False when the search was cut short; the rest is then what was known so far
-    stage: Culprit | None = None
+    stage: FaultStage | None = None
     stage_evidence: str = ""
     direction: Literal["forward", "backward"] | None = None
     module: str | None = None  # "" is the model itself

@@ -17,7 +17,7 @@ _SIGNS = {
 _RESERVED = frozenset({"self", "torch", "training", "forward", "slice", "float", "complex", "tensors", "weights"})
 
 
-class Unspeakable(Exception):
+class NoSource(Exception):
     """A value or function that cannot be written into a script."""
 
 

@@ -3,50 +3,47 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchparity.backends.base import Prepared
+from torchparity.backends.protocol import Prepared
 from torchparity.explain import parts
+from torchparity.explain.checks import Checks
 from torchparity.explain.journal import Outcome
 from torchparity.explain.parts import Part
-from torchparity.explain.trials import Trials
 from torchparity.models import tree
-from torchparity.results.record import Status
-from torchparity.verdict.judge import Judge
-from torchparity.verdict.observe import OUTPUT
+from torchparity.verdict.comparison import Comparison
+from torchparity.verdict.quantity import OUTPUT, Kind
 
 
-def descend(part: Part, fault: Outcome, trials: Trials, paths: dict[int, str]) -> Iterator[tuple[Part, Outcome]]:
+def descend(part: Part, fault: Outcome, checks: Checks, paths: dict[int, str]) -> Iterator[tuple[Part, Outcome]]:
     """Ever smaller parts that fail as ``part`` does."""
-    while found := _failing_child(part, fault, trials, paths):
+    while found := _failing_child(part, fault, checks, paths):
         part.forget_reference()
         part, fault = found
         yield found
 
 
-def _failing_child(parent: Part, fault: Outcome, trials: Trials, paths: dict[int, str]) -> tuple[Part, Outcome] | None:
-    for child in _suspects(parts.children(parent, paths), trials):
-        outcome = trials.journal.ask(child.name, lambda: _try_alone(child, parent, fault, trials))  # noqa: B023
-        if outcome.is_like(fault) and not outcome.harmless and "captured no graph" not in outcome.detail:
+def _failing_child(parent: Part, fault: Outcome, checks: Checks, paths: dict[int, str]) -> tuple[Part, Outcome] | None:
+    for child in _suspects(parts.children(parent, paths), checks):
+        outcome = checks.journal.ask(child.name, lambda: _try_alone(child, parent, fault, checks))  # noqa: B023
+        if outcome.is_like(fault) and not outcome.harmless and not outcome.compiled_nothing:
             return child, outcome
         child.forget_reference()
     return None
 
 
-def _suspects(group: Sequence[Part], trials: Trials) -> Iterator[Part]:
+def _suspects(group: Sequence[Part], checks: Checks) -> Iterator[Part]:
     """The parts that halving does not clear, first to last."""
     if len(group) <= 2:
         yield from group
         return
     first, second = group[: (len(group) + 1) // 2], group[(len(group) + 1) // 2 :]
-    if not trials.of(parts.side_by_side(first)).is_right:
-        yield from _suspects(first, trials)
-    yield from _suspects(second, trials)
+    if not checks.of(parts.side_by_side(first)).is_right:
+        yield from _suspects(first, checks)
+    yield from _suspects(second, checks)
 
 
-def _try_alone(child: Part, parent: Part, fault: Outcome, trials: Trials) -> Outcome:
-    outcome, prepared = trials.run(lambda: child.reference)
-    wrong_outputs = all(
-        each.status == Status.FAIL_ACCURACY and (each.output or "").startswith(OUTPUT) for each in (outcome, fault)
-    )
+def _try_alone(child: Part, parent: Part, fault: Outcome, checks: Checks) -> Outcome:
+    outcome, prepared = checks.run(lambda: child.model)
+    wrong_outputs = all(each.output and each.output.kind == Kind.OUTPUT for each in (outcome, fault))
     if prepared and wrong_outputs and not parent.setting.training:
         return outcome.model_copy(update={"harmless": _is_harmless(child, prepared, parent)})
     return outcome
@@ -63,13 +60,13 @@ def _is_harmless(child: Part, prepared: Prepared, parent: Part) -> bool:
                 output = child.reference.observe(prepared.call, inputs).output
             output = tree.rebuild(output, OUTPUT, lambda _, leaf: _on_device(leaf, parent))
 
-            def transplant(module: Any, occurrence: int, output: Any = output) -> Any:
+            def substitute(module: Any, occurrence: int, output: Any = output) -> Any:
                 return output if module is child.module and occurrence == child.occurrence else None
 
             answer = parent.reference.answers[origin]
-            with parts.outermost_calls(parent.module, after=transplant):
+            with parts.outermost_calls(parent.module, after=substitute):
                 seen = parent.reference.observe(parent.module, answer.inputs)
-            if not Judge(parent.reference, effects=False).accepts(answer, seen):
+            if not Comparison(parent.reference).accepts(answer, seen):
                 return False
     except Exception:  # The parent cannot even take the wrong value, as when its dtype or shape is off.
         return False

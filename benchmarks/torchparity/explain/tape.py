@@ -97,7 +97,7 @@ class _Recorder(TorchFunctionMode):
 
     def _variable(self, value: Any) -> str:
         if not isinstance(value, torch.Tensor):
-            raise spelling.Unspeakable(f"an argument of type {type(value).__name__}")
+            raise spelling.NoSource(f"an argument of type {type(value).__name__}")
         if id(value) not in self.names:
             name = self.bind(value, self._weight_names.get(id(value), "constant"), WEIGHT)
             self.tape.start[name] = value.detach().clone()
@@ -114,7 +114,7 @@ class _Recorder(TorchFunctionMode):
 
         try:
             code = spelling.call(name, args, kwargs or {}, variable)
-        except spelling.Unspeakable:
+        except spelling.NoSource:
             # Its result enters the tape as a constant, and the tape then may not show the fault.
             return func(*args, **kwargs or {})
         versions = [_version(tensor) for tensor in read.values()]

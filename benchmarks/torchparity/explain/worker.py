@@ -16,14 +16,14 @@ from torchparity.runner import machine, process
 from torchparity.runner.channel import Channel, Task
 
 _NOT_SHOWN = 3
-_BESIDE_THE_POINT = ("torchparity", "accelerate", "datasets")
+_IRRELEVANT_PACKAGES = ("torchparity", "accelerate", "datasets")
 
 
 def run(task: Task, channel: Channel) -> None:
     case = task.cases[0]
     channel.working_on([case])
     packages = machine.environment(task.threads).packages
-    versions = {name: version for name, version in packages.items() if name not in _BESIDE_THE_POINT}
+    versions = {name: version for name, version in packages.items() if name not in _IRRELEVANT_PACKAGES}
     blank = Explanation(case_id=case.case_id, versions=versions)
     blank.write(task.out)
     while code := _in_child(lambda: Investigation(task, blank).run()):

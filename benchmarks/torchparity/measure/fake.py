@@ -15,6 +15,8 @@ import torch
 from torch import nn
 from torch._subclasses import fake_tensor
 
+from torchparity.measure.ledger import constants
+
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -64,12 +66,6 @@ class Faker:
         for tensor in constants(module):
             twins.setdefault(id(tensor), self.tensor(tensor))
         return copy.deepcopy(module, twins)
-
-
-def constants(module: nn.Module) -> list[torch.Tensor]:
-    """The buffers, and the tensors that layers keep as plain attributes."""
-    attributes = [value for layer in module.modules() for value in vars(layer).values()]
-    return [*module.buffers(), *(value for value in attributes if isinstance(value, torch.Tensor))]
 
 
 def needs_values(error: BaseException) -> bool:

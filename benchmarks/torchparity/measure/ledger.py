@@ -115,6 +115,12 @@ class Ledger(TorchDispatchMode):
         self._events.append(~self._alive.pop(key)[0])
 
 
+def constants(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The buffers, and the tensors that layers keep as plain attributes."""
+    attributes = [value for layer in module.modules() for value in vars(layer).values()]
+    return [*module.buffers(), *(value for value in attributes if isinstance(value, torch.Tensor))]
+
+
 def _flops(func: Any, args: Any, result: Any) -> int:
     if func in _PRODUCTS:
         return int(2 * result.numel() * args[-1].shape[-2])

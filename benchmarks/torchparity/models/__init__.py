@@ -1,1 +1,1 @@
-"""What runs: targets, catalogues and inputs. Only `names` and `catalogue` load without torch."""
+"""What runs: targets, catalogues and inputs. The suites and `names` load without torch."""

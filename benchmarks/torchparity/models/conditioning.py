@@ -29,7 +29,7 @@ def randomise_constants(module: nn.Module, generator: torch.Generator) -> None:
             elif any(word in name for word in _GAIN_WORDS):  # A residual branch that starts switched off.
                 values.uniform_(0.1, 0.3, generator=generator)
             elif isinstance(layer, _BATCH_NORMS):
-                # Centred activations make a deep random network chaotic, which blunts the check.
+                # Centred activations make a deep random network chaotic, which makes the check less sensitive.
                 values.uniform_(0.25, 1.25, generator=generator)
             else:
                 values.normal_(0, 0.02, generator=generator)

@@ -9,8 +9,9 @@ import transformers
 
 from torchparity.errors import UsageError, describe, unknown
 from torchparity.models import conditioning
+from torchparity.models.built import MORE_INPUTS, Built
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
-from torchparity.models.recipe import MORE_INPUTS, Built, Recipe
 from torchparity.models.target import Axis, Target
 
 REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128
@@ -45,12 +46,12 @@ def hub_entry(name: str) -> Entry:
     return Entry(library="hf", architecture=known[0] if known else "AutoModel", hub=location)
 
 
-def construct(entry: Entry, recipe: Recipe) -> Any:
+def construct(entry: Entry, options: CaseOptions) -> Any:
     """The architecture as transformers initialises it."""
     kind = getattr(transformers, entry.architecture)
-    config = kind.config_class(**entry.config | (entry.reduced if recipe.reduced else {}))
+    config = kind.config_class(**entry.config | (entry.reduced if options.reduced else {}))
     config.use_cache = False
-    if recipe.reduced:
+    if options.reduced:
         for key, value in list(vars(config).items()):
             if key in _LAYER_COUNTS and isinstance(value, int):
                 vars(config)[key] = min(value, REDUCED_LAYERS)
@@ -62,10 +63,10 @@ def construct(entry: Entry, recipe: Recipe) -> Any:
 def _pretrained(entry: Entry) -> tuple[Any, str]:
     if entry.hub is None:
         raise UsageError(f"no real weights are known for {entry.architecture}; name a hub id, as hf:OWNER/NAME")
-    options = {key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config}
+    settings = {key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config}
     try:
         module, report = getattr(transformers, entry.architecture).from_pretrained(
-            entry.hub, dtype=torch.float32, output_loading_info=True, **options
+            entry.hub, dtype=torch.float32, output_loading_info=True, **settings
         )
     except Exception as error:
         raise UsageError(f"no real weights from {entry.hub}: {describe(error)}") from None
@@ -81,36 +82,36 @@ def loaded_weights(report: dict[str, Any], checkpoint: str) -> str:
     return "pretrained" + (f", but seeded in {', '.join(seeded)}" if seeded else "")
 
 
-def build(entry: Entry, recipe: Recipe) -> Built:
-    generator = recipe.generator()
-    if recipe.pretrained:
+def build(entry: Entry, options: CaseOptions) -> Built:
+    generator = torch.Generator().manual_seed(options.seed)
+    if options.pretrained:
         module, weights = _pretrained(entry)
     else:
-        module, weights = construct(entry, recipe), "seeded"
+        module, weights = construct(entry, options), "seeded"
         conditioning.randomise_constants(module, generator)
-    length = seq_len(entry, recipe, module.config)
-    batches = [inputs(module, recipe, length, generator, number) for number in range(1 + MORE_INPUTS)]
+    length = seq_len(entry, options, module.config)
+    batches = [inputs(module, options, length, generator, number) for number in range(1 + MORE_INPUTS)]
     axes = []
     sequences = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (length,)}
-    if recipe.shapes == "dynamic" and sequences:
+    if options.shapes == "dynamic" and sequences:
         sizes = [size for size in (length - 3, length // 2) if size >= entry.min_seq_len]
         axes.append(Axis("sequence", sequences, sizes=sizes or [length + 3]))
     return Built(Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, probes=False), weights)
 
 
-def seq_len(entry: Entry, recipe: Recipe, config: Any) -> int:
-    if recipe.seq_len:
-        return recipe.seq_len
-    length = max(entry.min_seq_len, min(entry.seq_len, REDUCED_SEQ_LEN) if recipe.reduced else entry.seq_len)
+def seq_len(entry: Entry, options: CaseOptions, config: Any) -> int:
+    if options.seq_len:
+        return options.seq_len
+    length = max(entry.min_seq_len, min(entry.seq_len, REDUCED_SEQ_LEN) if options.reduced else entry.seq_len)
     limit = getattr(config, "max_position_embeddings", None)
     return min(length, limit) if isinstance(limit, int) and limit > 0 else length
 
 
 def inputs(
-    module: Any, recipe: Recipe, length: int, generator: torch.Generator, number: int = 0
+    module: Any, options: CaseOptions, length: int, generator: torch.Generator, number: int = 0
 ) -> dict[str, torch.Tensor]:
     """One batch. Each ``number`` pads by another amount, and number 1 not at all."""
-    config, batch = module.config, recipe.batch_size
+    config, batch = module.config, options.batch_size
     accepted = inspect.signature(module.forward).parameters
     main = module.main_input_name
     values: dict[str, torch.Tensor] = {}
@@ -119,7 +120,7 @@ def inputs(
         if "attention_mask" in accepted:
             values["attention_mask"] = mask
         optional = _optional_text_inputs(config.get_text_config(), mask)
-        values |= {name: optional[name] for name in optional if name in recipe.wanted_inputs and name in accepted}
+        values |= {name: optional[name] for name in optional if name in options.wanted_inputs and name in accepted}
     if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
         usual: Any = getattr(vision, "image_size", 224)
@@ -135,7 +136,7 @@ def inputs(
         raise UsageError(f"cannot make up a {main} for {type(module).__name__}; write a target function for it")
     if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
         values["decoder_input_ids"], _ = _tokens(config.get_text_config(decoder=True), batch, length, generator, 1)
-    return values | (_labels(module, values, generator) if recipe.training else {})
+    return values | (_labels(module, values, generator) if options.training else {})
 
 
 def _crop_size(saved_at: str) -> tuple[int, int] | None:

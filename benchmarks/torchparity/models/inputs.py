@@ -102,3 +102,19 @@ class Inputs:
     def clone(self) -> "Inputs":
         """A copy for one call, since a model may write to its arguments."""
         return self.map_values(torch.clone)
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Calls that are made one after another, from the model's start state. Most checks are of single calls."""
+
+    inputs: tuple[Inputs, ...]
+    # Given a later call's inputs and the same side's previous output, the inputs to use, as for a recurrent model.
+    feedback: Callable[[Inputs, Any], Inputs] | None = None
+
+    @classmethod
+    def single(cls, inputs: Inputs) -> "Calls":
+        return cls((inputs,))
+
+    def map_values(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Calls":
+        return replace(self, inputs=tuple(inputs.map_values(change) for inputs in self.inputs))

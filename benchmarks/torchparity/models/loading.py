@@ -1,4 +1,4 @@
-"""From a TARGET, or a name in a suite, to a model with inputs."""
+"""From a TARGET, or an entry of a catalogue, to a model with inputs."""
 
 import importlib
 import random
@@ -14,9 +14,10 @@ import torch
 from torchparity.errors import UsageError
 from torchparity.files import digest, near
 from torchparity.models import catalogue, names
+from torchparity.models.built import Built
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
-from torchparity.models.recipe import Built, Recipe
-from torchparity.models.subject import as_target
+from torchparity.models.loaded import as_target
 
 
 def seed_everything(seed: int) -> None:
@@ -39,39 +40,42 @@ def check_name(text: str) -> None:
         builder(name.library).check_name(name.library, name.member)
 
 
-def locate(model: str, suite: str | None, recipe: Recipe) -> tuple[Entry | None, Recipe]:
-    """The entry that builds a model, or None for a user's function. Hub ids and folders have real weights."""
-    if suite:
-        return catalogue.suite(suite)[model], recipe
+def locate(model: str, options: CaseOptions) -> tuple[Entry | None, CaseOptions]:
+    """The entry that builds a TARGET, or None for a user's function. Hub ids and folders have real weights."""
     name = names.split(model)
     if name.library is None:
-        return None, recipe
+        return None, options
     if name.library == "hf":
         if not builder("hf").is_class_name(name.member):
-            return builder("hf").hub_entry(name.member), replace(recipe, pretrained=True, reduced=False)
-        if listed := catalogue.suite("huggingface").get(name.member):
-            return listed, recipe
-    return Entry.model_validate({"library": name.library, "architecture": name.member}), recipe
+            return builder("hf").hub_entry(name.member), replace(options, pretrained=True, reduced=False)
+        if listed := catalogue.entries("huggingface").get(name.member):
+            return listed, options
+    return Entry.model_validate({"library": name.library, "architecture": name.member}), options
 
 
-def count_parameters(entry: Entry, recipe: Recipe) -> int:
+def count_parameters(entry: Entry, options: CaseOptions) -> int:
     """The size of a model, without allocating it."""
     with torch.device("meta"):
-        module = builder(entry.library).construct(entry, replace(recipe, pretrained=False))
+        module = builder(entry.library).construct(entry, replace(options, pretrained=False))
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def load(model: str, suite: str | None, recipe: Recipe) -> Built:
-    entry, recipe = locate(model, suite, recipe)
-    seed_everything(recipe.seed)
+def build(entry: Entry, options: CaseOptions) -> Built:
+    seed_everything(options.seed)
+    built: Built = builder(entry.library).build(entry, options)
+    return built
+
+
+def load(model: str, options: CaseOptions) -> Built:
+    entry, options = locate(model, options)
     if entry is not None:
-        built: Built = builder(entry.library).build(entry, recipe)
-        return built
+        return build(entry, options)
+    seed_everything(options.seed)
     function = names.resolve(names.split(model))
     if not callable(function) or isinstance(function, torch.nn.Module):
         raise UsageError(f"{model} must be a function that returns (module, args)")
-    seed_everything(recipe.seed)
-    return Built(as_target(function()), "user")
+    seed_everything(options.seed)
+    return Built(as_target(function()))
 
 
 def local_sources(modules_before: set[str]) -> dict[str, str]:

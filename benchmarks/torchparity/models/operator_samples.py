@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
+from torchparity import devices
+from torchparity.errors import UsageError
 from torchparity.models import tree
+from torchparity.models.built import Built
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
+from torchparity.models.loaded import AUTOCASTS
 from torchparity.models.loading import seed_everything
-from torchparity.models.operator_table import MAX_SAMPLES, Operator
+from torchparity.models.operator_table import MAX_SAMPLES, table
 from torchparity.models.target import Target
+from torchparity.results.failure import CaseFailed
+from torchparity.results.record import Stage, Status
 
 _MOST_GENERATED = 2048
 _SPECIAL_VALUES = (float("nan"), float("inf"), float("-inf"))
@@ -29,6 +36,12 @@ def database() -> dict[str, Any]:
     # Without that, their samples that draw none, such as attention without dropout, can be compared.
     entries.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     return {info.full_name: info for info in entries.op_db}
+
+
+def warm_up() -> None:
+    """Read the database once, before workers are forked."""
+    if not devices.has_accelerators():
+        database()
 
 
 @dataclass(frozen=True)
@@ -137,16 +150,39 @@ def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
     return value
 
 
-def pack(name: str, row: Operator, chosen: Sequence[Sample]) -> Target:
-    def arguments(calls: Sequence[Inputs]) -> tuple[list[list[torch.Tensor]]]:
-        # Copied one by one, because samples share tensors and some operators write to theirs.
-        return ([list(call.clone().tensors().values()) for call in calls],)
+@dataclass(frozen=True)
+class OperatorSamples:
+    operator: str
+    samples: Sequence[Sample]
 
-    calls = [sample.inputs for sample in chosen]
-    more = [arguments([sample.second for sample in chosen])]
-    if row.special_values:
-        more.append(arguments([call.substitute(_with_special_values) for call in calls]))
-    return Target(Packed(database()[name].op, calls), arguments(calls), more_inputs=more, probes=False)
+    @property
+    def names(self) -> Sequence[str]:
+        return [str(sample) for sample in self.samples]
+
+    def is_degenerate(self, index: int) -> bool:
+        return self.samples[index].is_degenerate
+
+    def pack(self, indices: Sequence[int]) -> Built:
+        def arguments(calls: Sequence[Inputs]) -> tuple[list[list[torch.Tensor]]]:
+            # Copied one by one, because samples share tensors and some operators write to theirs.
+            return ([list(call.clone().tensors().values()) for call in calls],)
+
+        chosen = [self.samples[index] for index in indices]
+        calls = [sample.inputs for sample in chosen]
+        more = [arguments([sample.second for sample in chosen])]
+        if table()[self.operator].special_values:
+            more.append(arguments([call.substitute(_with_special_values) for call in calls]))
+        target = Target(Packed(database()[self.operator].op, calls), arguments(calls), more_inputs=more, probes=False)
+        return Built(target, None, OperatorSamples(self.operator, chosen), constants_count=True)
+
+
+def load(name: str, options: CaseOptions) -> Built:
+    if name not in database():
+        raise UsageError(f"torch {torch.__version__} has no OpInfo entry named {name}")
+    dtype, device = "float32" if options.dtype in AUTOCASTS else options.dtype, options.device or "cpu"
+    if not (chosen := samples(name, getattr(torch, dtype), device, options.seed)):
+        raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"eager runs no sample in {options.dtype} on {device}")
+    return OperatorSamples(name, chosen).pack(range(len(chosen)))
 
 
 def _with_special_values(name: str, tensor: torch.Tensor) -> torch.Tensor:

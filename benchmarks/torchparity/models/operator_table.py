@@ -9,7 +9,6 @@ from torchparity.models.catalogue import FOLDER
 
 TABLE = FOLDER / "operators.toml"
 DTYPES = ("float32", "int64", "bool")
-TIERS = ("pull-request", "nightly")
 MAX_SAMPLES = 32
 
 
@@ -26,8 +25,3 @@ class Operator(BaseModel):
 @functools.cache
 def table() -> dict[str, Operator]:
     return {name: Operator(**row) for name, row in tomllib.loads(TABLE.read_text(encoding="utf-8")).items()}
-
-
-@functools.cache
-def comparable() -> dict[str, Operator]:
-    return {name: operator for name, operator in table().items() if not operator.excluded}

@@ -7,8 +7,9 @@ from torch import nn
 
 from torchparity.errors import UsageError, describe, unknown
 from torchparity.models import conditioning
+from torchparity.models.built import MORE_INPUTS, Built
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
-from torchparity.models.recipe import MORE_INPUTS, Built, Recipe
 from torchparity.models.target import Target
 
 _CALIBRATION_IMAGES = 2
@@ -27,35 +28,35 @@ def check_name(library: str, name: str) -> None:
             raise unknown("torchvision model", name, valid)
 
 
-def construct(entry: Entry, recipe: Recipe) -> nn.Module:
+def construct(entry: Entry, options: CaseOptions) -> nn.Module:
     """The architecture as its library initialises it, or with its published weights."""
     try:
-        module = _timm(entry, recipe) if entry.library == "timm" else _torchvision(entry, recipe)
+        module = _timm(entry, options) if entry.library == "timm" else _torchvision(entry, options)
     except Exception as error:
-        if recipe.pretrained:
+        if options.pretrained:
             raise UsageError(f"no real weights for {entry.architecture}: {describe(error)}") from None
         raise
-    if recipe.reduced:
+    if options.reduced:
         _drop_repeats(module)
     return module
 
 
-def _timm(entry: Entry, recipe: Recipe) -> Any:
+def _timm(entry: Entry, options: CaseOptions) -> Any:
     import timm
 
-    return timm.create_model(entry.architecture, pretrained=recipe.pretrained, **entry.config)
+    return timm.create_model(entry.architecture, pretrained=options.pretrained, **entry.config)
 
 
-def _torchvision(entry: Entry, recipe: Recipe) -> Any:
+def _torchvision(entry: Entry, options: CaseOptions) -> Any:
     import inspect
 
     import torchvision
 
     builder = torchvision.models.get_model_builder(entry.architecture)
-    options = dict(entry.config)
+    settings = dict(entry.config)
     if "weights_backbone" in inspect.signature(builder).parameters:
-        options["weights_backbone"] = None  # It would be downloaded even with weights=None.
-    return builder(weights="DEFAULT" if recipe.pretrained else None, **options)
+        settings["weights_backbone"] = None  # It would be downloaded even with weights=None.
+    return builder(weights="DEFAULT" if options.pretrained else None, **settings)
 
 
 def _drop_repeats(module: nn.Module) -> None:
@@ -75,14 +76,14 @@ def image_shape(entry: Entry, module: nn.Module) -> tuple[int, ...]:
     return (3, side, side)
 
 
-def build(entry: Entry, recipe: Recipe) -> Built:
-    module, generator = construct(entry, recipe), recipe.generator()
+def build(entry: Entry, options: CaseOptions) -> Built:
+    module, generator = construct(entry, options), torch.Generator().manual_seed(options.seed)
     shape = image_shape(entry, module)
-    if not recipe.pretrained:
+    if not options.pretrained:
         conditioning.randomise_constants(module, generator)
         conditioning.calibrate(module, conditioning.images((_CALIBRATION_IMAGES, *shape), generator))
     batches: list[tuple[torch.Tensor]] = [
-        (conditioning.images((recipe.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
+        (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
     target = Target(module, batches[0], more_inputs=batches[1:], probes=False)
-    return Built(target, "pretrained" if recipe.pretrained else "seeded")
+    return Built(target, "pretrained" if options.pretrained else "seeded")

@@ -47,8 +47,9 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
             tone, remark = "bad", red[result.case_id]
         elif known := gate.known_failures.get(result.case_id):
             tone, remark = "known", known.reason
-        unsupported = result.detail.startswith(f"{UNSUPPORTED}: ") and result.status == Status.FAIL_TO_RUN
-        found.append(Entry(index, result, result, tone, remark, UNSUPPORTED if unsupported else str(result.status)))
+        found.append(
+            Entry(index, result, result, tone, remark, UNSUPPORTED if result.is_unsupported else str(result.status))
+        )
     present = {result.case_id for result in run.results}
     for case in run.plan.cases if run.plan else []:
         if case.case_id in red and case.case_id not in present:
@@ -74,7 +75,7 @@ def caveats(result: Result) -> list[str]:
             lines.append(f"judged at the precision of {accuracy.precision}")
     if (timed := result.performance) and timed.disturbed:
         lines.append(BUSY)
-    if result.weights and "," in result.weights:
+    if result.weights not in (None, "user", "seeded", "pretrained"):  # Part of a pretrained model is seeded.
         lines.append(f"weights: {result.weights}")
     return lines
 
@@ -117,7 +118,7 @@ def _detail(entry: Entry, *, in_full: bool) -> dict[str, Any]:
     shown: dict[str, Any] = {"id": entry.case.case_id, "status": entry.label, "tone": entry.tone}
     result = entry.result
     cause = entry.remark if entry.tone == "bad" or result is None else result.detail
-    shown["cause"] = shorten(cause.removeprefix(f"{entry.label} "), 4000)
+    shown["cause"] = shorten(cause, 4000)
     if result:
         shown |= {"repeat": result.repeat, "explain": result.explain}
         if result.log and not result.log.startswith("/") and ".." not in result.log.split("/"):
@@ -149,7 +150,7 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
         yield "known failure", entry.remark if entry.remark not in ("", result.detail) else "listed in the expectations"
     yield "ended at", f"{result.stage}, after {result.seconds:.1f} s"
     yield "weights", result.weights or ""
-    yield "card", result.card or ""
+    yield "GPU", result.card or ""
     if accuracy := result.accuracy:
         yield "reference", f"{accuracy.reference}; {accuracy.outputs} output(s) on: {', '.join(accuracy.inputs)}"
         if accuracy.sensitivity is not None:
@@ -168,7 +169,7 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
     if timed := result.performance:
         for side, samples in (("eager", timed.eager_samples_ms), ("back end", timed.backend_samples_ms)):
             yield f"{side}, ms", " ".join(f"{sample:.4g}" for sample in samples[:100])
-    for name, value in result.data.items():
+    for name, value in result.data.model_dump(exclude_unset=True).items():
         if isinstance(value, int | float | str):
             figure = number(value, " MB", 1e6) if name.endswith("_bytes") else number(value)
             yield name.removesuffix("_bytes").replace("_", " "), text_of(figure)

@@ -20,7 +20,7 @@ FORMAT = 1
 _COSTS = (Kind.GRAPH_BREAKS, Kind.COMPILE_TIME, Kind.MEMORY)
 _SPEEDS = (Kind.SLOWER, Kind.FASTER)
 _TERMINAL_ROWS, _CHART_CASES = 30, 40
-_CARD = re.compile(r"\w+:\d+")
+_GPU = re.compile(r"\w+:\d+")
 _ADVICE = {
     Outcome.FEW: f"each run needs {FEWEST_SAMPLES} or more (--repeat), and an imported row has one",
     Outcome.NOISY: "take more samples (--repeat), or use a quieter machine",
@@ -104,7 +104,7 @@ def _doubts(comparison: Comparison) -> Iterator[str]:
     for outcome, advice in _ADVICE.items():
         if counts[outcome]:
             yield f"{counts[outcome]:,} of {len(comparison.timings):,} timing(s) not judged, {outcome}: {advice}"
-    if comparison.timings and any(name == "cpu" or _CARD.fullmatch(name) for name in _environment(comparison)):
+    if comparison.timings and any(name == "cpu" or _GPU.fullmatch(name) for name in _environment(comparison)):
         yield "the runs are from different processors, which may favour eager and the back end differently"
     if others := comparison.other_weights:
         names = ", ".join(list(dict.fromkeys(result.model for result in others))[:5])

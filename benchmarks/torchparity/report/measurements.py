@@ -3,13 +3,13 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from torchparity.report import cases, figures
 from torchparity.report.cases import Entry
 from torchparity.report.document import Cell, Section, Table, View, count, number
 from torchparity.report.figures import Bar
 from torchparity.report.sweep import Series
+from torchparity.results.payloads import SweepData, TrainingData
 from torchparity.results.record import Case, Status
 
 _CHART_ROWS, _MOST_VIEWS, _MOST_CURVES = 15, 200, 12
@@ -115,7 +115,7 @@ def compile_times(entries: Sequence[Entry]) -> Section:
 
 
 def _figure(entry: Entry, key: str) -> float | None:
-    value = entry.result.data.get(key) if entry.result else None
+    value = getattr(SweepData.of(entry.result), key)
     return value if isinstance(value, int | float) and 0 < value < math.inf else None
 
 
@@ -141,7 +141,7 @@ def batch_sizes(entries: Sequence[Entry]) -> Section:
         row: list[Cell | str] = [model, spell(axes), Cell(f"{ran} of {len(members)}", ran)]
         row += [number(answers.budget, scale=1e9), number(fits.batch_size) if fits else "none"]
         row += [number(answers.largest_possible), number(best and best.batch_size)]
-        rows.append([*row, number(best and best.data["throughput"])])
+        rows.append([*row, number(SweepData.of(best).throughput)])
     headers = ["model", "configuration", "points run", "budget GB", "largest swept that fits", "largest of any"]
     headers += ["fastest batch", "samples/s"]
     note = "Every point has a predicted peak. Only the points that ran have measurements."
@@ -160,26 +160,23 @@ def _left_out(views: Sequence[View]) -> str:
     return f" The first {_MOST_VIEWS} of {len(views):,} are drawn." if len(views) > _MOST_VIEWS else ""
 
 
-def _mapping(entry: Entry, key: str) -> dict[str, Any]:
-    value = entry.result.data.get(key) if entry.result else None
-    return value if isinstance(value, dict) else {}
-
-
 def training(entries: Sequence[Entry]) -> Section:
-    trained = [entry for entry in entries if _mapping(entry, "curves") or _mapping(entry, "metrics")]
+    trained = [entry for entry in entries if (data := TrainingData.of(entry.result)).curves or data.metrics]
     spell = cases.distinguish((entry.case.model, entry.case.backend, *cases.axes(entry.case)) for entry in trained)
     views = []
     rows: list[list[Cell | str]] = []
     for entry in trained:
         label = spell((entry.case.model, entry.case.backend, *cases.axes(entry.case))) or entry.case.model
-        curves = [(name, losses) for name, losses in _mapping(entry, "curves").items() if isinstance(losses, list)]
+        curves = list(TrainingData.of(entry.result).curves.items())
         drawn = [
             figures.lines({n: enumerate(losses, 1) for n, losses in curves[at : at + _MOST_CURVES]}, "step", "loss")
             for at in range(0, len(curves), _MOST_CURVES)
         ]
         if any(drawn):
             views.append(View(label, [figure for figure in drawn if figure]))
-        rows += [[entry.link(label), name, _metric(value)] for name, value in _mapping(entry, "metrics").items()]
+        rows += [
+            [entry.link(label), name, _metric(value)] for name, value in TrainingData.of(entry.result).metrics.items()
+        ]
     table = Table(["case", "metric", "value"], rows)
     return Section("Training", _left_out(views).strip(), [table], views[:_MOST_VIEWS])
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from torchparity.models import suites
 from torchparity.report import cases, measurements
 from torchparity.report.cases import UNSUPPORTED, Entry
 from torchparity.report.document import SEVERITY, Alert, Cell, Document, Section, Table, Tone, count, shorten
@@ -11,25 +12,26 @@ from torchparity.results.plan import Environment
 from torchparity.results.record import Status
 from torchparity.results.store import Run
 
-_OPERATORS = "operators"
 _HEADLINE_PACKAGES = ("torch", "onnxruntime", "onnxscript")
 _MOST_COLUMNS = 24
+_SUPPORT_NOTE = (
+    "Unsupported: the back end has no translation or kernel. fail_accuracy: it runs, and the result is wrong."
+)
 
 
 def describe(run: Run, gate: Gate) -> Document:
     entries = cases.entries(run, gate)
-    operators = [entry for entry in entries if entry.case.suite == _OPERATORS]
-    models = [entry for entry in entries if entry.case.suite != _OPERATORS]
+    by_item = cases.grouped(entries, lambda case: suites.item_of(case.suite))
+    models = by_item.pop(suites.Suite.item, [])
     experiment = run.plan.experiment if run.plan else next((result.experiment for result in run.results), "run")
     subject = "test" if experiment == "tests" else "model"
     sections = [
         Section("Results", _legend(models), [_totals(models), _grid(models, subject)]),
         measurements.speedups(entries),
         measurements.compile_times(models if experiment != "tests" else []),
-        Section(
-            "Operator support",
-            "Unsupported: the back end has no translation or kernel. fail_accuracy: it runs, and the result is wrong.",
-            [_totals(operators), _grid(operators, "operator")],
+        *(
+            Section(f"{item.capitalize()} support", _SUPPORT_NOTE, [_totals(members), _grid(members, item)])
+            for item, members in by_item.items()
         ),
         measurements.batch_sizes(entries),
         measurements.training(entries),

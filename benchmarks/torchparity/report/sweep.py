@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchparity.files import format_csv, write_text
+from torchparity.files import write_text
 from torchparity.report import cases, terminal
 from torchparity.results.gate import Gate
+from torchparity.results.payloads import SweepData
 from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
+from torchparity.tables import format_csv
 
 POINTS, SUMMARY = "sweep.csv", "sweep-summary.csv"
 _FIGURES = ("predicted_peak_bytes", "measured_peak_bytes", "latency_ms", "throughput")
@@ -27,25 +29,27 @@ class Series:
     @property
     def budget(self) -> int | None:
         """What was free may differ between appended or resumed runs. The least is the one that always held."""
-        return min((size for point in self.points if (size := point.data.get("memory_budget_bytes"))), default=None)
+        return min((size for point in self.points if (size := SweepData.of(point).memory_budget_bytes)), default=None)
 
     @property
     def largest_swept(self) -> Result | None:
         """The largest point that is predicted to fit, and did not fail."""
-        sound = [point for point in self.points if not point.status.is_failure and "predicted_peak_bytes" in point.data]
-        return next((p for p in reversed(sound) if p.data["predicted_peak_bytes"] <= (self.budget or 0)), None)
+        sound = [point for point in self.points if not point.status.is_failure]
+        return next(
+            (p for p in reversed(sound) if 0 < (SweepData.of(p).predicted_peak_bytes or 0) <= (self.budget or 0)), None
+        )
 
     @property
     def largest_possible(self) -> int | None:
         """The same over all batch sizes, swept or not; None where it cannot be told."""
-        sizes = [size for point in self.points if (size := point.data.get("largest_batch")) is not None]
+        sizes = [size for point in self.points if (size := SweepData.of(point).largest_batch) is not None]
         ran_out = [point.batch_size or 0 for point in self.points if point.status == Status.OOM]
         return min(sizes) if sizes and all(min(sizes) < batch for batch in ran_out) else None
 
     @property
     def fastest(self) -> Result | None:
-        timed = [point for point in self.points if point.status == Status.PASS and point.data.get("throughput")]
-        return max(timed, key=lambda point: point.data["throughput"], default=None)
+        timed = [point for point in self.points if point.status == Status.PASS and SweepData.of(point).throughput]
+        return max(timed, key=lambda point: SweepData.of(point).throughput or 0, default=None)
 
 
 def size_text(size: float | None) -> str:
@@ -103,11 +107,11 @@ def write_csv(run: Run) -> list[Path]:
     for group in series(run):
         for point in group.points:
             row: list[object] = [point.model, point.mode, point.batch_size, point.status]
-            row += [_rounded(point.data.get(name)) for name in _FIGURES]
-            row += [point.data.get("breakdown", {}).get(use) for use in _USES]
-            points.append([*row, *(point.data.get(name) for name in _MORE), *_axes(point), point.detail])
+            row += [_rounded(getattr(SweepData.of(point), name)) for name in _FIGURES]
+            row += [SweepData.of(point).breakdown.get(use) for use in _USES]
+            points.append([*row, *(getattr(SweepData.of(point), name) for name in _MORE), *_axes(point), point.detail])
         first, largest, fastest = group.points[0], group.largest_swept, group.fastest
-        best = [fastest.batch_size, _rounded(fastest.data["throughput"])] if fastest else [None, None]
+        best = [fastest.batch_size, _rounded(SweepData.of(fastest).throughput)] if fastest else [None, None]
         sizes = [largest and largest.batch_size, group.largest_possible]
         summary.append([first.model, first.mode, *sizes, *best, group.budget, *_axes(first)])
     write_text(run.folder / POINTS, format_csv(points))
@@ -146,7 +150,7 @@ def show(run: Run, gate: Gate) -> None:
     terminal.table(headers, ([*label(group.points[0]), *_answer_cells(group)] for group in groups), left=3)
     if len(points) > _MOST_POINTS_SHOWN:
         _reasons(groups, (Status.SKIPPED,))
-    for model in dict.fromkeys(point.model for point in points if point.data.get("prediction_allocated")):
+    for model in dict.fromkeys(point.model for point in points if SweepData.of(point).prediction_allocated):
         terminal.say(f"{model}: predicting took real tensors; its log says why", "dim")
     for model in dict.fromkeys(p.model for p in points if p.performance and p.performance.disturbed):
         terminal.say(f"{model}: {cases.BUSY}", "dim")
@@ -155,14 +159,14 @@ def show(run: Run, gate: Gate) -> None:
 
 def _point_cells(point: Result, gate: Gate) -> list[object]:
     status = terminal.status_text(point.status, point.case_id in gate.known_failures)
-    sizes = [size_text(point.data.get(name)) for name in _FIGURES[:2]]
-    return [status, point.batch_size, *sizes, *(_number(point.data.get(name)) for name in _FIGURES[2:])]
+    sizes = [size_text(getattr(SweepData.of(point), name)) for name in _FIGURES[:2]]
+    return [status, point.batch_size, *sizes, *(_number(getattr(SweepData.of(point), name)) for name in _FIGURES[2:])]
 
 
 def _answer_cells(group: Series) -> list[object]:
     largest, fastest = group.largest_swept, group.fastest
-    fits = [largest.batch_size, size_text(largest.data["predicted_peak_bytes"])] if largest else ["none", ""]
-    best = [fastest.batch_size, _number(fastest.data["throughput"])] if fastest else ["", ""]
+    fits = [largest.batch_size, size_text(SweepData.of(largest).predicted_peak_bytes)] if largest else ["none", ""]
+    best = [fastest.batch_size, _number(SweepData.of(fastest).throughput)] if fastest else ["", ""]
     return [*fits, "none" if group.largest_possible == 0 else group.largest_possible, *best]
 
 
@@ -170,6 +174,6 @@ def _reasons(groups: list[Series], statuses: tuple[Status, ...] = (Status.SKIPPE
     """For each series, why its smallest such point has no measurement. The larger ones are in the file."""
     for group in groups:
         for status in statuses:
-            left = (p for p in group.points if p.status == status and not p.detail.endswith("--predict-only"))
+            left = (p for p in group.points if p.status == status and not SweepData.of(p).predict_only)
             if point := next(left, None):
                 terminal.say(f"{point.model}, {point.mode}, batch {point.batch_size}: {point.detail}", "dim")

@@ -3,28 +3,26 @@
 import itertools
 import statistics
 from collections.abc import Iterator
-from typing import Any
 
 from torchparity.report import cases
 from torchparity.report.terminal import MAX_ROWS, say, status_text, table
 from torchparity.results.gate import Gate
+from torchparity.results.payloads import AmpData, FinetuneData
 from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
 
 _SHORT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
-def _number(value: Any, form: str = ".4g") -> str:
-    """A stored figure. Those that are not finite come back from JSON as strings."""
-    return "" if value is None else format(float(value), form)
+def _number(value: float | None, form: str = ".4g") -> str:
+    return "" if value is None else format(value, form)
 
 
 def _milliseconds(value: float | None) -> str:
     return _number(value, ".3g" if value is None or value < 100 else ".0f")
 
 
-def _over_seeds(values: list[Any]) -> str:
-    numbers = [float(value) for value in values]
+def _over_seeds(numbers: list[float]) -> str:
     mean = sum(numbers) / len(numbers)
     spread = len(numbers) > 1 and abs(mean) < float("inf")
     return f"{mean:.4g}" + (f" ± {statistics.stdev(numbers):.2g}" if spread else "")
@@ -33,20 +31,20 @@ def _over_seeds(values: list[Any]) -> str:
 def _arm_rows(result: Result, gate: Gate, metrics: list[str]) -> Iterator[list[object]]:
     status = status_text(result.status, result.case_id in gate.known_failures)
     for side, name in (("eager", "eager"), ("compiled", result.backend)):
-        arm = result.data.get("arms", {}).get(side, {})
+        arm = FinetuneData.of(result).arms.get(side)
         row: list[object] = [result.dtype, name, status if side == "compiled" else ""]
-        row += [_over_seeds(arm["final"][metric]) if arm else "" for metric in metrics]
+        row += [_over_seeds(arm.final[metric]) if arm else "" for metric in metrics]
         for phase in ("train", "eval"):
-            times = (_milliseconds(arm.get(f"{phase}_{which}_ms")) for which in ("first", "steady"))
+            times = (_milliseconds(getattr(arm, f"{phase}_{which}_ms", None)) for which in ("first", "steady"))
             row.append(" > ".join(filter(None, times)))
         if arm or side == "compiled":
             yield [*row, _break_even(result) if side == "compiled" else ""]
 
 
 def _break_even(result: Result) -> str:
-    if "break_even_steps" not in result.data:
+    if "break_even_steps" not in result.data.model_fields_set:
         return ""
-    steps = result.data["break_even_steps"]
+    steps = FinetuneData.of(result).break_even_steps
     timed, doubtful = result.performance, False
     if timed and timed.speedup_interval and timed.eager_ms and timed.backend_ms:
         low, high = timed.speedup_interval
@@ -59,17 +57,17 @@ def show_finetune(run: Run, gate: Gate) -> None:
     """For each task, a row for each arm."""
     for task, group in itertools.groupby(run.results, key=lambda result: result.variant.get("task")):
         results = list(group)
-        facts = next((result.data for result in results if "arms" in result.data), {})
-        metrics = list(facts.get("chance", {}))
+        facts = next((data for data in map(FinetuneData.of, results) if data.arms), FinetuneData())
+        metrics = list(facts.chance)
         say()
         say(f"{task}: {results[0].model} on {results[0].variant.get('dataset')}", "bold")
-        for note in facts.get("notes", []):
+        for note in facts.notes:
             say(note, "dim")
         headers = ["dtype", "arm", "status", *metrics, "train ms: first > steady", "eval ms", "compile pays after"]
         table(headers, [row for result in results for row in _arm_rows(result, gate, metrics)], left=3)
-        if facts:
-            chance = ", ".join(f"{name} {_number(value)}" for name, value in facts["chance"].items())
-            before = ", ".join(f"{name} {_over_seeds(facts['untrained'][name])}" for name in metrics)
+        if facts.arms:
+            chance = ", ".join(f"{name} {_number(value)}" for name, value in facts.chance.items())
+            before = ", ".join(f"{name} {_over_seeds(facts.untrained[name])}" for name in metrics)
             say(f"chance: {chance}; before training: {before}; ± is the deviation over seeds", "dim")
         for result in results:
             if result.status == Status.PASS:
@@ -83,13 +81,20 @@ def _warn_if_busy(results: list[Result]) -> None:
 
 
 def _amp_row(result: Result, gate: Gate, show_dtype: bool) -> list[object]:
-    metrics, dtypes = result.data.get("metrics", {}), result.data.get("dtypes", {})
+    data = AmpData.of(result)
     row: list[object] = [result.variant.get(axis) for axis in ("opt_level", "loss_scale", "keep_batchnorm_fp32")]
     row += [result.backend, result.dtype if show_dtype else ""]
     row += [status_text(result.status, result.case_id in gate.known_failures)]
-    seen = [dtypes.get(part, "-") for part in ("weights", "batchnorm", "activations", "updates")] if dtypes else []
-    row += [" ".join(_SHORT_DTYPES.get(name, name) for name in seen), _number(metrics.get("final loss"), ".6f")]
-    return [*row, metrics.get("skipped steps") or "", _number(metrics.get("images per second"), ".1f")]
+    seen = (
+        [data.dtypes.get(part, "-") for part in ("weights", "batchnorm", "activations", "updates")]
+        if data.dtypes
+        else []
+    )
+    row += [
+        " ".join(_SHORT_DTYPES.get(name, name) for name in seen),
+        _number(data.losses[-1] if data.losses else None, ".6f"),
+    ]
+    return [*row, len(data.skipped_steps) or "", _number(data.metrics.get("images per second"), ".1f")]
 
 
 def show_amp(run: Run, gate: Gate) -> None:

@@ -1,6 +1,5 @@
 """Two runs, case by case: what changed, and which changes are red."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,17 +7,17 @@ from enum import StrEnum
 from pathlib import Path
 
 from torchparity.errors import UsageError
-from torchparity.results import compare_timing, gate, pytorch_import, store
+from torchparity.results import baseline, compare_timing, gate, pytorch_import, store
 from torchparity.results.compare_timing import Outcome, Timing
+from torchparity.results.payloads import SweepData
 from torchparity.results.pytorch_import import UNKNOWN
-from torchparity.results.record import OutputSample, Result, Status
+from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
 
 DEFAULT_THRESHOLD = 0.10
 # Compile time and memory are measured once a run, so they are shown from these sizes up and are never red.
 _COMPILE_SHARE, _COMPILE_SECONDS = 0.25, 1.0
 _MEMORY_SHARE, _MEMORY_BYTES = 0.10, 5e6
-_STORED_DIGITS = 1e-8  # A sample's values are rounded to nine digits.
 
 
 class Kind(StrEnum):
@@ -72,14 +71,14 @@ class Comparison:
         return not self.problems and not self.red
 
 
-def load(path: Path) -> Run:
+def load(path: Path, suites: Sequence[str] = ()) -> Run:
     """A run's folder or its ``results.jsonl``, or CSV files of PyTorch's runner."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     folder = path.parent if path.name == store.RESULTS else path
     if store.has_run(folder):
         return store.load(folder)
-    run = pytorch_import.load(path)
+    run = pytorch_import.load(path, suites)
     if not run.results:
         raise UsageError(f"{path} holds no results: neither {store.RESULTS} nor rows in a CSV file of PyTorch's runner")
     return run
@@ -137,7 +136,7 @@ def _key(old: Run, new: Run) -> Callable[[Result], Hashable]:
             return key
     run, twin = twins[0]
     first, second, *_ = (result for result in run.results if key(result) == twin)
-    names = " and ".join(r.detail.removeprefix("imported from ") if r.imported else r.case_id for r in (first, second))
+    names = " and ".join(r.detail if r.imported else r.case_id for r in (first, second))
     raise UsageError(
         f"cannot pair the imported rows: {run.folder} has {first.model} more than once ({names}). Give one run's "
         "files, named as BACKEND_SUITE_DTYPE_MODE_DEVICE_SCENARIO.csv"
@@ -180,46 +179,21 @@ def _status(old: Result, new: Result) -> Iterator[Change]:
 
 def _outputs(pairs: Sequence[tuple[Result, Result]], found: Comparison) -> None:
     """Every back end of a model shares its reference, so one that moved is named once."""
-    seen = set()
+    seen, elsewhere = set(), baseline.environment_changes(found.old.environment, found.new.environment)
     for old, new in pairs:
-        before, after = old.accuracy, new.accuracy
-        if not (before and after and before.fingerprint and after.fingerprint and before.sample):
+        if (drift := baseline.drift(old, new)) is None:
             continue
-        reference = (new.suite, new.model, new.mode, new.dtype, new.device, *new.qualifiers)
-        if (identity := (reference, before.fingerprint, after.fingerprint)) in seen:
+        identity = (new.suite, new.model, new.mode, new.dtype, new.device, *new.qualifiers, drift.starts)
+        if identity in seen:
             continue
-        if before.fingerprint != after.fingerprint:
-            found.other_weights.append(new)
-        elif how := _movement(before.sample, after.sample):
-            message = f"eager's own output changed under the same weights and inputs: {how}"
-            found.changes.append(Change(Kind.MOVED, new, message))
-        found.outputs_compared += before.fingerprint == after.fingerprint
         seen.add(identity)
-
-
-def _movement(before: Sequence[OutputSample], after: Sequence[OutputSample]) -> str | None:
-    """Outputs pair by name. One that is gone is held against the one in its place: it may have been renamed."""
-    by_name = {sample.name: sample for sample in after}
-    for place, old in enumerate(before):
-        new = by_name.get(old.name) or (after[place] if place < len(after) else None)
-        if new is None:
-            return f"{old.name} is gone"
-        name = old.name if old.name == new.name else f"{old.name} (in its place now: {new.name})"
-        if old.shape != new.shape:
-            return f"{name} had shape {tuple(old.shape)}, and has {tuple(new.shape)}"
-        bound = old.bound + new.bound
-        off = [(a, b) for a, b in zip(old.values, new.values, strict=False) if _apart(a, b, bound)]
-        if off:
-            a, b = max(off, key=lambda pair: abs(pair[0] - pair[1]))
-            count = f"{len(off)} of {len(old.values)} sampled values"
-            return f"{name}, {count}; one went from {a:.7g} to {b:.7g}, where rounding explains {bound:.2g}"
-    return None
-
-
-def _apart(a: float, b: float, bound: float) -> bool:
-    if bound == math.inf or a == b or (math.isnan(a) and math.isnan(b)):
-        return False
-    return not math.isclose(a, b, rel_tol=_STORED_DIGITS, abs_tol=max(0.0, bound))
+        found.outputs_compared += drift.same_start
+        if not drift.same_start:
+            found.other_weights.append(new)
+        elif drift.how and drift.is_exact and elsewhere:
+            found.warnings.append(f"{new.case_id}: the runs are from different environments, and {drift.how}")
+        elif drift.how:
+            found.changes.append(Change(Kind.MOVED, new, drift.how))
 
 
 def _speed(timings: Sequence[Timing]) -> Iterator[Change]:
@@ -246,8 +220,8 @@ def _costs(old: Result, new: Result) -> Iterator[Change]:
 def _peaks(result: Result) -> dict[str, object]:
     measured = result.performance and result.performance.backend_peak_bytes
     return {
-        "peak": measured or result.data.get("measured_peak_bytes"),
-        "predicted peak": result.data.get("predicted_peak_bytes"),
+        "peak": measured or SweepData.of(result).measured_peak_bytes,
+        "predicted peak": SweepData.of(result).predicted_peak_bytes,
     }
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from torchparity.results.payloads import CheckData, SweepData
 from torchparity.results.record import Performance, Result
 
 FEWEST_SAMPLES = 5
@@ -89,7 +90,7 @@ def _usable(value: object) -> float | None:
 
 
 def _latency(result: Result) -> float | None:
-    return _usable(result.performance and result.performance.backend_ms) or _usable(result.data.get("latency_ms"))
+    return _usable(result.performance and result.performance.backend_ms) or _usable(SweepData.of(result).latency_ms)
 
 
 def _eager_ratio(old: Result, new: Result) -> float | None:
@@ -107,7 +108,7 @@ def _measure(old: Result, new: Result) -> Timing | None:
     before, after = (_usable(result.performance and result.performance.speedup) for result in (old, new))
     if not (before and after and old.performance and new.performance):
         return Timing(new, old_ms, new_ms, new_ms / old_ms, Outcome.NO_CONTROL) if old_ms and new_ms else None
-    sizes = [result.batch_size or result.data.get("batch_size") for result in (old, new)]
+    sizes = [result.batch_size or CheckData.of(result).batch_size for result in (old, new)]
     threads = [old.performance.threads, new.performance.threads]
     if any(all(pair) and pair[0] != pair[1] for pair in (sizes, threads)):
         return Timing(new, old_ms, new_ms, before / after, Outcome.UNLIKE)

@@ -10,8 +10,9 @@ from filelock import FileLock
 
 from torchparity.axes import DTYPES, choose
 from torchparity.errors import UsageError, nearest
-from torchparity.files import Row, column_name, format_csv, read_rows, read_text, write_text
+from torchparity.files import write_text
 from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.tables import Table, column_name, format_csv, read_table
 
 FORMAT = 1
 _BANNER = "# torchparity expectations, format {}"
@@ -27,6 +28,7 @@ _FOREIGN_STATUSES = {
     "eager_2nd_run_fail": Status.EAGER_FAIL_TO_RUN,
     "out_of_memory": Status.OOM,
 }
+_ROW_IN_A_CELL = re.compile(rf"\n.*[,;\t|] *({'|'.join([*Status, *_FOREIGN_STATUSES])}) *([,;\t|]|$)", re.I | re.M)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def update(path: Path, results: Iterable[Result]) -> Path | None:
     with FileLock(lock):
         known = read(path) if path.exists() else Expectations()
         backup = None
-        if len(known) and "case_id" not in _header(path, read_rows(path))[1]:
+        if len(known) and "case_id" not in _table(path).names:
             backup = Path(shutil.copy(path, path.with_name(path.name + ".orig")))
         known.updated(results).write(path)
     return backup
@@ -113,42 +115,40 @@ def update(path: Path, results: Iterable[Result]) -> Path | None:
 
 def read(path: Path) -> Expectations:
     """Read a file in torchparity's, PyTorch's or Intel's layout."""
-    banner = re.search(_BANNER.format(r"(\d+)").replace(", ", r"\W+"), read_text(path)[:1000], re.IGNORECASE)
-    if banner and int(banner[1]) > FORMAT:
-        raise UsageError(f"{path} has format {banner[1]}, but this torchparity reads up to {FORMAT}: upgrade it")
-    rows = read_rows(path)
-    if not rows:
-        return Expectations()
-    start, header = _header(path, rows)
+    table = _table(path)
     seen: dict[tuple[str, str, str], tuple[int, Expectation]] = {}
-    for line, cells in rows[start + 1 :]:
+    for line, values in table.records():
         where = f"{path}, line {line}"
-        if [column_name(cell) for cell in cells] == header:
-            continue
-        if any(cells[len(header) :]):
-            raise UsageError(f"{where}: more cells than the header has columns; put a reason in quotes")
-        values = dict(zip(header, cells, strict=False))
-        for row in [_own_row(values, where)] if "case_id" in header else _foreign_rows(values, where):
+        if any(_ROW_IN_A_CELL.search(cell) for cell in values.values()):
+            raise UsageError(f"{where}: a cell begins with a quote that is not closed, and so takes in the next rows")
+        for row in [_own_row(values, where)] if "case_id" in table.names else _foreign_rows(values, where):
             first_line, first = seen.setdefault(row.key, (line, row))
             if first != row:
                 raise UsageError(f"{where}: {row.case_id or row.model} has another entry on line {first_line}")
     return Expectations(row for _, row in seen.values())
 
 
-def _header(path: Path, rows: list[Row]) -> tuple[int, list[str]]:
-    for index, row in enumerate(rows[:10]):
-        names = [column_name(cell) for cell in row.cells]
-        if {"case_id", "status"} <= set(names):
-            for name in set(names) - {*_COLUMNS, ""}:
-                if (match := nearest(name, _COLUMNS)) and match not in names and len(name) > 4:
-                    raise UsageError(f"{path}, line {row.line}: unknown column {name!r}. Did you mean {match!r}?")
-            return index, names
-        if "name" in names and {"accuracy", *DTYPES} & set(names):
-            return index, names
-    raise UsageError(
-        f"{path}, line {rows[0].line}: no header of an expectations file. It needs the columns case_id and "
-        "status; or name and accuracy, as in PyTorch's files; or name and a column for each dtype, as in Intel's"
-    )
+def _is_header(cells: list[str]) -> bool:
+    names = set(map(column_name, cells))
+    return {"case_id", "status"} <= names or ("name" in names and bool({"accuracy", *DTYPES} & names))
+
+
+def _table(path: Path) -> Table:
+    table = read_table(path, _is_header)
+    above = "\n".join(table.preamble if table.header else [row.cells[0] for row in table.rows])
+    banner = re.search(_BANNER.format(r"(\d+)").replace(", ", r"\W+"), above, re.IGNORECASE)
+    if banner and int(banner[1]) > FORMAT:
+        raise UsageError(f"{path} has format {banner[1]}, but this torchparity reads up to {FORMAT}: upgrade it")
+    if table.header is None and (first := next((row for row in table.rows if not row.is_comment), None)):
+        raise UsageError(
+            f"{path}, line {first.line}: no header of an expectations file. It needs the columns case_id and "
+            "status; or name and accuracy, as in PyTorch's files; or name and a column for each dtype, as in Intel's"
+        )
+    if table.header and "case_id" in table.names:
+        for name in set(table.names) - {*_COLUMNS, ""}:
+            if (match := nearest(name, _COLUMNS)) and match not in table.names and len(name) > 4:
+                raise UsageError(f"{path}, line {table.header.line}: unknown column {name!r}. Did you mean {match!r}?")
+    return table
 
 
 def _own_row(values: dict[str, str], where: str) -> Expectation:

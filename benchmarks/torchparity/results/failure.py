@@ -4,8 +4,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from torchparity.errors import describe, root_cause
-from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.errors import describe, message_of, root_cause
+from torchparity.results.record import Case, Cause, CauseKind, Result, Stage, Status
 
 _ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "bad_alloc", "failed to allocate memory")
 
@@ -13,12 +13,16 @@ _ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "bad_alloc", "
 class CaseFailed(Exception):
     """A case cannot go on. This is its result."""
 
-    def __init__(self, status: Status, stage: Stage, detail: str) -> None:
+    def __init__(self, status: Status, stage: Stage, detail: str, cause: Cause | None = None) -> None:
         super().__init__(detail)
-        self.status, self.stage, self.detail = status, stage, detail
+        self.status, self.stage, self.detail, self.cause = status, stage, detail, cause
 
     def result(self, case: Case) -> Result:
-        return case.result(self.status, self.stage, self.detail)
+        return case.result(self.status, self.stage, self.detail, cause=self.cause)
+
+
+def cause_of(error: BaseException) -> Cause:
+    return Cause(kind=CauseKind.ERROR, error_type=type(root_cause(error)).__name__, message=message_of(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -50,4 +54,5 @@ class Steps:
             if self._verbose:
                 traceback.print_exc()
             detail = f"{context}: {describe(error)}" if context else describe(error)
-            raise CaseFailed(Status.OOM if is_out_of_memory(error) else status, self.current, detail) from error
+            status = Status.OOM if is_out_of_memory(error) else status
+            raise CaseFailed(status, self.current, detail, cause_of(error)) from error

@@ -7,9 +7,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from torchparity.errors import UsageError
-from torchparity.files import format_csv, read_rows, write_text
+from torchparity.files import write_text
+from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Result, Status
 from torchparity.results.store import Run
+from torchparity.tables import format_csv, read_table
 
 STATS = (
     "calls_captured",
@@ -33,7 +35,7 @@ def _row(result: Result) -> list[object]:
     values: dict[str, object] = {
         "dev": result.device,
         "name": result.model,
-        "batch_size": result.batch_size or result.data.get("batch_size", 0),
+        "batch_size": result.batch_size or CheckData.of(result).batch_size or 0,
         "accuracy": result.status,
         "compilation_latency": result.compilation.seconds if result.compilation else 0,
         **stats,
@@ -73,10 +75,12 @@ def write_all(run: Run) -> list[Path]:
 
 def existing_rows(path: Path, scenario: str) -> list[list[str]]:
     """The rows that ``path`` has already. A file of another kind is refused, not overwritten."""
-    rows = [row.cells for row in read_rows(path)] if path.exists() else []
-    if rows and tuple(rows[0]) != COLUMNS[scenario]:
+    if not path.exists():
+        return []
+    table = read_table(path, lambda cells: tuple(cells) == COLUMNS[scenario])
+    if table.header is None and table.rows:
         raise UsageError(f"{path} does not have the columns of {scenario} results; choose another output file")
-    return rows[1:]
+    return [list(values.values()) for _, values in table.records()]
 
 
 def add_rows(path: Path, results: Sequence[Result]) -> None:
@@ -84,7 +88,7 @@ def add_rows(path: Path, results: Sequence[Result]) -> None:
     scenario = results[0].scenario
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
-        rows: dict[str, Sequence[object]] = {row[1]: row for row in existing_rows(path, scenario) if len(row) > 1}
+        rows: dict[str, Sequence[object]] = {row[1]: row for row in existing_rows(path, scenario)}
         rows |= {result.model: _row(result) for result in results}
         write_text(path, format_csv([COLUMNS[scenario], *rows.values()]))
 

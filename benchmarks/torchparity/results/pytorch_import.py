@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 from torchparity.errors import UsageError
-from torchparity.files import Row, column_name, read_rows, read_text
+from torchparity.files import read_text
 from torchparity.results.expectations import foreign_status
 from torchparity.results.pytorch_csv import STATS
 from torchparity.results.record import Case, Compilation, Performance, Result, Stage, Status
 from torchparity.results.store import PREVIOUS, Run
+from torchparity.tables import Table, column_name, read_table
 
 UNKNOWN = "unknown"  # an axis that the file's name does not give
 _MOST_FILES = 2000
-_NAME = re.compile(
-    r"(?P<backend>.+)_(?P<suite>huggingface|timm_models|torchbench|operators|check)"
-    r"_(?P<dtype>float32|float16|bfloat16|amp_fp16|amp_bf16|amp)_(?P<mode>inference|training)"
-    r"_(?P<device>[a-z0-9]+)_(?:accuracy|performance)(?:_(?P<shapes>dynamic_batch|dynamic))?(?![a-z0-9_])",
-    re.IGNORECASE,
+_NAME = (
+    r"(?P<backend>.+)_(?P<suite>{suites}|check)"
+    r"_(?P<dtype>float32|float16|bfloat16|amp_fp16|amp_bf16|amp|int64|bool)_(?P<mode>inference|training)"
+    r"_(?P<device>[a-z0-9]+)_(?:accuracy|performance)(?:_(?P<shapes>dynamic_batch|dynamic))?(?![a-z0-9_])"
 )
 
 
-def load(path: Path) -> Run:
-    """One file, or every such file in a folder and the folders under it."""
+def load(path: Path, suites: Sequence[str]) -> Run:
+    """One file, or every such file in a folder and the folders under it. A file's name may name one of ``suites``."""
     run = Run(path, None, None, [])
     for file in _files(path):
-        rows = read_rows(file)
-        if (start := _header_place(rows)) is not None:
-            run.results += _results(file, rows[start:], run.warnings)
+        if (table := read_table(file, _is_header)).header:
+            named = re.match(_NAME.format(suites="|".join(suites)), file.stem, re.IGNORECASE)
+            run.results += _results(table, named, run.warnings)
         elif file == path:
             raise UsageError(
                 f"{path} is not a result file of PyTorch's runner: it needs the column name, and accuracy or speedup"
@@ -49,24 +49,19 @@ def _files(path: Path) -> list[Path]:
     return sorted(found)
 
 
-def _header_place(rows: Sequence[Row]) -> int | None:
-    names = ({column_name(cell) for cell in row.cells} for row in rows[:10])
-    return next((place for place, row in enumerate(names) if "name" in row and row & {"accuracy", "speedup"}), None)
+def _is_header(cells: list[str]) -> bool:
+    names = set(map(column_name, cells))
+    return "name" in names and bool(names & {"accuracy", "speedup"})
 
 
-def _results(path: Path, rows: Sequence[Row], warnings: list[str]) -> list[Result]:
-    header = [column_name(cell) for cell in rows[0].cells]
+def _results(table: Table, named: re.Match[str] | None, warnings: list[str]) -> list[Result]:
     results: dict[str, Result] = {}
-    for line, cells in rows[1:]:
-        where = f"{path}, line {line}"
-        if [column_name(cell) for cell in cells] == header:
-            continue
-        if line == rows[-1].line and len(cells) < len(header) and not read_text(path).endswith("\n"):
+    for line, values in table.records():
+        where, last = f"{table.path}, line {line}", table.rows[-1]
+        if line == last.line and len(last.cells) < len(values) and not read_text(table.path).endswith("\n"):
             warnings.append(f"{where} is cut short and was left out")
             continue
-        if any(cells[len(header) :]):
-            raise UsageError(f"{where}: more cells than the header has columns")
-        result = _result(path, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False)), where)
+        result = _result(table.path, named, values, where)
         # That runner appends, so a file that served twice has the older row first.
         if result.case_id in results:
             warnings.append(f"{where}: {result.model} has an earlier row too; the later one counts")
@@ -74,13 +69,13 @@ def _results(path: Path, rows: Sequence[Row], warnings: list[str]) -> list[Resul
     return list(results.values())
 
 
-def _result(path: Path, row: dict[str, str], where: str) -> Result:
+def _result(path: Path, named: re.Match[str] | None, row: dict[str, str], where: str) -> Result:
     if not row["name"]:
         raise UsageError(f"{where}: the row has no model name")
     timed = "speedup" in row
     figures = {name: _number(row, name, where) for name in ("batch_size", "compilation_latency", *STATS)}
     case = Case(
-        **_axes(path, row.get("dev", "").lower().partition(":")[0]),
+        **_axes(named, row.get("dev", "").lower().partition(":")[0]),
         model=row["name"],
         scenario="performance" if timed else "accuracy",
         batch_size=int(figures["batch_size"] or 0) or None,
@@ -97,8 +92,8 @@ def _result(path: Path, row: dict[str, str], where: str) -> Result:
     )
 
 
-def _axes(path: Path, device: str) -> dict[str, Any]:
-    if not (match := _NAME.match(path.stem)):
+def _axes(match: re.Match[str] | None, device: str) -> dict[str, Any]:
+    if match is None:
         return dict.fromkeys(("experiment", "suite", "backend", "dtype"), UNKNOWN) | {"device": device or UNKNOWN}
     axes: dict[str, Any] = {name: value.lower() for name, value in match.groupdict().items() if value}
     axes |= {"device": device or axes["device"], "experiment": "bench"}

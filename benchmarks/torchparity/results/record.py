@@ -1,11 +1,13 @@
 """A planned case and its one result: the lines of ``results.jsonl``."""
 
+import re
 from enum import StrEnum
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from torchparity.axes import Mode, Scenario, Shapes
+from torchparity.results.payloads import PAYLOADS, Payload
 
 SCHEMA = 1
 _MOST_CONTENTION = 0.2
@@ -97,7 +99,7 @@ class Case(Record):
 
 
 class OutputSample(Record):
-    """A few reference values of one output, for ``compare`` to hold against another run."""
+    """A few reference values of one output, for ``compare`` to compare with another run's."""
 
     name: str
     shape: list[int]
@@ -106,7 +108,7 @@ class OutputSample(Record):
 
 
 class Accuracy(Record):
-    """What the verdict looked at, and how keenly."""
+    """What the verdict looked at, and how sensitive it was."""
 
     reference: str  # "float64", or "eager" with the reason in `notes`
     inputs: list[str]
@@ -125,6 +127,34 @@ class Accuracy(Record):
     fingerprint: str = ""  # of the weights and the example input
     sample: list[OutputSample] = []
     notes: list[str] = []
+
+
+class CauseKind(StrEnum):
+    WRONG_OUTPUT = "wrong_output"
+    ERROR = "error"
+    NO_GRAPH = "no_graph"  # Nothing was compiled, so only eager ran.
+    EAGER_FALLBACK = "eager_fallback"
+
+
+class Cause(Record):
+    """Why a case failed, for code to read. ``detail`` says the same to people."""
+
+    kind: CauseKind
+    error_type: str = ""  # the class of the innermost exception
+    message: str = ""  # that exception's own text
+    lacking: str = ""  # what the back end lacks, if the error says that an operator is unsupported
+    outputs: list[str] = []  # those that differ
+
+    @property
+    def gist(self) -> tuple[str, ...]:
+        """The error's type and first words, which do not change with the names and sizes in a graph.
+
+        Example:
+            >>> Cause(kind="error", error_type="KeyError", message="12 values (a, b) of /x/Add_1 are gone").gist
+            ('error', 'KeyError', 'values', 'of', 'are')
+        """
+        plain = re.sub(r"\(.*?\)|\[.*?\]|'.*?'|\".*?\"|`.*?`", " ", self.message)
+        return self.kind.value, self.error_type, *re.findall(r"(?<!\S)([A-Za-z]+)[,.:;!]?(?!\S)", plain)[:3]
 
 
 class Compilation(Record):
@@ -156,24 +186,40 @@ class Result(Case):
     status: Status
     stage: Stage
     detail: str = ""
+    cause: Cause | None = None
     repeat: str = ""  # the command that runs this case alone
     explain: str = ""  # the command that locates the fault
     log: str | None = None  # relative to the run's folder
     seconds: float = 0.0
     cpu_seconds: float = 0.0  # unlike `seconds`, the same on a busy machine as on an idle one
-    card: str | None = None
+    card: str | None = None  # the GPU that it ran on
     weights: str | None = None  # "seeded", "pretrained" or "user"
     sources: dict[str, str] = {}  # hashes of the local modules that the model imported, and of an ONNX file's weights
     imported: bool = False
     accuracy: Accuracy | None = None
     compilation: Compilation | None = None
     performance: Performance | None = None
-    data: dict[str, Any] = {}  # what only one experiment records
+    data: Payload = Field(default={}, validate_default=True)  # type: ignore[assignment]
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _typed(cls, data: Any, info: ValidationInfo) -> Payload:
+        return PAYLOADS.get(info.data.get("experiment", ""), Payload).model_validate(data)
+
+    @field_serializer("data")
+    def _as_set(self, data: Payload) -> dict[str, Any]:
+        return data.model_dump(exclude_unset=True)
 
     @field_validator("detail")
     @classmethod
     def _storable(cls, text: str) -> str:
         return text.encode(errors="backslashreplace").decode()
+
+    @property
+    def is_unsupported(self) -> bool:
+        if self.cause is None:  # Release 0.1.0 stored no cause, and marked these in their detail.
+            return self.status == Status.FAIL_TO_RUN and self.detail.startswith("unsupported: ")
+        return bool(self.cause.lacking)
 
     @property
     def graph_breaks(self) -> int | None:

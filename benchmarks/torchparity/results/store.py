@@ -7,18 +7,17 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, ValidationError
 
 from torchparity import collector
 from torchparity.errors import UsageError
 from torchparity.files import safe_name, write_text
 from torchparity.results.plan import Environment, Plan
-from torchparity.results.record import SCHEMA, Case, Record, Result
+from torchparity.results.record import SCHEMA, Record, Result
 
 RESULTS = "results.jsonl"
 PLAN = "plan.json"
@@ -60,7 +59,7 @@ def load(folder: Path) -> Run:
         raise UsageError(f"{folder} is not a folder of results")
     if not (folder / RESULTS).exists() and not (folder / PLAN).exists():
         raise UsageError(f"{folder} holds no run: it has neither {RESULTS} nor {PLAN}")
-    run = Run(folder, _load_plan(folder / PLAN), _load_json(folder / ENVIRONMENT, Environment), [])
+    run = Run(folder, _load_json(folder / PLAN, Plan), _load_json(folder / ENVIRONMENT, Environment), [])
     if stored := _load_json(folder / PROBLEMS, _Problems):
         run.problems += stored.problems
     if (folder / RESULTS).exists():
@@ -81,21 +80,6 @@ def load(folder: Path) -> Run:
 class _Problems(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")
     problems: list[str]
-
-
-def _load_plan(path: Path) -> Plan | None:
-    """Every shard's plan lists the cases of all shards, so they are parsed once and shared."""
-    with suppress(FileNotFoundError, ValueError):  # Any other layout is read, or refused, as a whole.
-        head, _, rest = path.read_bytes().partition(b'"cases":[')
-        cases, _, tail = rest.partition(b'],"settings":')
-        plan = _parse(head + b'"cases":[],"settings":' + tail, Plan, str(path))
-        return plan.model_copy(update={"cases": list(_cases(cases))})
-    return _load_json(path, Plan)
-
-
-@lru_cache(maxsize=1)
-def _cases(items: bytes) -> list[Case]:
-    return TypeAdapter(list[Case]).validate_json(b"[" + items + b"]")
 
 
 def _load_json(path: Path, kind: type[R]) -> R | None:

@@ -24,18 +24,20 @@ class Task(Record):
     threads: int  # for timed work, which has the machine to itself
     shared_threads: int  # for work beside other workers
     memory: int  # bytes that were free when the run began
-    card: str | None = None
+    accelerator: str | None = None
+    rank: int = 0  # among the processes that run the task together
     is_preflight: bool = False
 
     @property
     def device(self) -> str:
-        return self.card or self.cases[0].device
+        return self.accelerator or self.cases[0].device
 
 
 class Channel:
     """What a worker tells the scheduler, so that its death can be put down to a case and a stage."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection | None) -> None:
+        """Without a connection it says nothing and never waits, as on every rank but the first."""
         self._connection = connection
         self._waited = self._cpu_used = 0.0
 
@@ -67,6 +69,8 @@ class Channel:
         return time.perf_counter() - self._waited
 
     def _ask(self, **message: Any) -> None:
+        if self._connection is None:
+            return
         flush_output()
         start = time.perf_counter()
         self._connection.send_bytes(json.dumps(message).encode())
@@ -84,5 +88,5 @@ def serve(connection: Connection) -> None:
     try:
         reply = {"facts": entry(task)}
     except UsageError as error:
-        reply = {"refusal": str(error)}
+        reply = {"refusal": str(error), "model": error.model}
     connection.send_bytes(json.dumps(reply).encode())

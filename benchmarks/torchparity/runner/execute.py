@@ -1,4 +1,4 @@
-"""The road that every experiment takes: plan, shard, preflight, workers, ``results.jsonl``."""
+"""The steps of every experiment: plan, shard, preflight, workers, ``results.jsonl``."""
 
 import json
 import os
@@ -59,10 +59,10 @@ def execute(
     plan = make_plan(experiment, options.shard)
     chosen = jobs.select(experiment.jobs, options.shard)
     cores = machine.cores()
-    slots = len(experiment.cards) or options.jobs or cores
+    slots = len(experiment.accelerators) or options.jobs or cores
     slots = max(1, min(slots, options.jobs or slots, len(chosen)))
     threads = options.threads or cores
-    with closing(ForkServer(experiment.preload)) as server:
+    with closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
         template = Task(
             entry=experiment.worker,
             cases=plan.cases,
@@ -103,7 +103,7 @@ def execute(
                 timeout=options.timeout,
                 on_result=record,
                 slots=slots,
-                cards=experiment.cards,
+                accelerators=experiment.accelerators,
                 on_activity=observer.activity,
                 check_interrupt=check_interrupt,
             ).run([job for job in left if job.cases])
@@ -140,8 +140,10 @@ def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> di
     if experiment.preflight is None:
         return {}
     facts: dict[str, Any] = {}
-    for card in experiment.cards or (None,):
-        task = template.model_copy(update={"entry": experiment.preflight, "is_preflight": True, "card": card})
+    for accelerator in experiment.accelerators or (None,):
+        task = template.model_copy(
+            update={"entry": experiment.preflight, "is_preflight": True, "accelerator": accelerator}
+        )
         pid, connection, output = server.spawn(task)
         printed = b""
         try:
@@ -160,7 +162,7 @@ def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> di
             connection.close()
             os.close(output)
         if "refusal" in reply:
-            raise UsageError(reply["refusal"])
+            raise UsageError(reply["refusal"], model=reply["model"])
         facts |= reply["facts"]
     return facts
 

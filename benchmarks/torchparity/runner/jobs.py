@@ -2,12 +2,13 @@
 
 import heapq
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchparity.errors import UsageError
+from torchparity.results.expectations import Expectations
 from torchparity.results.record import Case, Result
 
 MAX_SHARDS = 10_000
@@ -35,7 +36,8 @@ class Experiment:
     preload: Sequence[str] = ()  # modules to import, or `module:function` to call, once before forking
     sources: dict[str, str] = field(default_factory=dict)  # hashes of the user's files
     explain: Callable[[Result], list[str] | None] = lambda result: None
-    cards: Sequence[str] = ()  # devices such as cuda:0; each gets one worker at a time
+    expectations: Expectations = field(default_factory=Expectations)  # from the config
+    accelerators: Sequence[str] = ()  # such as cuda:0; each gets one worker at a time
     seed: int = 0
 
     @property
@@ -55,17 +57,6 @@ class RunOptions:
     append: bool = False
 
 
-def as_flags(values: Iterable[tuple[str, object]]) -> list[str]:
-    """Axes as the flags that set them, for the command that repeats a case. Those that are not set are left out.
-
-    Example:
-        >>> as_flags([("seq_len", 64), ("reduced", True), ("model", None)])
-        ['--seq-len', '64', '--reduced']
-    """
-    given = ((f"--{name.replace('_', '-')}", value) for name, value in values if value)
-    return [word for flag, value in given for word in ([flag] if value is True else [flag, str(value)])]
-
-
 def parse_shard(text: str) -> tuple[int, int]:
     """``I/N`` as two numbers.
 
@@ -80,7 +71,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def balance(costs: Sequence[float], total: int) -> list[int]:
-    """The shard, from 0, of each item: the dearest goes first, each to the lightest shard so far.
+    """The shard, from 0, of each item: the costliest goes first, each to the lightest shard so far.
 
     Example:
         >>> balance([5, 4, 3], 2)

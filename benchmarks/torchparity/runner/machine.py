@@ -16,7 +16,7 @@ from torchparity.results.plan import Environment
 
 _PACKAGES = (
     "torch", "torchvision", "triton", "onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino",
-    "onnxscript", "onnx-ir", "transformers", "timm", "accelerate", "datasets", "numpy",
+    "onnxscript", "onnx-ir", "transformers", "timm", "accelerate", "datasets", "numpy", "openvino",
 )  # fmt: skip
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")

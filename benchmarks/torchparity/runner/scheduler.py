@@ -22,12 +22,12 @@ _ALL_MEMORY = 2**62
 @dataclass
 class Scheduler:
     server: ForkServer
-    template: Task  # each worker gets a copy with its own cases, folder and card
+    template: Task  # each worker gets a copy with its own cases, folder and accelerator
     _: KW_ONLY
     timeout: float
     on_result: Callable[[Result], None]
     slots: int = 1
-    cards: Sequence[str] = ()
+    accelerators: Sequence[str] = ()
     on_activity: Callable[[list[tuple[Case, Stage]]], None] = lambda current: None
     check_interrupt: Callable[[], None] = lambda: None
 
@@ -54,11 +54,11 @@ class Scheduler:
             if job is None:
                 return
             self._queue.remove(job)
-            taken = {worker.task.card for worker in self._workers}
+            taken = {worker.task.accelerator for worker in self._workers}
             own = {
                 "cases": list(job.cases),
                 "scratch": self.server.scratch / f"worker-{next(self._numbers)}",
-                "card": next((card for card in self.cards if card not in taken), None),
+                "accelerator": next((each for each in self.accelerators if each not in taken), None),
             }
             self._workers.append(Worker(self.server, job, self.template.model_copy(update=own)))
             for worker in self._workers:
@@ -79,7 +79,7 @@ class Scheduler:
                 worker.read_output()
                 self._read_message(worker)
             if gone:
-                self._bury(worker, self.server.exits.pop(worker.pid))
+                self._handle_exit(worker, self.server.exits.pop(worker.pid))
 
     def _read_message(self, worker: Worker) -> None:
         try:
@@ -121,7 +121,7 @@ class Scheduler:
             largest = max(alive, key=Worker.memory)
             largest.kill(Status.OOM, f"memory ran out with the worker at {largest.memory() / 2**30:.1f} GiB")
 
-    def _bury(self, worker: Worker, code: int) -> None:
+    def _handle_exit(self, worker: Worker, code: int) -> None:
         self._workers.remove(worker)
         try:
             if not worker.pending:

@@ -24,8 +24,8 @@ _DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT
 
 class State(Enum):
     RUNNING = auto()
-    WAITING = auto()  # for leave to go on
-    WANTS_MACHINE = auto()  # for leave to time
+    WAITING = auto()  # for permission to go on
+    WANTS_MACHINE = auto()  # for permission to time
 
 
 class Worker:
@@ -85,8 +85,8 @@ class Worker:
         return self._logs[case_id]
 
     def accept(self, result: Result) -> Result:
-        """Strike a case off, and complete its result with what only the scheduler knows."""
-        if self._found_disk_full and result.status.is_failure:  # Stored, it would be held against the back end.
+        """Mark a case as done, and complete its result with what only the scheduler knows."""
+        if self._found_disk_full and result.status.is_failure:  # Stored, it would count against the back end.
             raise TorchParityError(
                 f"a disk ran full during {result.case_id}; see {self.task.out / store.log_name(result.case_id)}. "
                 f"Exports and compiled code go to {self.task.scratch.parents[1]}, or wherever TMPDIR says. "
@@ -95,7 +95,11 @@ class Worker:
         del self.pending[result.case_id]
         self.active = [case_id for case_id in self.active if case_id != result.case_id]
         self._log(result.case_id).close(f"{result.case_id}: {result.status} at {result.stage}. {result.detail}")
-        more = {"seconds": round(self.case_seconds, 3), "log": store.log_name(result.case_id), "card": self.task.card}
+        more = {
+            "seconds": round(self.case_seconds, 3),
+            "log": store.log_name(result.case_id),
+            "card": self.task.accelerator,
+        }
         self._spent, self._since = 0.0, time.monotonic()
         self._found_disk_full = False
         return result.model_copy(update=more)

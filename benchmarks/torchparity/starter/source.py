@@ -1,17 +1,18 @@
 """How another repository can install this very torchparity, which is on no package index."""
 
-import base64
-import hashlib
-import io
 import json
-import zipfile
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from torchparity import __version__
 from torchparity.errors import UsageError
-from torchparity.files import format_csv
+from torchparity.files import write_text
 
 WHEEL_NAME = f"torchparity-{__version__}-py3-none-any.whl"
 
@@ -33,25 +34,14 @@ def git_requirement() -> str | None:
 
 def wheel() -> bytes:
     """The installed package, packed again. It is pure Python, so its files are all that there is to it."""
-    package, info = Path(__file__).parents[1], f"torchparity-{__version__}.dist-info"
-    files = {
-        f"torchparity/{path.relative_to(package).as_posix()}": path.read_bytes()
-        for path in sorted(package.rglob("*"))
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-    for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
-        files[f"{info}/{name}"] = (_distribution().read_text(name) or "").encode()
-    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: torchparity\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    record = [(name, f"sha256={_hash(data)}", len(data)) for name, data in files.items()]
-    files[f"{info}/RECORD"] = format_csv([*record, (f"{info}/RECORD", "", "")]).encode()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)  # with a fixed date, so that the same files give the same bytes
-            entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
-
-
-def _hash(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    with tempfile.TemporaryDirectory() as folder:
+        contents = Path(folder, "contents")
+        shutil.copytree(
+            Path(__file__).parents[1], contents / "torchparity", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
+            write_text(contents / f"torchparity-{__version__}.dist-info" / name, _distribution().read_text(name) or "")
+        same_bytes = os.environ | {"SOURCE_DATE_EPOCH": "0"}  # for the same files, whenever they are packed
+        command = [sys.executable, "-P", "-m", "wheel", "pack", str(contents), "--dest-dir", folder]
+        subprocess.run(command, env=same_bytes, check=True, stdout=subprocess.DEVNULL)
+        return Path(folder, WHEEL_NAME).read_bytes()

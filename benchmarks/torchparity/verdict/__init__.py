@@ -1,1 +1,1 @@
-"""Is it right: the reference, its noise, and the inputs that probe it."""
+"""Is it right: the reference, its tolerance, and the comparison."""

@@ -1,4 +1,4 @@
-"""One call of a model, and everything about it that can be compared."""
+"""A sequence of calls of a model, and everything about it that can be compared."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -9,30 +9,29 @@ import numpy as np
 import torch
 
 from torchparity.models import tree
-from torchparity.models.inputs import Inputs
-from torchparity.models.subject import Subject
+from torchparity.models.inputs import Calls, Inputs
+from torchparity.models.loaded import LoadedModel
 from torchparity.verdict import state
+from torchparity.verdict.quantity import OUTPUT, Kind, Quantity
 
-OUTPUT = "out"
-GRADIENT, ARGUMENT = "gradient of ", "argument "
 _STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of their norm.
 _FLOAT16_LOSS_SCALE = 256.0
 
 
 @dataclass
 class Observation:
-    values: dict[str, Any] = field(default_factory=dict)  # outputs and gradients
-    containers: dict[str, str] = field(default_factory=dict)  # the kind of container at each path
-    effects: dict[str, torch.Tensor] = field(default_factory=dict)  # arguments and buffers that changed
-    output: Any = None
+    values: dict[Quantity, Any] = field(default_factory=dict)  # outputs and gradients
+    containers: dict[Quantity, str] = field(default_factory=dict)  # the kind of container at each path
+    effects: dict[Quantity, torch.Tensor] = field(default_factory=dict)  # arguments and buffers that changed
+    output: Any = None  # of the last call
     random_state: bytes = b""
 
-    def record(self, output: Any, path: str) -> None:
-        for where, node, is_leaf in tree.walk(output, path):
+    def record(self, output: Any, kind: Kind, call: int) -> None:
+        for path, node, is_leaf in tree.walk(output, OUTPUT):
             if is_leaf:
-                self.values[where] = _kept(node)
+                self.values[Quantity(kind, path, call)] = _kept(node)
             else:
-                self.containers[where] = _kind(node)
+                self.containers[Quantity(kind, path, call)] = _kind(node)
 
 
 def _kind(node: Any) -> str:
@@ -54,45 +53,52 @@ def _kept(value: Any) -> Any:
 
 
 def observe(
-    call: Callable[..., Any], subject: Subject, inputs: Inputs, grad_inputs: frozenset[str] = frozenset()
+    function: Callable[..., Any], loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str] = frozenset()
 ) -> Observation:
-    """Call the module, or what a back end made of it, from the module's first state and a fixed seed."""
-    torch.manual_seed(subject.seed)
-    with state.restored(subject.module) as snapshot:
-        return observe_as_is(call, subject, inputs, grad_inputs, snapshot)
+    """Call the module, or what a back end made of it, from the module's start state and a fixed seed."""
+    torch.manual_seed(loaded.seed)
+    with state.restored(loaded.module) as start:
+        return observe_as_is(function, loaded, calls, grad_inputs, start)
 
 
 def observe_as_is(
-    call: Callable[..., Any], subject: Subject, inputs: Inputs, grad_inputs: frozenset[str], snapshot: state.Snapshot
+    function: Callable[..., Any], loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str], start: state.Snapshot
 ) -> Observation:
-    seen = Observation()
-    given, sources = fresh(inputs, grad_inputs)
-    padding = unnested(subject) if call is subject.module else nullcontext()
-    with torch.set_grad_enabled(subject.training), subject.autocast(), padding:
-        output = call(*given.args, **given.kwargs)
-    seen.record(output, OUTPUT)
-    seen.output = tree.rebuild(output, OUTPUT, lambda path, leaf: seen.values[path])
-    before = inputs.tensors()
-    for name, tensor in given.tensors().items():
-        if name in before and not state.identical(tensor.detach(), before[name]):
-            seen.effects[f"{ARGUMENT}{name} after the call"] = _kept(tensor)
-    seen.effects |= {f"buffer {name}": _kept(value) for name, value in snapshot.changed_buffers().items()}
-    if subject.training:
-        _train(call, subject, inputs, grad_inputs, output, sources, seen)
+    seen, output = Observation(), None
+    for call, inputs in enumerate(calls.inputs, 1):
+        if calls.feedback and call > 1:
+            inputs = calls.feedback(inputs, output)
+        given, sources = fresh(inputs, grad_inputs)
+        padding = unnested(loaded) if function is loaded.module else nullcontext()
+        with torch.set_grad_enabled(loaded.training), loaded.autocast(), padding:
+            output = function(*given.args, **given.kwargs)
+        seen.record(output, Kind.OUTPUT, call)
+        seen.output = tree.rebuild(output, OUTPUT, lambda path, _: seen.values[Quantity(Kind.OUTPUT, path, call)])  # noqa: B023
+        before = inputs.tensors()
+        for name, tensor in given.tensors().items():
+            if name in before and not state.identical(tensor.detach(), before[name]):
+                seen.effects[Quantity(Kind.ARGUMENT, name, call)] = _kept(tensor)
+        for name, tensor in start.changed_buffers().items():
+            seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
+        if loaded.training:
+            with _after_a_step(loaded, output, sources, seen, call) as moved, torch.enable_grad(), loaded.autocast():
+                if moved:  # Weights that a back end has frozen show here.
+                    given, _ = fresh(inputs, grad_inputs)
+                    seen.record(function(*given.args, **given.kwargs), Kind.OUTPUT_AFTER_STEP, call)
     seen.random_state = torch.get_rng_state().numpy().tobytes()
     return seen
 
 
-def nesting_encoders(subject: Subject) -> list[torch.nn.TransformerEncoder]:
+def nesting_encoders(loaded: LoadedModel) -> list[torch.nn.TransformerEncoder]:
     """Given a padding mask and no gradients, these return zeros at padded positions, but only in eager."""
-    layers = () if subject.training else subject.module.modules()
+    layers = () if loaded.training else loaded.module.modules()
     encoders = [layer for layer in layers if isinstance(layer, torch.nn.TransformerEncoder)]
     return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
 
 
 @contextmanager
-def unnested(subject: Subject) -> Iterator[None]:
-    encoders = nesting_encoders(subject)
+def unnested(loaded: LoadedModel) -> Iterator[None]:
+    encoders = nesting_encoders(loaded)
     try:
         for encoder in encoders:
             encoder.use_nested_tensor = False
@@ -136,35 +142,30 @@ def loss_of(output: Any, seed: int) -> torch.Tensor | None:
     return total
 
 
-def _train(
-    call: Callable[..., Any],
-    subject: Subject,
-    inputs: Inputs,
-    grad_inputs: frozenset[str],
-    output: Any,
-    sources: dict[str, torch.Tensor],
-    seen: Observation,
-) -> None:
-    """Record the gradients, then the outputs after one step of SGD: stale weights show there."""
-    parameters = {name: value for name, value in subject.module.named_parameters() if value.requires_grad}
-    loss, wanted = loss_of(output, subject.seed), parameters | sources
+@contextmanager
+def _after_a_step(
+    loaded: LoadedModel, output: Any, sources: dict[str, torch.Tensor], seen: Observation, call: int
+) -> Iterator[bool]:
+    """Record the gradients, and take one step of SGD for the time being. Yields whether any weight has a gradient."""
+    parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
+    loss, wanted = loss_of(output, loaded.seed), parameters | sources
     if loss is None or not wanted:
+        yield False
         return
-    if subject.precision == torch.float16 and f"{OUTPUT}.loss" in seen.values:
+    if loaded.precision == torch.float16 and Quantity(Kind.OUTPUT, f"{OUTPUT}.loss", call) in seen.values:
         loss = loss * _FLOAT16_LOSS_SCALE  # A mean over many tokens has gradients that underflow.
     with _gradients_aside(wanted):
         loss.backward()
         gradients = {name: value.grad for name, value in wanted.items()}
     # An unused input has no gradient in eager and may have zeros when compiled. Both mean the same.
     for name, gradient in gradients.items():
-        seen.values[GRADIENT + name] = _kept(torch.zeros_like(wanted[name]) if gradient is None else gradient)
+        value = torch.zeros_like(wanted[name]) if gradient is None else gradient
+        seen.values[Quantity(Kind.GRADIENT, name, call)] = _kept(value)
     moved = [
         (value, gradient.to_dense()) for name, value in parameters.items() if (gradient := gradients[name]) is not None
     ]
-    if moved:
-        with _stepped(moved), torch.enable_grad(), subject.autocast():
-            given, _ = fresh(inputs, grad_inputs)
-            seen.record(call(*given.args, **given.kwargs), f"after a step, {OUTPUT}")
+    with _stepped(moved):
+        yield bool(moved)
 
 
 @contextmanager

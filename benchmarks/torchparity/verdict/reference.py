@@ -1,54 +1,62 @@
 """What the eager model answers on several inputs, and how far from that is still right."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from torchparity import devices
 from torchparity.errors import describe
-from torchparity.measure import devices
-from torchparity.models.inputs import Inputs
-from torchparity.models.subject import Subject
+from torchparity.inputs import derived
+from torchparity.models.inputs import Calls, Inputs
+from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
 from torchparity.results.record import Stage, Status
-from torchparity.verdict import probes, state, steadiness, witnesses
-from torchparity.verdict.band import Band, Evidence, as_tensor, margin
+from torchparity.verdict import determinism, noise, state
 from torchparity.verdict.observe import (
-    ARGUMENT,
-    GRADIENT,
-    OUTPUT,
     Observation,
     nesting_encoders,
     observe,
     observe_as_is,
 )
+from torchparity.verdict.quantity import Kind, Quantity
+from torchparity.verdict.tolerance import Expected, Noise, as_tensor, margin
 
 EXAMPLE = "example"
-# A few elements say little about their noise, so a model with a small output is shaken more often.
+# A few elements say little about their noise, so a model with a small output is perturbed more often.
 _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000
-# A layer may err by the margin at its largest value, but a shake moves it by the margin at a typical one, which is
-# about this many times less. A ReLU that lies between the two can rightly flip, and takes its gradient along.
+# A layer may err by the margin at its largest value, but a perturbation moves it by the margin at a typical one,
+# which is about this many times less. A ReLU between the two can rightly flip, and takes its gradient along.
 _EDGE_REACH = 8
 
 
 @dataclass
 class Answer:
-    """The right answer to one input."""
+    """The right answer to one sequence of calls."""
 
     name: str
-    inputs: Inputs
-    containers: dict[str, str]
-    values: dict[str, Band]
-    effects: dict[str, Band]
+    calls: Calls
+    containers: dict[Quantity, str]
+    values: dict[Quantity, Expected]
+    effects: dict[Quantity, Expected]
     resized: tuple[str, int] | None = None  # the axis and its size
+
+    @property
+    def inputs(self) -> Inputs:
+        """Of the first call."""
+        return self.calls.inputs[0]
+
+    def expected(self, effects: Collection[Kind]) -> dict[Quantity, Expected]:
+        """The outputs and gradients, and these kinds of side effect."""
+        return self.values | {name: value for name, value in self.effects.items() if name.kind in effects}
 
 
 @dataclass
 class Reference:
-    subject: Subject
+    loaded: LoadedModel
     grad_inputs: frozenset[str] = frozenset()
     example_output: Any = None
     answers: list[Answer] = field(default_factory=list)
@@ -57,63 +65,71 @@ class Reference:
     notes: list[str] = field(default_factory=list)
     fingerprint: str = ""
 
-    def observe(self, call: Callable[..., Any], inputs: Inputs) -> Observation:
-        return observe(call, self.subject, inputs, self.grad_inputs)
+    def observe(self, function: Callable[..., Any], calls: Calls | Inputs) -> Observation:
+        calls = calls if isinstance(calls, Calls) else Calls.single(calls)
+        return observe(function, self.loaded, calls, self.grad_inputs)
 
     @property
     def writes_to_arguments(self) -> bool:
-        return any(name.startswith(ARGUMENT) for name in self.answers[0].effects)
+        return any(name.kind == Kind.ARGUMENT for name in self.answers[0].effects)
+
+    @property
+    def writes_to_buffers(self) -> bool:
+        return any(name.kind == Kind.BUFFER for answer in self.answers for name in answer.effects)
 
     @property
     def separable(self) -> list[str]:
         """The inputs that are the very tensor of an earlier one, where separate tensors would mean the same."""
-        return self.subject.example.repeats() if self.subject.probes and not self.writes_to_arguments else []
+        return self.loaded.example.repeats() if self.loaded.probes and not self.writes_to_arguments else []
 
-    def responsive(self, *, effects: bool = True) -> dict[str, float]:
+    def responsive(self, effects: Collection[Kind] = tuple(Kind)) -> dict[Quantity, float]:
         """The outputs that can fail, each with its best sensitivity: above their noise, and not constant."""
-        answers = [answer.values | (answer.effects if effects else {}) for answer in self.answers]
+        answers = [answer.expected(effects) for answer in self.answers]
         # A constant output changes its shape with the batch too, which shows nothing.
-        same_size = [bands for bands, answer in zip(answers, self.answers, strict=True) if not answer.resized]
+        same_size = [expected for expected, answer in zip(answers, self.answers, strict=True) if not answer.resized]
         # Larger inputs may rise above noise that drowns the model's real ones.
-        typical = [bands for bands, answer in zip(answers, self.answers, strict=True) if answer.name != probes.SCALED]
+        typical = [
+            expected for expected, answer in zip(answers, self.answers, strict=True) if answer.name != derived.SCALED
+        ]
         found = {}
         for name, first in answers[0].items():
-            best = min(bands[name].sensitivity for bands in typical if name in bands)
-            others = (bands.get(name) for bands in same_size[1:])
+            best = min(expected[name].sensitivity for expected in typical if name in expected)
+            others = (expected.get(name) for expected in same_size[1:])
             if best < 1 and any(not other or first.tells_apart(other) or other.tells_apart(first) for other in others):
                 found[name] = best
         return found
 
 
-def build(subject: Subject, steps: Steps) -> Reference:
+def build(loaded: LoadedModel, steps: Steps) -> Reference:
     devices.true_float32()  # A model's own file often turns TF32 on, and its error would pass for rounding noise.
-    reference = Reference(subject, fingerprint=_fingerprint(subject))
+    reference = Reference(loaded, fingerprint=_fingerprint(loaded))
     with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
         first, second = _run_twice(reference)
-    if difference := steadiness.difference(first, second, subject.precision):
+    if difference := determinism.difference(first, second, loaded.precision):
         cause = "the model draws random numbers or keeps state between calls"
         raise CaseFailed(
             Status.EAGER_TWO_RUNS_DIFFER, Stage.EAGER, f"{difference} differs between two eager runs: {cause}"
         )
     reference.example_output = first.output
-    if nesting_encoders(subject):
+    if nesting_encoders(loaded):
         with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
-            nested = reference.observe(subject.module.__call__, subject.example)  # Unlike the module, left as it is.
-        if steadiness.difference(first, nested, subject.precision):
+            nested = reference.observe(loaded.module.__call__, loaded.example)  # Unlike the module, left as it is.
+        if determinism.difference(first, nested, loaded.precision):
             why = "with them it returns zeros at padded positions, which no export or compilation does"
             reference.notes.append(f"eager's TransformerEncoder ran without nested tensors: {why}")
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
-        _add(reference, EXAMPLE, subject.example, first, repeat=second)
+        _add(reference, EXAMPLE, Calls.single(loaded.example), first, repeat=second)
     del second
-    for number, inputs in enumerate(subject.more_inputs, 2):
-        with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on input {number}"):
-            _add(reference, f"input {number}", inputs, reference.observe(subject.module, inputs))
+    given = {f"input {number}": Calls.single(inputs) for number, inputs in enumerate(loaded.more_inputs, 2)}
+    for name, calls in (given | dict(loaded.sequences)).items():
+        with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on {name}"):
+            _add(reference, name, calls, reference.observe(loaded.module, calls))
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
-        if subject.probes:
+        if loaded.probes:
             _probe_values(reference, first)
-        for bound in subject.axes:
-            for size in bound.other_sizes(subject.example):
-                inputs = bound.resize(subject.example, size)
+        for bound in loaded.axes:
+            for size in bound.other_sizes(loaded.example):
+                inputs = bound.resize(loaded.example, size)
                 _probe(reference, first, name := f"{bound.axis.name} {size}", inputs, (bound.axis.name, size))
                 if name in reference.dropped and size in (*bound.axis.sizes, bound.axis.max):
                     reference.notes.append(f"not checked at {name}, which was asked for: {reference.dropped[name]}")
@@ -122,11 +138,11 @@ def build(subject: Subject, steps: Steps) -> Reference:
 
 def _probe_values(reference: Reference, first: Observation) -> None:
     """Vary every input. One that keeps its value could be frozen into a graph, or be left out of it."""
-    subject, example = reference.subject, reference.subject.example
-    for name, inputs in probes.derive(example, subject.seed):
+    loaded, example = reference.loaded, reference.loaded.example
+    for name, inputs in derived.derive(example, loaded.seed):
         _probe(reference, first, name, inputs)
     if reference.separable:
-        _probe(reference, first, "drawn apart", probes.apart(example, subject.seed))
+        _probe(reference, first, "drawn apart", derived.apart(example, loaded.seed))
 
     def unvaried() -> list[str]:
         others = [answer.inputs.tensors() for answer in reference.answers[1:]]
@@ -137,11 +153,11 @@ def _probe_values(reference: Reference, first: Observation) -> None:
         ]
 
     for name in unvaried():
-        for label, inputs in probes.nudges(example, name, last_resort=False):
+        for label, inputs in derived.nudges(example, name, last_resort=False):
             if name in unvaried():
                 _probe(reference, first, label, inputs)
     for name in example.tensors():
-        for label, inputs in probes.nudges(example, name, last_resort=True):
+        for label, inputs in derived.nudges(example, name, last_resort=True):
             if not reference.responsive():
                 _probe(reference, first, label, inputs)
     if left := unvaried():
@@ -149,29 +165,31 @@ def _probe_values(reference: Reference, first: Observation) -> None:
 
 
 def _run_twice(reference: Reference) -> tuple[Observation, Observation]:
-    subject = reference.subject
+    loaded = reference.loaded
 
     def run(snapshot: state.Snapshot) -> Observation:
-        return observe_as_is(subject.module, subject, subject.example, reference.grad_inputs, snapshot)
+        return observe_as_is(loaded.module, loaded, Calls.single(loaded.example), reference.grad_inputs, snapshot)
 
-    if not subject.training:
+    if loaded.sequences and not loaded.training:  # They check what the model keeps between calls.
+        return reference.observe(loaded.module, loaded.example), reference.observe(loaded.module, loaded.example)
+    if not loaded.training:
         # Neither seed nor state is reset in between: no export can follow a model that depends on them.
-        torch.manual_seed(subject.seed)
-        with state.restored(subject.module) as snapshot:
+        torch.manual_seed(loaded.seed)
+        with state.restored(loaded.module) as snapshot:
             return run(snapshot), run(snapshot)
-    floats = frozenset(name for name, tensor in subject.example.tensors().items() if tensor.is_floating_point())
+    floats = frozenset(name for name, tensor in loaded.example.tensors().items() if tensor.is_floating_point())
     reference.grad_inputs = floats
     try:
-        first = reference.observe(subject.module, subject.example)
+        first = reference.observe(loaded.module, loaded.example)
     except RuntimeError as error:
-        if floats == subject.grad_inputs or is_out_of_memory(error):
+        if floats == loaded.grad_inputs or is_out_of_memory(error):
             raise
-        reference.grad_inputs = subject.grad_inputs
+        reference.grad_inputs = loaded.grad_inputs
         reference.notes.append(f"only inputs marked requires_grad get a gradient: {describe(error, 120)}")
-        first = reference.observe(subject.module, subject.example)
-    if not any(name.startswith(GRADIENT) for name in first.values):
+        first = reference.observe(loaded.module, loaded.example)
+    if not any(name.kind == Kind.GRADIENT for name in first.values):
         raise CaseFailed(Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check")
-    return first, reference.observe(subject.module, subject.example)
+    return first, reference.observe(loaded.module, loaded.example)
 
 
 def _probe(
@@ -184,7 +202,7 @@ def _probe(
         if len(known) == len(tensors) and all(map(state.identical, known, tensors)):
             return
     try:
-        seen = reference.observe(reference.subject.module, inputs)
+        seen = reference.observe(reference.loaded.module, inputs)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -194,7 +212,7 @@ def _probe(
         if not _all_finite(value) and _all_finite(example.values.get(output)):
             reference.dropped[name] = f"{output} is not finite in eager"
             return
-    _add(reference, name, inputs, seen, derived=True).resized = resized
+    _add(reference, name, Calls.single(inputs), seen, is_derived=True).resized = resized
 
 
 def _all_finite(value: Any) -> bool:
@@ -205,66 +223,64 @@ def _all_finite(value: Any) -> bool:
 def _add(
     reference: Reference,
     name: str,
-    inputs: Inputs,
+    calls: Calls,
     seen: Observation,
     *,
     repeat: Observation | None = None,
-    derived: bool = False,
+    is_derived: bool = False,
 ) -> Answer:
-    subject = reference.subject
-    evidence = {key: Evidence(value, subject.precision) for key, value in (seen.values | seen.effects).items()}
-    follow_gradients = [key for key in evidence if subject.training and not key.startswith(OUTPUT)]
+    loaded = reference.loaded
+    noises = {key: Noise(value, loaded.precision) for key, value in (seen.values | seen.effects).items()}
+    follow_gradients = [key for key in noises if loaded.training and key.kind != Kind.OUTPUT]
 
-    def testify(method: Callable[..., None], *runs: Observation, keys: Iterable[str] = evidence) -> None:
+    def collect(method: Callable[..., None], *runs: Observation, keys: Iterable[Quantity] = noises) -> None:
         found = [run.values | run.effects for run in runs]
         for key in keys:
-            method(evidence[key], *(values.get(key) for values in found))
+            method(noises[key], *(values.get(key) for values in found))
 
     if repeat:
-        testify(Evidence.add_repeat, Observation(repeat.values))
-    if exact := _float64(reference, inputs, seen):
-        testify(Evidence.add_float64, exact)
+        collect(Noise.add_repeat, Observation(repeat.values))
+    if exact := _float64(reference, calls, seen):
+        collect(Noise.add_float64, exact)
     del exact
-    size = margin(subject.precision) * torch.finfo(subject.precision).eps
-    for draw in range(_draws(subject, seen)):
-        if runs := _shaken(reference, inputs, size, draw):
-            testify(Evidence.add_jitter, *runs)
-    # In half precision the first shake flips plenty, and a wider one would bend smooth functions too.
-    if follow_gradients and torch.finfo(subject.precision).bits > 16:
+    size = margin(loaded.precision) * torch.finfo(loaded.precision).eps
+    for draw in range(_draws(loaded, seen)):
+        if runs := _perturbed(reference, calls, size, draw):
+            collect(Noise.add_perturbed, *runs)
+    # In half precision the first perturbation flips plenty, and a wider one would bend smooth functions too.
+    if follow_gradients and torch.finfo(loaded.precision).bits > 16:
         del runs
-        if runs := _shaken(reference, inputs, _EDGE_REACH * size, _draws(subject, seen)):
-            testify(Evidence.add_edges, *runs, keys=follow_gradients)
-    first = reference.answers[0].values if derived else {}
-    bands = {
-        key: evidence.pop(key).band(
+        if runs := _perturbed(reference, calls, _EDGE_REACH * size, _draws(loaded, seen)):
+            collect(Noise.add_edges, *runs, keys=follow_gradients)
+    first = reference.answers[0].values if is_derived else {}
+    expected = {
+        key: noises.pop(key).expected(
             # A probe may push an output into a tail that the model's owner never uses.
             least_size=first[key].tiers[0][2] if key in first and first[key].tiers else 0.0,
-            tolerance=subject.tolerance.relative if subject.tolerance else 0.0,
+            tolerance=loaded.tolerance.relative if loaded.tolerance else 0.0,
             jumps_spread=key in follow_gradients,
         )
-        for key in list(evidence)
+        for key in list(noises)
     }
-    values, effects = ({key: bands[key] for key in group} for group in (seen.values, seen.effects))
-    reference.answers.append(Answer(name, inputs, seen.containers, values, effects))
+    values, effects = ({key: expected[key] for key in group} for group in (seen.values, seen.effects))
+    reference.answers.append(Answer(name, calls, seen.containers, values, effects))
     return reference.answers[-1]
 
 
-def _shaken(reference: Reference, inputs: Inputs, size: float, draw: int) -> list[Observation]:
+def _perturbed(reference: Reference, calls: Calls, size: float, draw: int) -> list[Observation]:
     try:
-        return [
-            witnesses.jittered(reference.subject, inputs, reference.grad_inputs, way * size, draw) for way in (1, -1)
-        ]
+        return [noise.perturbed(reference.loaded, calls, reference.grad_inputs, way * size, draw) for way in (1, -1)]
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return []  # Shaken out of the model's domain. Fewer witnesses can only narrow the band.
+        return []  # Perturbed out of the model's domain. Fewer runs can only narrow the tolerance.
 
 
-def _float64(reference: Reference, inputs: Inputs, seen: Observation) -> Observation | None:
+def _float64(reference: Reference, calls: Calls, seen: Observation) -> Observation | None:
     if not reference.has_float64:
         return None
     try:
-        exact = witnesses.in_float64(reference.subject, inputs, reference.grad_inputs)
+        exact = noise.in_float64(reference.loaded, calls, reference.grad_inputs)
         if exact.random_state == seen.random_state:
             return exact
         why = "it draws other random numbers"
@@ -275,24 +291,24 @@ def _float64(reference: Reference, inputs: Inputs, seen: Observation) -> Observa
     return None
 
 
-def _draws(subject: Subject, seen: Observation) -> int:
+def _draws(loaded: LoadedModel, seen: Observation) -> int:
     sizes = [tensor.numel() for value in seen.values.values() if (tensor := as_tensor(value)) is not None]
     if min(sizes, default=_SMALL_OUTPUT) >= _SMALL_OUTPUT:
         return 1
-    tensors = (*subject.module.parameters(), *subject.example.tensors().values())
+    tensors = (*loaded.module.parameters(), *loaded.example.tensors().values())
     return 4 if sum(tensor.numel() for tensor in tensors) < _SMALL_MODEL else 2
 
 
-def _fingerprint(subject: Subject) -> str:
+def _fingerprint(loaded: LoadedModel) -> str:
     """Changes when a weight or the example does.
 
     Buffers are often computed, and then differ in their last bits from one processor to the next, so they count
     through a coarse sum. Those of a seeded model are left out: they follow from its arithmetic, which is under test.
     """
     total = hashlib.sha256()
-    for tensor in (*subject.module.parameters(), *subject.example.tensors().values()):
+    for tensor in (*loaded.module.parameters(), *loaded.example.tensors().values()):
         with suppress(RuntimeError, TypeError):  # quantised, or a subclass without storage
             total.update(state.raw_bytes(tensor))
-    for buffer in () if subject.weights == "seeded" else subject.module.buffers():
+    for buffer in () if loaded.weights == "seeded" else loaded.module.buffers():
         total.update(f"{float(buffer.detach().to_dense().float().abs().nan_to_num(0, 0, 0).sum()):.3g}".encode())
     return total.hexdigest()[:16]

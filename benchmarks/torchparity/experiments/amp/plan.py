@@ -2,47 +2,31 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from torchparity.axes import choose
 from torchparity.errors import UsageError
+from torchparity.experiments.amp import levels
 from torchparity.experiments.amp.levels import FUSED_ADAM, SGD, Config
-from torchparity.experiments.training import images
+from torchparity.experiments.amp.options import AmpOptions
 from torchparity.files import digest
+from torchparity.inputs import images
 from torchparity.models import names
+from torchparity.options import parse_devices
 from torchparity.results import store
 from torchparity.results.record import Case
-from torchparity.runner.jobs import Experiment, Job, as_flags
+from torchparity.runner.jobs import Experiment, Job
 
 SMALL_MODEL = "small-resnet"
-DEFAULT_STEPS = 5
 _WORKER = "torchparity.experiments.amp.worker"
 
 
 class Settings(BaseModel):
     baseline: str | None = None
-    cards: list[str] = []  # one for each process, where there are several and the user named them
-
-
-@dataclass(frozen=True, kw_only=True)
-class Choice:
-    opt_levels: Sequence[str]
-    loss_scales: Sequence[str]
-    keep_batchnorm: Sequence[str]
-    optimizers: Sequence[str]
-    dtypes: Sequence[str]
-    device: str = "cpu"
-    cards: Sequence[str] = ()
-    model: str | None = None
-    batch_size: int | None = None
-    dataset: Path | None = None
-    steps: int = DEFAULT_STEPS
-    seed: int = 0
-    nproc: int = 1
-    threads: int = 1
-    baseline: Path | None = None
+    cards: list[str] = []  # a GPU for each process, where there are several and the user named them
 
 
 def target(model: str) -> str:
@@ -50,23 +34,31 @@ def target(model: str) -> str:
     return model if ":" in model or model.endswith(".py") else f"torchvision:{model}"
 
 
-def _cases(choice: Choice) -> Iterator[Case]:
-    on_cpu = choice.device == "cpu"
-    optional: dict[str, int | str] = {"dataset": str(choice.dataset)} if choice.dataset else {}
-    for name, default in (("steps", DEFAULT_STEPS), ("seed", 0), ("nproc", 1)):
-        optional |= {name: getattr(choice, name)} if getattr(choice, name) != default else {}
-    axes = (choice.dtypes, choice.optimizers, choice.opt_levels, choice.loss_scales, choice.keep_batchnorm)
+def _cases(options: AmpOptions, device: str) -> Iterator[Case]:
+    def chosen(kind: str, given: list[str], valid: Sequence[str]) -> list[str]:
+        return [choose(kind, text, valid) for text in given or valid]
+
+    on_cpu = device == "cpu"
+    optional: dict[str, int | str] = {"dataset": str(options.dataset.expanduser())} if options.dataset else {}
+    optional |= options.given("steps", "seed", "nproc")
+    axes = (
+        chosen("half-precision dtype", options.dtype or ["float16"], levels.HALVES),
+        chosen("optimizer", options.optimizer, levels.OPTIMIZERS),
+        chosen("opt level", options.opt_level, levels.OPT_LEVELS),
+        [levels.parse_loss_scale(text) for text in options.loss_scale or levels.LOSS_SCALES],
+        chosen("--keep-batchnorm-fp32 value", options.keep_batchnorm_fp32, levels.KEEP_BATCHNORM),
+    )
     for dtype, optimizer, level, scale, keep in dict.fromkeys(itertools.product(*axes)):
         if optimizer == SGD or (level, keep) == ("O2", "False"):
             yield Case(
                 experiment="amp",
-                model=choice.model or (SMALL_MODEL if on_cpu else "resnet50"),
+                model=options.model or (SMALL_MODEL if on_cpu else "resnet50"),
                 backend=optimizer,
                 scenario="accuracy" if optimizer == SGD else "performance",
                 mode="training",
                 dtype=dtype,
-                device=choice.device,
-                batch_size=choice.batch_size or (8 if on_cpu else 128),
+                device=device,
+                batch_size=options.batch_size or (8 if on_cpu else 128),
                 variant={"opt_level": level, "loss_scale": scale, "keep_batchnorm_fp32": keep, **optional},
             )
 
@@ -83,28 +75,30 @@ def _baseline_digest(folder: Path, cases: list[Case]) -> str:
     return digest(folder / store.RESULTS)
 
 
-def experiment(choice: Choice) -> Experiment:
-    cases = list(_cases(choice))
+def experiment(options: AmpOptions) -> Experiment:
+    device, gpus = parse_devices(options.device)
+    cases = list(_cases(options, device))
     if not cases:
         raise UsageError(f"{FUSED_ADAM} runs only with --opt-level O2 and --keep-batchnorm-fp32 False")
-    if choice.nproc > 1 and len(choice.cards) not in (0, 1, choice.nproc):
-        raise UsageError(f"--nproc {choice.nproc} needs a card for each process, and {len(choice.cards)} are named")
+    if options.nproc > 1 and len(gpus) not in (0, 1, options.nproc):
+        raise UsageError(f"--nproc {options.nproc} needs a GPU for each process, and {len(gpus)} are named")
     sources: dict[str, str] = {}
     if (model := cases[0].model) != SMALL_MODEL:
         names.check(target(model), "model")
         sources |= names.sources([target(model)])
-    if choice.dataset:
-        if not choice.dataset.is_dir():
-            raise UsageError(f"--dataset takes a folder of images, and {choice.dataset} is not a folder")
-        sources[str(choice.dataset)] = images.listing_digest(choice.dataset)
-    if choice.baseline:
-        sources[str(choice.baseline)] = _baseline_digest(choice.baseline, cases)
-    cards = list(choice.cards)
-    if choice.nproc > 1 and len(cards) == 1:  # That card and those after it.
-        cards = [f"{choice.device}:{int(cards[0].partition(':')[2]) + rank}" for rank in range(choice.nproc)]
-    settings = Settings(baseline=choice.baseline and str(choice.baseline), cards=cards if choice.nproc > 1 else [])
-    # Starting torchrun takes longer than most cases, so its jobs are larger.
-    groups = itertools.groupby(cases, key=lambda c: (c.dtype, c.backend, choice.nproc > 1 or c.variant["opt_level"]))
+    if dataset := options.dataset and options.dataset.expanduser():
+        if not dataset.is_dir():
+            raise UsageError(f"--dataset takes a folder of images, and {dataset} is not a folder")
+        sources[str(dataset)] = images.listing_digest(dataset)
+    if options.baseline:
+        sources[str(options.baseline)] = _baseline_digest(options.baseline, cases)
+    if options.nproc > 1 and len(gpus) == 1:  # That GPU and those after it.
+        gpus = [f"{device}:{int(gpus[0].partition(':')[2]) + rank}" for rank in range(options.nproc)]
+    settings = Settings(baseline=options.baseline and str(options.baseline), cards=gpus if options.nproc > 1 else [])
+    # A case that fails on one rank may leave the others waiting, so each case on several ranks gets new processes.
+    groups = itertools.groupby(
+        cases, key=lambda c: c if options.nproc > 1 else (c.dtype, c.backend, c.variant["opt_level"])
+    )
     members = [tuple(group) for _, group in groups]
     return Experiment(
         name="amp",
@@ -114,21 +108,21 @@ def experiment(choice: Choice) -> Experiment:
         preload=[f"{_WORKER}:warm_up"],
         settings=settings.model_dump(exclude_defaults=True),
         sources=sources,
-        repeat=lambda case: _arguments(case, choice),
-        cards=cards[:1] if choice.nproc > 1 else cards,
-        seed=choice.seed,
+        repeat=lambda case: ["amp", *_narrowed(options, case, gpus).flags()],
+        accelerators=gpus[:1] if options.nproc > 1 else gpus,
+        seed=options.seed,
     )
 
 
-def _arguments(case: Case, choice: Choice) -> list[str]:
-    given = {
-        **case.variant,
-        "optimizer": case.backend,
-        "dtype": case.dtype,
-        "model": choice.model,
-        "batch_size": choice.batch_size,
-        "threads": choice.threads if choice.threads > 1 else None,
-        "baseline": choice.baseline if case.backend == SGD else None,
-    }
-    cards = choice.cards if choice.nproc > 1 else choice.cards[:1]
-    return ["amp", *as_flags([*given.items(), *(("device", card) for card in cards)])]
+def _narrowed(options: AmpOptions, case: Case, gpus: list[str]) -> AmpOptions:
+    config = Config.of(case)
+    return replace(
+        options,
+        opt_level=[config.opt_level],
+        loss_scale=[config.loss_scale],
+        keep_batchnorm_fp32=[config.keep_batchnorm_fp32],
+        optimizer=[case.backend],
+        dtype=[case.dtype],
+        baseline=options.baseline if case.backend == SGD else None,
+        device=gpus[: options.nproc],
+    )

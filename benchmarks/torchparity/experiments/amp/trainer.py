@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torchparity import devices
 from torchparity.experiments.amp.kernels import Kernels
 from torchparity.experiments.amp.levels import Config
-from torchparity.experiments.amp.subject import Subject, class_scores
-from torchparity.measure import devices
+from torchparity.experiments.amp.workload import Workload, class_scores
 
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
 _MOST_EXTRA_STEPS = 24
@@ -108,14 +108,14 @@ class Trainer:
         return {part: "+".join(kinds) for part, kinds in names.items() if kinds}
 
 
-def train(subject: Subject, config: Config, kernels: Kernels, device: torch.device) -> Trace:
+def train(workload: Workload, config: Config, kernels: Kernels, device: torch.device) -> Trace:
     """A dynamic scale that is still overflowing at the end gets more steps, until one update is made."""
-    trainer, trace = Trainer(subject.module, config, kernels, device), Trace()
-    torch.manual_seed(subject.seed + subject.rank)
-    for step in range(subject.steps + (_MOST_EXTRA_STEPS if trainer.scale.is_dynamic else 0)):
-        if step >= subject.steps and len(trace.skipped) < step:
+    trainer, trace = Trainer(workload.module, config, kernels, device), Trace()
+    torch.manual_seed(workload.seed + workload.rank)
+    for step in range(workload.steps + (_MOST_EXTRA_STEPS if trainer.scale.is_dynamic else 0)):
+        if step >= workload.steps and len(trace.skipped) < step:
             break
-        pixels, labels = (tensor.to(device) for tensor in subject.batch(step))
+        pixels, labels = (tensor.to(device) for tensor in workload.batch(step))
         trace.scales.append(trainer.scale.value)
         devices.synchronize(device)
         start = time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchparity.errors import UsageError, nearest
 from torchparity.experiments.finetune.tasks import IMAGES, LANGUAGE, Setup
-from torchparity.files import column_name
+from torchparity.tables import column_name
 
 _TEXT_COLUMNS = (
     ("sentence1", "sentence2"), ("text1", "text2"), ("premise", "hypothesis"), ("question1", "question2"),

@@ -1,22 +1,22 @@
 """The user's own data: CSV, JSON Lines, plain text, and folders of these or of images."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torchparity.errors import UsageError
 from torchparity.experiments.finetune.corpus import Corpus, Examples, columns, label_text
 from torchparity.experiments.finetune.tasks import IMAGES, LANGUAGE, Setup
-from torchparity.experiments.training import images
-from torchparity.files import read_rows, read_text
+from torchparity.files import read_text
+from torchparity.inputs import images
+from torchparity.tables import column_name, read_table
 
 _TABLES, _JSON, _TEXTS = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".rst", ".raw", "")
 _IMAGES_CHECKED = 2000
-_TITLE_ROWS = 10
 
-_Record = tuple[int, dict[str, Any]]  # with its line
+_Record = tuple[str, dict[str, Any]]  # with its place in the file
 
 
 def load(path: Path, setup: Setup) -> Corpus:
@@ -68,13 +68,13 @@ def _file(path: Path, setup: Setup, notes: list[str]) -> Examples:
         raise UsageError(f"{path} has no examples")
     inputs, labels = [], []
     input_columns, label_column = columns({key: 0 for _, record in records for key in record}, setup, str(path))
-    for line, record in records:
+    for place, record in records:
         for name in filter(None, (*input_columns, label_column)):
             value = record.get(name)
             if isinstance(value, list | dict):
-                raise UsageError(f"{path}, line {line}: {name!r} must be one value, not a {type(value).__name__}")
+                raise UsageError(f"{path}, {place}: {name!r} must be one value, not a {type(value).__name__}")
             if value is None or (name == label_column and not label_text(value)):
-                raise UsageError(f"{path}, line {line}: there is no value for {name!r}")
+                raise UsageError(f"{path}, {place}: there is no value for {name!r}")
         inputs.append(tuple(str(record[name]).encode(errors="replace").decode() for name in input_columns))
         labels += [label_text(record[label_column])] if label_column else []
     if setup.task == IMAGES:
@@ -83,47 +83,47 @@ def _file(path: Path, setup: Setup, notes: list[str]) -> Examples:
 
 
 def _json_records(path: Path) -> Iterator[_Record]:
-    """One object after another, on a line each or not, or a list of them."""
-    text, decoder, position, line = read_text(path), json.JSONDecoder(), 0, 1
-    while position < len(text):
-        end = position + 1
-        if text.startswith(("#", "//"), position):
-            end = text.find("\n", position) % (len(text) + 1)
-        elif not text[position].isspace() and text[position] not in "[],":
-            try:
-                record, end = decoder.raw_decode(text, position)
-            except (ValueError, RecursionError) as error:
-                raise UsageError(
-                    f"{path}, line {line}: not JSON: {getattr(error, 'msg', 'too deep or long')}"
-                ) from None
+    """An object on each line, or one list of them."""
+    text = read_text(path)
+    is_list = text.lstrip().startswith("[")
+    for line, piece in [(1, text)] if is_list else enumerate(text.split("\n"), 1):
+        if not piece.strip() or piece.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            value = json.loads(piece)
+        except (ValueError, RecursionError) as error:
+            where = f"{path}, line {line + getattr(error, 'lineno', 1) - 1}"
+            raise UsageError(f"{where}: not JSON: {getattr(error, 'msg', 'too deep or long')}") from None
+        for number, record in enumerate(value, 1) if is_list else [(line, value)]:
+            place = f"{'example' if is_list else 'line'} {number}"
             if not isinstance(record, dict):
-                raise UsageError(f'{path}, line {line}: each example must be an object, as in {{"text": "..."}}')
-            yield line, record
-        line, position = line + text.count("\n", position, end), end
+                raise UsageError(f'{path}, {place}: each example must be an object, as in {{"text": "..."}}')
+            yield place, record
 
 
 def _table_records(path: Path, setup: Setup, notes: list[str]) -> Iterator[_Record]:
-    rows = read_rows(path)
-    start = 0
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        with suppress(UsageError):
-            columns(row.cells, setup, "")
-            start = index
-            break
-    if not rows:
+    def is_header(cells: list[str]) -> bool:
+        try:
+            return bool(columns(cells, setup, ""))
+        except UsageError:
+            return False
+
+    table = read_table(path, is_header, free_text=True)
+    if (header := table.header or next(iter(table.rows), None)) is None:
         return
-    header = rows[start].cells
-    for name in filter(None, columns(header, setup, str(path))[0] + [columns(header, setup, "")[1]]):
-        if header.count(name) > 1:
-            raise UsageError(f"{path}, line {rows[start].line}: two columns are called {name!r}")
-    for line, cells in rows[start + 1 :]:
-        if any(cells[len(header) :]):
-            raise UsageError(f"{path}, line {line}: more cells than the header has columns; put the text in quotes")
-        if cells != header:
-            yield line, dict(zip(header, cells + [""] * len(header), strict=False))
-    # A text may begin with a hashtag, so the reader should know that such rows were not used.
-    kept = {row.line + offset for row in rows for offset in range(1 + "".join(row.cells).count("\n"))}
-    lines = enumerate(read_text(path).split("\n"), 1)
-    left = [n for n, text in lines if n > rows[start].line and n not in kept and text.lstrip(' \t"').startswith("#")]
-    if left:
-        notes.append(f"{path}: left out {len(left)} row(s) that begin with #, as comments, from line {left[0]}")
+    inputs, label = columns(header.cells, setup, str(path))
+    for name in filter(None, [*inputs, label]):
+        if table.names.count(column_name(name)) > 1:
+            raise UsageError(f"{path}, line {header.line}: two columns are called {name!r}")
+    padded = ((row, row.cells + [""] * len(header.cells)) for row in table.rows if row.cells != header.cells)
+    records = [(row, dict(zip(header.cells, cells, strict=False))) for row, cells in padded]
+    # A text may begin with a hashtag. A comment has a space after its mark, and no label that an example has.
+    marked = {row.line for row, _ in records if label and re.match(r"#+(\s|$)", row.cells[0])}
+    labels = {record.get(label or "") for row, record in records if row.line not in marked}
+    comments = [row.line for row, record in records if row.line in marked and record[label or ""] not in labels]
+    if comments:
+        notes.append(f"{path}: left out {len(comments)} row(s) as comments, from line {comments[0]}")
+    for row, record in records:
+        if row.line not in marked or record[label or ""] in labels:
+            table.values(row)  # This refuses a row that has too many cells.
+            yield f"line {row.line}", record

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchparity.experiments.finetune.corpus import Examples
 from torchparity.experiments.finetune.tasks import IMAGES, LANGUAGE, TEXT, Setup
-from torchparity.experiments.training import images
+from torchparity.inputs import images
 
 WIDTH, HEADS, DROPOUT = 32, 2, 0.1
 _BYTES, _MOST_WORDS, _TEXTS_COUNTED = 256, 2000, 20_000

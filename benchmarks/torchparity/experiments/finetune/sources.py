@@ -9,7 +9,7 @@ from torchparity.experiments.finetune import local_data
 from torchparity.experiments.finetune.corpus import Corpus, Examples, columns, label_text
 from torchparity.experiments.finetune.plan import local_path
 from torchparity.experiments.finetune.tasks import DIGITS, HUB_DATA, IMAGES, LANGUAGE, PYTHON_DOCS, TASKS, Setup
-from torchparity.experiments.training import images
+from torchparity.inputs import images
 
 # Topics of `pydoc_data.topics`, by the part of the manual that they come from.
 _CHAPTERS = {

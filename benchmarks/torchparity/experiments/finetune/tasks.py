@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
-from torchparity.backends.spec import BackendSpec
+from torchparity.experiments.check.settings import AnyBackend
+from torchparity.experiments.finetune.options import DEFAULT_SEEDS
 from torchparity.results.record import Case
 
 TEXT, LANGUAGE, IMAGES = "text_classification", "language_modeling", "cv_classification"
 DTYPES, DEFAULT_DTYPES = ("float32", "amp_fp16", "amp_bf16"), ("float32", "amp_fp16")
 SMALL_MODEL = "small"
 DIGITS, PYTHON_DOCS = "digits", "python-docs"
-DEFAULT_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ HUB_DATA = {
 
 
 class Settings(BaseModel):
-    backends: dict[str, BackendSpec]
+    backends: dict[str, AnyBackend]
     warm_cache: bool = False
 
 

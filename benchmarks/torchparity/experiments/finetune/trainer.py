@@ -11,14 +11,14 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from torchparity import devices
 from torchparity.experiments.finetune import metrics
 from torchparity.experiments.finetune.metrics import IGNORED
 from torchparity.experiments.finetune.problem import Problem
 from torchparity.experiments.finetune.tasks import TEXT
 from torchparity.experiments.finetune.verdict import Curve
-from torchparity.measure import devices
 from torchparity.models import loading
-from torchparity.models.subject import AUTOCASTS
+from torchparity.models.loaded import AUTOCASTS
 
 _WARM_UP_SHARE, _LARGEST_NORM = 0.1, 1.0
 _INITIAL_SCALE = 2.0**10  # Low enough that the first steps, which are compared, seldom overflow.
@@ -37,7 +37,7 @@ class Arm:
     output_dtype: torch.dtype | None = None
 
 
-def accelerator(device: torch.device) -> Accelerator:
+def make_accelerator(device: torch.device) -> Accelerator:
     """One that neither casts nor compiles, whatever `accelerate launch` asked for: the arms decide that.
 
     Autocast and the gradient scaler are applied here, since on a CPU Accelerate takes fp16 for float32.

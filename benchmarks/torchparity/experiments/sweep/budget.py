@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from torchparity.measure import devices, timing
+from torchparity import devices
+from torchparity.measure import timing
 from torchparity.measure.ledger import Trace, Use
 from torchparity.report.sweep import size_text
 from torchparity.runner import machine

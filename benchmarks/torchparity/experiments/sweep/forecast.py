@@ -3,23 +3,23 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from torchparity.axes import MAX_BATCH_SIZE
 from torchparity.errors import describe
-from torchparity.experiments.sweep.workload import SMALL_BATCH, Loaded, Source, Step
+from torchparity.experiments.sweep.workload import SMALL_BATCH, Source, SweepModel
 from torchparity.measure import fake, prediction
 from torchparity.measure.ledger import Trace
 from torchparity.measure.prediction import Line
-from torchparity.models import subject, sweep_models
+from torchparity.models import sweep_models
 from torchparity.models.inputs import Inputs
+from torchparity.models.loaded import CASTS
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
 from torchparity.results.record import Stage, Status
 
-# How a prediction was made
-TRACED, SCALED, SMALL_RUN = "traced", "scaled", "small_run"
 _LARGEST_SMALL_RUN = 4
 _TRAINING_COPIES = 4  # of the weights: themselves, their gradients and Adam's two averages
 
@@ -27,19 +27,19 @@ _TRAINING_COPIES = 4  # of the weights: themselves, their gradients and Adam's t
 @dataclass(frozen=True)
 class Forecast:
     trace: Trace
-    method: str
+    method: Literal["traced", "scaled", "small_run"]
 
 
 class _FakeModel:
     """A model that runs on shapes alone."""
 
     def __init__(self, target: Target, source: Source) -> None:
-        self._faker = fake.Faker(source.device, subject.CASTS.get(source.case.dtype))
+        self._faker = fake.Faker(source.device, CASTS.get(source.case.dtype))
         self._example = Inputs.of(target.module, target.args, target.kwargs)
         self._batch, self._sequence = source.axes(target, self._example)
-        self._seq_len = source.recipe.seq_len
-        module = self._faker.module(target.module).train(source.recipe.training)
-        self._step = Step(module, source)
+        self._seq_len = source.options.seq_len
+        module = self._faker.module(target.module).train(source.options.training)
+        self._step = source.step(module)
         self.own_batch = self._batch.size(self._example)
         self.weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
 
@@ -62,9 +62,9 @@ class Forecaster:
     def __init__(self, source: Source, batches: Sequence[int], steps: Steps, room: int) -> None:
         self._source, self._batches, self._steps, self._room = source, batches, steps, room
         self._traces: dict[int, Trace | str] = {}  # or why there is none
-        self._loaded: Loaded | None = None
+        self._loaded: SweepModel | None = None
         self._needs_values = False
-        self._fake = self._faked(lambda: sweep_models.outline(source.name, source.recipe))
+        self._fake = self._faked(lambda: sweep_models.outline(source.name, source.options))
         if self._fake is None:
             target = self._load().target
             self._fake = self._faked(lambda: target)
@@ -79,16 +79,16 @@ class Forecaster:
         real, anchors = self._fake is None, self._anchors()
         if real and batch > anchors[-1]:
             if line := self._line():
-                return Forecast(line.at(batch), SMALL_RUN)
+                return Forecast(line.at(batch), "small_run")
             raise CaseFailed(
                 Status.EAGER_FAIL_TO_RUN, Stage.PREDICT, f"at batch {anchors[0]}: {self._attempt(anchors[0])}"
             )
         # A user's code may do anything at one size, so each of its points is traced.
         if not real and not self._source.is_users and anchors[0] < batch < anchors[-1] and (line := self._line()):
-            return Forecast(line.at(batch), SCALED)
+            return Forecast(line.at(batch), "scaled")
         outcome = self._attempt(batch)
         if isinstance(outcome, Trace):
-            return Forecast(outcome, SMALL_RUN if real else TRACED)
+            return Forecast(outcome, "small_run" if real else "traced")
         if not self._needs_values and self._runs_at_all():
             raise CaseFailed(Status.SKIPPED, Stage.PREDICT, f"the model rejects this batch size: {outcome}")
         if real:
@@ -115,13 +115,13 @@ class Forecaster:
 
     def _go_real(self, why: str) -> None:
         assert self._fake
-        if self._fake.weight_bytes * (_TRAINING_COPIES if self._source.recipe.training else 1) > self._room:
+        if self._fake.weight_bytes * (_TRAINING_COPIES if self._source.options.training else 1) > self._room:
             detail = f"the model cannot be traced without values, and is too large to run for a prediction: {why}"
             raise CaseFailed(Status.EAGER_FAIL_TO_RUN, Stage.PREDICT, detail)
         print(f"The model is run at small batch sizes, since tracing it without values gave {why}")
         self._fake, self._traces, self._needs_values = None, {}, False
 
-    def _load(self) -> Loaded:
+    def _load(self) -> SweepModel:
         if self._loaded is None:
             with self._steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
                 self._loaded = self._source.load()
@@ -132,8 +132,8 @@ class Forecaster:
         if batch not in self._traces:
             model = self._fake or self._load()
             try:
-                if isinstance(model, Loaded):
-                    self._traces[batch] = Step(model.subject.module, self._source).trace(model.inputs(batch))
+                if isinstance(model, SweepModel):
+                    self._traces[batch] = self._source.step(model.loaded.module).trace(model.inputs(batch))
                 else:
                     self._traces[batch] = model.trace(batch)
             except (Exception, SystemExit) as error:
@@ -145,7 +145,7 @@ class Forecaster:
         return self._traces[batch]
 
     def _own_batch(self) -> int:
-        return self._fake.own_batch if self._fake else self._load().batch.size(self._load().subject.example)
+        return self._fake.own_batch if self._fake else self._load().batch.size(self._load().loaded.example)
 
     def _anchors(self) -> list[int]:
         """The sizes that a line can be drawn from, in order.

@@ -1,7 +1,5 @@
 """Which points to sweep: the default grid or a file's, narrowed by flags."""
 
-import csv
-import itertools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,10 +7,11 @@ from pathlib import Path
 
 from torchparity.axes import MAX_BATCH_SIZE, MODES, parse_mode
 from torchparity.errors import UsageError, unknown
-from torchparity.files import column_name, read_rows
-from torchparity.models import names, sweep_catalogue
+from torchparity.models import catalogue, names
+from torchparity.tables import column_name, read_table
 
 MAX_POINTS = 10_000
+BATCH_SIZES = (1, *(2**power for power in range(5, 14)))  # of the default grid
 COLUMNS = ("model", "mode", "batch_size")
 _OTHER_HEADINGS = {"batch": "batch_size", "batchsize": "batch_size", "bs": "batch_size", "model_name": "model"}
 
@@ -30,10 +29,10 @@ def model_name(text: str, configured: Collection[str] = ()) -> str:
     text = text.strip()
     if text in configured:
         return text
-    if text.casefold() in sweep_catalogue.models():
+    if text.casefold() in catalogue.entries("sweep"):
         return text.casefold()
     if ":" not in text and not text.endswith(".py"):
-        error = unknown("model", text, [*sweep_catalogue.models(), *configured])
+        error = unknown("model", text, [*catalogue.entries("sweep"), *configured])
         raise UsageError(f"{error} Other models are named as a TARGET, such as timm:NAME or file.py:function.")
     names.check(text)
     return text
@@ -50,7 +49,7 @@ def select(
     models = list(dict.fromkeys(model_name(text, configured) for text in models))
     modes = list(dict.fromkeys(map(parse_mode, modes)))
     if file is None:
-        points = _product(models, modes, sorted(set(batch_sizes)) or sweep_catalogue.batch_sizes())
+        points = _product(models, modes, sorted(set(batch_sizes)) or BATCH_SIZES)
     else:
         points = read(file, configured)
         for column, wanted in zip(COLUMNS, (models, modes, batch_sizes), strict=True):
@@ -64,7 +63,7 @@ def select(
 
 
 def _product(models: Sequence[str], modes: Sequence[str], batch_sizes: Sequence[int]) -> list[Point]:
-    usual = {name: entry.modes for name, entry in sweep_catalogue.models().items()}
+    usual = {name: entry.modes for name, entry in catalogue.entries("sweep").items()}
     if models:
         pairs = [(model, mode) for model in models for mode in modes or usual.get(model) or MODES]
     else:
@@ -79,13 +78,13 @@ def _limit(count: int, what: str) -> None:
 
 def read(path: Path, configured: Collection[str] = ()) -> list[Point]:
     """Lines of ``model,mode,batch_size``. Under a header, the columns may be in any order and among others."""
-    rows = read_rows(path)
-    _limit(len(rows) - 1, str(path))
+    table = read_table(path, lambda cells: set(COLUMNS) <= set(_headings(_cells(cells))))
+    _limit(len(table.rows) - 1, str(path))
     header, points = list(COLUMNS), []
     known: dict[str, str] = {}
-    for row in rows:
+    for row in filter(None, [table.header, *table.rows]):
         where, cells = f"{path}, line {row.line}", _cells(row.cells)
-        headings = [_OTHER_HEADINGS.get(name, name) for name in map(column_name, cells)]
+        headings = _headings(cells)
         if set(COLUMNS) <= set(headings):
             header = headings
         elif cells:
@@ -104,18 +103,20 @@ def read(path: Path, configured: Collection[str] = ()) -> list[Point]:
     return list(dict.fromkeys(points))
 
 
+def _headings(cells: list[str]) -> list[str]:
+    return [_OTHER_HEADINGS.get(name, name) for name in map(column_name, cells)]
+
+
 def _cells(cells: list[str]) -> list[str]:
-    """Without a comment at the end of the line, single quotes, and empty cells at the end."""
+    """A grid may be copied from a shell script, with a comment after each line, and each line in quotes."""
     kept = []
     for cell in cells:
         value, *comment = re.split(r"(?:^|\s|(?<=\d))#", cell, maxsplit=1)
         kept.append(value.strip().strip("'"))
         if comment:
             break
-    kept = list(itertools.dropwhile(lambda cell: not cell, reversed(kept)))[::-1]
-    if len(kept) == 1:  # A whole line in quotes, which its comment hid.
-        return [cell.strip() for cell in next(csv.reader([kept[0].replace("\n", " ")]))]
-    return kept
+    kept = kept if kept[-1] else kept[:-1]
+    return [cell.strip() for cell in kept[0].split(",")] if len(kept) == 1 else kept
 
 
 def _batch_size(text: str) -> int:

@@ -1,42 +1,40 @@
 """Running the points of a job for real, from the smallest batch up."""
 
+import functools
 import gc
 import shutil
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
-from torchparity.backends import registry, trial
-from torchparity.backends.base import Backend
+from torchparity.backends.base import BaseBackend
+from torchparity.experiments.check.pipeline import SharedModel, Workspace, run_check
 from torchparity.experiments.sweep import budget
-from torchparity.experiments.sweep.plan import EAGER
-from torchparity.experiments.sweep.workload import Loaded, Source, Step
-from torchparity.measure import devices, memory, timing
+from torchparity.experiments.sweep.workload import Source, SweepModel
+from torchparity.measure import memory, timing
 from torchparity.measure.ledger import Trace, Use
-from torchparity.models import subject
-from torchparity.models.inputs import Inputs
+from torchparity.measure.step import Step
+from torchparity.models.loaded import AUTOCASTS, CASTS
 from torchparity.report.sweep import size_text
 from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.payloads import SweepData
 from torchparity.results.record import Case, Performance, Result, Stage, Status
 from torchparity.runner import machine
 from torchparity.runner.channel import Task
-from torchparity.verdict import reference as references
-
-
-def create_backend(source: Source) -> Backend:
-    spec = source.settings.backend(source.case.backend)
-    return registry.create(spec, lossy=bool(source.settings.target(source.case.model).tolerance))
 
 
 @dataclass
 class _Model:
-    loaded: Loaded
+    sizes: SweepModel
     step: Step
+
+    @property
+    def weights(self) -> str | None:
+        return self.sizes.loaded.weights
 
 
 class Runs:
@@ -51,14 +49,15 @@ class Runs:
         """Raises ``CaseFailed`` for a point that fails, and with the status ``predicted`` for one not run."""
         assert case.batch_size
         gc.collect()
-        self._hold_back(self._beyond_memory(predicted, checked=case.backend != EAGER))
-        dtype = (subject.CASTS | subject.AUTOCASTS).get(case.dtype, torch.float32)
+        backend = self._source.backend
+        self._hold_back(self._beyond_memory(predicted, checked=backend is not None))
+        dtype = (CASTS | AUTOCASTS).get(case.dtype, torch.float32)
         rate = budget.flops_per_second(self._source.device, dtype)
         self._hold_back(self._pace.beyond_arithmetic(predicted.flops, rate))
         model = self._load()
         self._steps.enter(Stage.EAGER)
         self._hold_back(self._pace.beyond_pilots(case.batch_size, lambda size: self._pilot(model, size)))
-        return self._eager(case, model) if case.backend == EAGER else self._on_backend(case, model)
+        return self._on_backend(case, model, backend) if backend else self._eager(case, model)
 
     @staticmethod
     def _hold_back(reason: str | None) -> None:
@@ -76,8 +75,8 @@ class Runs:
         if self._model is None:
             try:
                 with self._steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
-                    loaded = self._source.load()
-                    self._model = _Model(loaded, Step(loaded.subject.module, self._source))
+                    sizes = self._source.load()
+                    self._model = _Model(sizes, self._source.step(sizes.loaded.module))
             except CaseFailed as failure:
                 self._model = failure
         if isinstance(self._model, CaseFailed):
@@ -85,16 +84,10 @@ class Runs:
         assert self._model
         return self._model
 
-    def _timed(self, model: _Model, inputs: Inputs, call: Callable[..., Any] | None = None) -> Callable[[], None]:
-        def step() -> None:
-            model.step(inputs, call)
-            devices.synchronize(self._source.device)
-
-        return step
-
     def _pilot(self, model: _Model, batch: int) -> float | None:
         with suppress(Exception):  # Nobody asked for this size, so its failure is no result.
-            step = self._timed(model, model.loaded.inputs(batch))
+            inputs = model.sizes.inputs(batch)
+            step = model.step.to_time(lambda: inputs)
             first = timing.seconds(step)
             # The first call at a size also chooses kernels, which weighs on a short step.
             return min(first, timing.seconds(step)) if first * budget.LEAST_STEPS < self._pace.budget else first
@@ -109,14 +102,14 @@ class Runs:
         assert case.batch_size
         traces: list[Trace] = []
         with self._steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
-            inputs = model.loaded.inputs(case.batch_size)
+            inputs = model.sizes.inputs(case.batch_size)
             start = time.perf_counter()
             model.step.prime(inputs)
             held = model.step.ledger(inputs).trace().peak
             growth = memory.peak_growth(lambda: traces.append(model.step.trace(inputs)), self._source.device)
             tensors = (traces[0] if traces else model.step.trace(inputs)).peak
         with self._steps.attempt(Stage.TIMING, Status.EAGER_FAIL_TO_RUN):
-            samples, waited = self._samples(self._timed(model, inputs), start)
+            samples, waited = self._samples(model.step.to_time(lambda: inputs), start)
         latency = statistics.median(samples)
         self._pace.seen[case.batch_size] = latency / 1000
         process = None if growth is None else held + growth
@@ -128,32 +121,29 @@ class Runs:
             contention=waited,
         )
         data = _figures(case.batch_size, latency, tensors, process)
-        return case.result(Status.PASS, Stage.TIMING, performance=timed, data=data, weights=model.loaded.weights)
+        return case.result(Status.PASS, Stage.TIMING, performance=timed, data=data, weights=model.weights)
 
-    def _on_backend(self, case: Case, model: _Model) -> Result:
-        """The back end is judged at this very batch size, and timed only if it passes."""
+    def _on_backend(self, case: Case, model: _Model, backend: BaseBackend) -> Result:
+        """The back end is checked at this very batch size, and timed only if it passes."""
         assert case.batch_size
-        folder, weights = self._task.scratch / "backend", model.loaded.weights
-        with self._steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
-            sized, backend = model.loaded.subject_at(case.batch_size), create_backend(self._source)
-        shutil.rmtree(folder, ignore_errors=True)
-        reference = references.build(sized, self._steps)
-        outcome = trial.attempt(backend, reference, self._steps, threads=self._task.threads, folder=folder)
+        workspace = Workspace(self._task.scratch / "backend", self._task.threads, self._steps)
+        shutil.rmtree(workspace.folder, ignore_errors=True)
+        at_size = functools.partial(model.sizes.loaded_at, case.batch_size)
+        outcome = run_check(SharedModel(at_size), backend.resolve(), self._source.options, workspace)
         if outcome.status != Status.PASS:
-            return outcome.result(case, weights=weights)
-        inputs, prepared = sized.example, outcome.prepared
+            return outcome.result(case, weights=model.weights)
+        inputs, prepared = model.sizes.inputs(case.batch_size), outcome.prepared
         assert prepared
-        del reference, sized
         with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings():
-            step = self._timed(model, inputs, prepared.call)
+            step = model.step.to_time(lambda: inputs, prepared.call)
             step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
             start = time.perf_counter()
             samples, waited = self._samples(step, start)
             before = model.step.ledger(inputs).trace().breakdown()
             prepared.release_memory()
             growth = memory.peak_growth(step, self._source.device)
-        if why := prepared.fallback():
-            raise CaseFailed(Status.FAIL_TO_RUN, Stage.TIMING, why)
+        if cause := prepared.fallback():
+            raise CaseFailed(Status.FAIL_TO_RUN, Stage.TIMING, cause.message, cause)
         if prepared.weight_bytes:
             before |= {Use.PARAMETERS: prepared.weight_bytes, Use.BUFFERS: 0}
         latency, process = statistics.median(samples), None if growth is None else sum(before.values()) + growth
@@ -166,14 +156,11 @@ class Runs:
         )
         # A back end's own tensors cannot be followed, so the process's figure is all there is.
         data = _figures(case.batch_size, latency, process, process)
-        result = outcome.result(case, performance=timed, data=data, weights=weights)
-        return result.model_copy(update={"stage": Stage.TIMING})
+        return replace(outcome, stage=Stage.TIMING).result(case, performance=timed, data=data, weights=model.weights)
 
 
-def _figures(batch: int, latency_ms: float, measured: int | None, process: int | None) -> dict[str, Any]:
-    return {
-        "measured_peak_bytes": measured,
-        "process_peak_bytes": process,
-        "latency_ms": latency_ms,
-        "throughput": 1000 * batch / latency_ms,
-    }
+def _figures(batch: int, latency_ms: float, measured: int | None, process: int | None) -> SweepData:
+    throughput = 1000 * batch / latency_ms
+    return SweepData(
+        measured_peak_bytes=measured, process_peak_bytes=process, latency_ms=latency_ms, throughput=throughput
+    )

@@ -1,20 +1,22 @@
 """One model in one mode: predict every point, then run those that fit."""
 
 from contextlib import suppress
-from typing import Any
 
 import torch
 
-from torchparity.backends import registry, trial
+from torchparity import devices
+from torchparity.backends import registry
 from torchparity.errors import UsageError
+from torchparity.experiments.check.pipeline import skip_reason
 from torchparity.experiments.sweep import budget, runs
 from torchparity.experiments.sweep.forecast import Forecast, Forecaster
-from torchparity.experiments.sweep.plan import EAGER, Settings
+from torchparity.experiments.sweep.plan import Settings
 from torchparity.experiments.sweep.workload import Source
-from torchparity.measure import devices, fake
-from torchparity.models import sweep_catalogue, sweep_models
+from torchparity.measure import fake
+from torchparity.models import catalogue, sweep_models
 from torchparity.report.sweep import size_text
 from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.payloads import SweepData
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.runner.channel import Channel, Task
 
@@ -31,13 +33,13 @@ def warm_up() -> None:
 def preflight(task: Task) -> dict[str, str | int]:
     settings = Settings.model_validate(task.settings)
     facts = devices.check(task.device)
-    for name in dict.fromkeys(case.backend for case in task.cases if case.backend != EAGER):
-        registry.check(settings.backend(name), torch.device(task.device), list(settings.backends))
+    for backend in filter(None, map(settings.backend, dict.fromkeys(case.backend for case in task.cases))):
+        registry.preflight(backend, torch.device(task.device), list(settings.backends))
     for model in dict.fromkeys(case.model for case in task.cases):
         try:
             sweep_models.check_name(settings.target(model).target)
         except UsageError as error:
-            raise UsageError(f"{model}: {error}") from None
+            raise UsageError(f"{model}: {error}", model=model) from None
     return facts
 
 
@@ -52,7 +54,7 @@ def run(task: Task, channel: Channel) -> None:
 
     def deliver(result: Result) -> None:
         forecast = forecasts[result.case_id]
-        data = shared | (_predicted(forecast) if isinstance(forecast, Forecast) else {}) | result.data
+        data = shared.updated(_predicted(forecast) if isinstance(forecast, Forecast) else shared).updated(result.data)
         channel.deliver(result.model_copy(update={"data": data, "sources": source.local_files()}))
 
     to_run: list[tuple[Case, Forecast]] = []
@@ -60,8 +62,8 @@ def run(task: Task, channel: Channel) -> None:
         forecast = forecasts[case.case_id]
         if isinstance(forecast, CaseFailed):
             deliver(forecast.result(case))
-        elif reason := _why_not_run(source, forecast, limit):
-            deliver(case.result(Status.PREDICTED, Stage.PREDICT, f"not run: {reason}"))
+        elif not_run := _not_run(case, source, forecast, limit):
+            deliver(not_run)
         else:
             to_run.append((case, forecast))
     if not to_run:
@@ -83,9 +85,9 @@ def run(task: Task, channel: Channel) -> None:
 
 def _predict(
     source: Source, task: Task, channel: Channel, steps: Steps, limit: int, room: int
-) -> tuple[dict[str, Forecast | CaseFailed], dict[str, Any]]:
+) -> tuple[dict[str, Forecast | CaseFailed], SweepData]:
     """The outcome for each case, and the figures that all of them share."""
-    shared: dict[str, Any] = {"memory_budget_bytes": limit}
+    shared = SweepData(memory_budget_bytes=limit)
     try:
         _check_length(source)
         steps.enter(Stage.LOAD)
@@ -102,27 +104,30 @@ def _predict(
             forecasts[case.case_id] = CaseFailed(failure.status, failure.stage, failure.detail)  # holds no frames
     if any(isinstance(forecast, Forecast) for forecast in forecasts.values()):
         with suppress(CaseFailed):  # It may trace a size that nobody asked for, whose failure is no result.
-            shared["largest_batch"] = forecaster.largest_batch(limit)
-    return forecasts, shared | {"prediction_allocated": forecaster.allocated}
+            shared = shared.updated(SweepData(largest_batch=forecaster.largest_batch(limit)))
+    return forecasts, shared.updated(SweepData(prediction_allocated=forecaster.allocated))
 
 
 def _check_length(source: Source) -> None:
     """Fake tensors have no positions to run out of, so a trace would accept any length."""
-    entry, length = sweep_catalogue.models().get(source.name), source.recipe.seq_len
+    entry, length = catalogue.entries("sweep").get(source.name), source.options.seq_len
     if entry and entry.max_seq_len and length and length > entry.max_seq_len:
         raise CaseFailed(Status.SKIPPED, Stage.PLAN, f"the model takes at most {entry.max_seq_len} tokens")
 
 
-def _why_not_run(source: Source, forecast: Forecast, limit: int) -> str | None:
+def _not_run(case: Case, source: Source, forecast: Forecast, limit: int) -> Result | None:
     if (peak := forecast.trace.peak) > limit:
-        return f"it needs {size_text(peak)}, and the memory budget is {size_text(limit)}"
+        why = f"it needs {size_text(peak)}, and the memory budget is {size_text(limit)}"
+        return case.result(Status.PREDICTED, Stage.PREDICT, f"not run: {why}")
     if source.settings.predict_only:
-        return "--predict-only"
-    if source.case.backend != EAGER and source.recipe.training:
-        return trial.cannot_train(runs.create_backend(source))
+        return case.result(
+            Status.PREDICTED, Stage.PREDICT, "not run: --predict-only", data=SweepData(predict_only=True)
+        )
+    if source.backend and (reason := skip_reason(source.backend.resolve(), source.options)):
+        return case.result(Status.SKIPPED, Stage.PLAN, reason)
     return None
 
 
-def _predicted(forecast: Forecast) -> dict[str, Any]:
+def _predicted(forecast: Forecast) -> SweepData:
     breakdown = {use.name.lower(): size for use, size in forecast.trace.breakdown().items()}
-    return {"predicted_peak_bytes": sum(breakdown.values()), "breakdown": breakdown, "prediction": forecast.method}
+    return SweepData(predicted_peak_bytes=sum(breakdown.values()), breakdown=breakdown, prediction=forecast.method)

@@ -1,0 +1,53 @@
+"""What the back ends for existing files share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from torchparity.backends.base import BaseBackend
+from torchparity.errors import UsageError, unknown
+from torchparity.files import digest
+
+
+class FileBackend(BaseBackend):
+    """An existing file, from any tool, that is checked against the model."""
+
+    file: str | None = None
+
+    format_name: ClassVar[str]
+    flag: ClassVar[str]
+    shares_model = False  # The inputs that the file takes must not change those of other back ends.
+    cannot_explain = "it is an existing file, and explain has to export the model's parts itself"
+
+    @property
+    def path(self) -> Path:
+        return Path(self.file or "")
+
+    def validate_for(self, device_type: str) -> None:
+        if not self.file:
+            raise UsageError(f"{self.base} needs a file; use --{self.flag} FILE")
+        if not self.path.is_file():
+            raise unknown(f"{self.format_name} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
+
+    def sources(self) -> dict[str, str]:
+        return {self.file or "": digest(self.path)}
+
+
+def match(what: str, in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:
+    """For each of a file's values, its place among the model's: by name, or else by order.
+
+    Example:
+        >>> match("input", ["mask", "ids"], ["ids", "mask", "unused"])
+        [1, 0]
+        >>> match("input", ["input.1", "mask"], ["ids", "mask"])
+        [0, 1]
+    """
+    free = [index for index, name in enumerate(in_model) if name not in in_file]
+    unmatched = [name for name in in_file if name not in in_model]
+    if unmatched and len(unmatched) != len(free):
+        raise UsageError(
+            f"cannot match the file's {what}s ({', '.join(in_file)}) to the model's ({', '.join(in_model)}) by name "
+            f"or by order; write a target function whose {what}s have the file's names or order"
+        )
+    places = dict(zip(unmatched, free, strict=False))
+    return [places[name] if name in places else in_model.index(name) for name in in_file]

@@ -1,0 +1,206 @@
+"""From the options of a check to its cases and jobs."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchparity.axes import choose
+from torchparity.backends import registry
+from torchparity.backends.base import BaseBackend, ToleranceSpec
+from torchparity.errors import UsageError, nearest, unknown
+from torchparity.experiments.check import config as configs
+from torchparity.experiments.check.config import Config
+from torchparity.experiments.check.options import CheckOptions
+from torchparity.experiments.check.settings import Settings
+from torchparity.models import names, suites
+from torchparity.models.case_options import CaseOptions, default_batch_size
+from torchparity.options import parse_devices
+from torchparity.results.expectations import Expectations
+from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.runner.jobs import Experiment, Job
+
+_WORKER = "torchparity.experiments.check.worker"
+_EXPLAINABLE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
+# A worker holds the weights, a float64 copy and the exporter's copies; in training, gradients of each too.
+_BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
+
+
+class Planner:
+    def __init__(self, options: CheckOptions, config: Config | None = None) -> None:
+        self.options, self.config = options, config or configs.read()
+        self._device, self._accelerators = parse_devices(options.device)
+        self.backends: dict[str, BaseBackend] = {}
+        models = [*self._targets(), *self._suite_models()]
+        self.cases = list({case.case_id: case for pair in models for case in self._cases(*pair)}.values())
+        if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
+            raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
+
+    def _targets(self) -> Iterator[tuple[None, str]]:
+        """TARGETs and names from the config. Given neither these nor a suite, every target of the config."""
+        options, configured = self.options, self.config.targets
+        typed = [*options.targets, *options.target]
+        if options.files and (len(typed) != 1 or options.suite):
+            raise UsageError("--onnx and --pt2 need exactly one TARGET, the model that the file was made from")
+        if not (typed or options.suite or configured):
+            raise UsageError(
+                f"name a TARGET, such as model.py:build or timm:resnet18, or list targets under [tool.torchparity] "
+                f"in {configs.FILE}; `torchparity init` writes an example"
+            )
+        for text in typed or ([] if options.suite else configured):
+            if text not in configured and ":" not in text and nearest(text, configured):
+                raise unknown("target", text, configured)
+            if names.check(configured[text].target if text in configured else text).library is None:
+                for flag in ("batch_size", "seq_len", "reduced", "pretrained"):
+                    if getattr(options, flag):
+                        raise UsageError(
+                            f"--{flag.replace('_', '-')} does not apply to {text}, which builds its own inputs"
+                        )
+            yield None, text
+
+    def _suite_models(self) -> list[tuple[str, str]]:
+        """Narrowed by exact names, then by regular expressions."""
+        options = self.options
+        chosen = [suites.get(choose("suite", name, suites.SUITES)) for name in options.suite]
+        if options.model and not chosen:
+            raise UsageError("--model names a model of --suite")
+        if options.tier and not any(suite.tiers for suite in chosen):
+            tiered = [name for name in suites.SUITES if suites.get(name).tiers]
+            raise UsageError(f"--tier applies to --suite {' and '.join(tiered)}")
+        candidates = [(suite.name, model) for suite in chosen for model in suite.models()]
+        valid = [model for _, model in candidates]
+        for name in options.model:
+            if name not in valid:
+                raise unknown("model", name, valid)
+        wanted, unwanted = ([_pattern(text) for text in group] for group in (options.filter, options.exclude))
+        for text, pattern in zip(options.filter, wanted, strict=True):
+            if not any(map(pattern.search, valid)):
+                hint = f" Did you mean {match!r}?" if (match := nearest(text, valid)) else ""
+                raise UsageError(f"-k {text!r} matches no model.{hint}")
+        return [
+            (suite, model)
+            for suite, model in candidates
+            if (not options.model or model in options.model)
+            and (not wanted or any(pattern.search(model) for pattern in wanted))
+            and not any(pattern.search(model) for pattern in unwanted)
+        ]
+
+    def _configured(self, suite: str | None, model: str) -> CheckOptions | None:
+        return self.config.targets[model].options() if not suite and model in self.config.targets else None
+
+    def _cases(self, suite_name: str | None, model: str) -> Iterator[Case]:
+        suite, options = suites.get(suite_name), self.options.resolved(self._configured(suite_name, model))
+        tier = choose("tier", options.tier, suite.tiers) if options.tier and suite.tiers else None
+        if options.batch_size and not suite.takes_batch_size:
+            raise UsageError(f"the flags for sizes do not apply to {suite_name}, which has its own inputs")
+        dtypes = suite.dtypes(model, options.dtype, tier)
+        points = itertools.product(options.mode, dtypes, options.shapes, options.backend, options.scenario)
+        for mode, dtype, shapes, backend, scenario in points:
+            freezing = self._backend(backend).supports_freezing and options.freezing and mode == "inference"
+            usual_size = (
+                default_batch_size(mode == "training", shapes) if suite_name and suite.takes_batch_size else None
+            )
+            axes: dict[str, Any] = {"mode": mode, "dtype": dtype, "shapes": shapes, "scenario": scenario}
+            case = Case(
+                experiment="bench" if suite_name else "check",
+                suite=suite_name,
+                model=model,
+                backend=backend,
+                device=self._device,
+                batch_size=options.batch_size or usual_size,
+                variant=replace(options, freezing=freezing).variant(),
+                **axes,
+            )
+            suite.check_options(CaseOptions.of(case))
+            yield case
+
+    def _backend(self, name: str) -> BaseBackend:
+        if name not in self.backends:
+            options = self.options
+            file = options.files.get(name)
+            backend = registry.create(name, file=str(file)) if file else self.config.backend(name)
+            backend.validate_for(self._device)
+            stated: dict[str, Any] = {}
+            if options.precision:
+                stated["precision"] = choose("precision", options.precision, ["float16", "bfloat16"])
+            if options.tolerance is not None or options.tolerance_reason:
+                if not (options.tolerance and 0 < options.tolerance < 1 and (options.tolerance_reason or "").strip()):
+                    raise UsageError("--tolerance takes a share between 0 and 1, and goes with --tolerance-reason")
+                stated["tolerance"] = ToleranceSpec(relative=options.tolerance, reason=options.tolerance_reason or "")
+            self.backends[name] = backend.model_copy(update=stated)
+        return self.backends[name]
+
+    def narrowed(self, case: Case) -> CheckOptions:
+        return self.options.narrowed(case, self._configured(case.suite, case.model))
+
+    def cannot_explain(self, case: Case) -> str:
+        reason = self.backends[case.backend].cannot_explain
+        return suites.get(case.suite).cannot_explain or (reason and f"{case.backend}: {reason}")
+
+    def _explain(self, result: Result) -> list[str] | None:
+        if result.status not in _EXPLAINABLE or result.stage in (Stage.LOAD, Stage.EAGER, Stage.REFERENCE):
+            return None
+        options = replace(self.narrowed(result), scenario=[], repeat=None)
+        return None if self.cannot_explain(result) else ["explain", *options.flags()]
+
+    def experiment(self, cases: Sequence[Case] | None = None) -> Experiment:
+        """Of all the cases, or of these."""
+        cases = self.cases if cases is None else cases
+        tables = {c.model: self.config.targets[c.model] for c in cases if self._configured(c.suite, c.model)}
+        settings = Settings(
+            backends={case.backend: self.backends[case.backend] for case in cases},
+            targets={name: table.spec() for name, table in tables.items()},
+            backend_names=list(self.config.backends),
+            repeat=self.options.repeat,
+            keep_exports=self.options.keep_exports,
+        )
+        groups: dict[Any, list[Case]] = defaultdict(list)
+        for case in cases:
+            groups[_shared_work(case, settings.backends[case.backend])].append(case)
+        firsts = [members[0] for members in groups.values()]
+        sources = names.sources(list(dict.fromkeys(settings.model_name(case) for case in firsts if not case.suite)))
+        preload = [
+            _WORKER,
+            *(name for case in firsts for name in suites.get(case.suite).preload(settings.model_name(case))),
+        ]
+        for backend in settings.backends.values():
+            sources |= backend.sources()
+            preload += backend.preload
+        known = (row for case in cases if case.model in tables for row in tables[case.model].expectations(case))
+        return Experiment(
+            name=firsts[0].experiment if firsts else "check",
+            jobs=[_job(members, settings) for members in groups.values()],
+            worker=f"{_WORKER}:run",
+            preflight=f"{_WORKER}:preflight",
+            preload=preload,
+            settings=settings.model_dump(mode="json", exclude_defaults=True),
+            sources=sources,
+            repeat=lambda case: [case.experiment, *self.narrowed(case).flags()],
+            explain=self._explain,
+            expectations=Expectations(known),
+            accelerators=self._accelerators,
+            seed=self.options.seed,
+        )
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise UsageError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
+    """Equal for cases that can use one loaded model and one reference, which a tolerance changes."""
+    alone = (backend.precision, backend.tolerance) if backend.shares_model else case.backend
+    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False), alone
+
+
+def _job(members: list[Case], settings: Settings) -> Job:
+    first = members[0]
+    cost = suites.get(first.suite).cost(first.model, CaseOptions.of(first))
+    seconds = cost.seconds + sum(settings.backends[name].seconds for name in {case.backend for case in members})
+    memory = cost.base_bytes + cost.parameters * _BYTES_PER_PARAMETER[first.mode]
+    return Job(tuple(members), seconds * (3 if first.mode == "training" else 1), memory)

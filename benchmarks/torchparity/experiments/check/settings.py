@@ -1,0 +1,60 @@
+"""What the workers of ``check`` and ``bench`` need beyond their cases. It is stored in the plan."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
+
+from torchparity.backends import registry
+from torchparity.backends.base import BaseBackend, ToleranceSpec
+from torchparity.models.target import Axis, Target
+from torchparity.results.record import Case
+
+# The type of a field that holds a back end of any class.
+AnyBackend = Annotated[SerializeAsAny[BaseBackend], BeforeValidator(registry.parse)]
+
+
+class AxisSpec(BaseModel):
+    """``torchparity.Axis``, as config."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dims: dict[str, int] = Field(min_length=1)
+    min: int = Field(default=1, ge=0)
+    max: int | None = Field(default=None, ge=1)
+    sizes: list[int] = []
+
+
+class TargetSpec(BaseModel):
+    """A target that config has given a name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    target: str
+    dynamic_axes: dict[str, AxisSpec] = {}
+    tolerance: ToleranceSpec | None = None
+
+    def applied_to(self, target: Target) -> Target:
+        """The config's axes and tolerance take the place of the target's own."""
+        own = [axis for axis in target.dynamic_axes if axis.name not in self.dynamic_axes]
+        configured = [Axis(name, **axis.model_dump()) for name, axis in self.dynamic_axes.items()]
+        target = replace(target, dynamic_axes=[*own, *configured])
+        return self.tolerance.applied_to(target) if self.tolerance else target
+
+
+class ConfiguredTargets(BaseModel):
+    targets: dict[str, TargetSpec] = {}
+
+    def target(self, model: str) -> TargetSpec:
+        return self.targets.get(model) or TargetSpec(target=model)
+
+    def model_name(self, case: Case) -> str:
+        """As the case's suite knows it: a name from the config stands for its TARGET."""
+        return case.model if case.suite else self.target(case.model).target
+
+
+class Settings(ConfiguredTargets):
+    backends: dict[str, AnyBackend]
+    backend_names: list[str] = []  # all that the config defines, to suggest for a misspelt one
+    repeat: int | None = None
+    keep_exports: bool = False

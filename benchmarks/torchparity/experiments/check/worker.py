@@ -1,0 +1,133 @@
+"""Running one model's cases: load it and build its reference once, then check each back end."""
+
+import gc
+import itertools
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchparity import devices
+from torchparity.backends import registry
+from torchparity.backends.base import BaseBackend
+from torchparity.experiments.check import performance, pipeline, samples
+from torchparity.experiments.check.pipeline import SharedModel, Workspace
+from torchparity.experiments.check.settings import Settings
+from torchparity.files import digest, safe_name
+from torchparity.models import loading, suites
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.loaded import LoadedModel
+from torchparity.results import store
+from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.payloads import CheckData
+from torchparity.results.record import Case, Stage, Status
+from torchparity.runner.channel import Channel, Task
+
+# The float32 weights and their float64 copy; in training also the gradients of both, and the step's copy.
+_LEAST_BYTES_PER_PARAMETER = {"inference": 12, "training": 36}
+
+
+def preflight(task: Task) -> dict[str, str | int]:
+    settings = Settings.model_validate(task.settings)
+    facts = devices.check(task.device)
+    for backend in settings.backends.values():
+        registry.preflight(backend, torch.device(task.device), settings.backend_names)
+    for model in dict.fromkeys(settings.model_name(case) for case in task.cases if not case.suite):
+        loading.check_name(model)
+    return facts
+
+
+def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
+    """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
+    settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
+    options = replace(CaseOptions.of(case, task.device), wanted_inputs=frozenset(backend.input_names()))
+    parameters = suite.count_parameters(settings.model_name(case), options)
+    if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
+        raise CaseFailed(
+            Status.OOM,
+            Stage.PLAN,
+            f"not built: checking {parameters / 1e9:.2f} billion parameters takes at least {needed / 2**30:.0f} GiB, "
+            f"and {task.memory / 2**30:.0f} GiB are free"
+            + ("" if options.reduced else "; --reduced builds fewer layers"),
+        )
+    loading.seed_everything(options.seed)
+    built = suite.load(settings.model_name(case), options)
+    return pipeline.load(replace(built, target=settings.target(case.model).applied_to(built.target)), backend, options)
+
+
+def run(task: Task, channel: Channel) -> None:
+    settings = Settings.model_validate(task.settings)
+    torch.set_num_threads(task.shared_threads)
+    devices.use(task.device)
+    modules_before = set(sys.modules)
+    backends = {case.backend: settings.backends[case.backend].resolve() for case in task.cases}
+    cases = []
+    for case in task.cases:
+        if reason := pipeline.skip_reason(backends[case.backend], CaseOptions.of(case)):
+            channel.deliver(case.result(Status.SKIPPED, Stage.PLAN, reason))
+        else:
+            cases.append(case)
+    if not cases:
+        return
+    model = SharedModel(lambda: load(cases[0], backends[cases[0].backend], task))
+    channel.working_on(cases)
+    with suppress(CaseFailed):  # If the model itself crashes or hangs, that ends all of these cases at once.
+        model.reference(Steps(channel.stage))
+    facts: dict[str, Any] = {"data": CheckData(), "sources": {}}
+    if loaded := model.loaded:
+        first = next(iter(loaded.example.tensors().values()), torch.empty(()))
+        sizes = (
+            {"samples": len(loaded.samples.names)}
+            if loaded.samples
+            else {"batch_size": len(first) if first.dim() else 0}
+        )
+        facts = {
+            "weights": loaded.weights,
+            "data": CheckData(**sizes),
+            "sources": loading.local_sources(modules_before),
+        }
+    for name, group in itertools.groupby(cases, key=lambda case: case.backend):
+        _run_backend(list(group), model, backends[name], dict(facts), task, channel)
+        gc.collect()
+
+
+def _run_backend(
+    cases: list[Case], model: SharedModel, backend: BaseBackend, facts: dict[str, Any], task: Task, channel: Channel
+) -> None:
+    """One export or compilation serves the accuracy case and the performance case."""
+    settings, options = Settings.model_validate(task.settings), CaseOptions.of(cases[0], task.device)
+    channel.working_on(cases)
+    # A session or a compiled graph keeps the thread count that it was made with.
+    threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
+    torch.set_num_threads(threads if backend.uses_torch_threads else task.shared_threads)
+    workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
+    outcome = pipeline.run_check(model, backend, options, workspace)
+    if model.loaded and model.loaded.samples:
+        outcome = samples.attribute(
+            outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, workspace)
+        )
+    # The plan knows an existing file, but not the files of weights that it names.
+    files = outcome.prepared.files[1:] if outcome.prepared else ()
+    facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if not f.is_relative_to(workspace.folder)}
+    if settings.keep_exports and any(workspace.folder.glob("*")):
+        kept = f"{store.EXPORTS}/{safe_name(cases[0].case_id)}"
+        shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
+        facts["data"] = facts["data"].updated(CheckData(exports=kept))
+    for case in sorted(cases, key=lambda case: case.scenario):
+        if case.scenario == "accuracy" or outcome.status != Status.PASS:
+            channel.deliver(outcome.result(case, **facts))
+            continue
+        assert outcome.prepared
+        try:
+            with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive():
+                torch.set_num_threads(threads)
+                timed = performance.measure(
+                    model.reference(workspace.steps), outcome.prepared, settings.repeat, threads
+                )
+            channel.deliver(replace(outcome, stage=Stage.TIMING).result(case, performance=timed, **facts))
+        except CaseFailed as failure:
+            channel.deliver(pipeline.Outcome.of(failure).result(case, **facts))
+    shutil.rmtree(workspace.folder, ignore_errors=True)

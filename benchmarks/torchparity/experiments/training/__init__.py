@@ -1,1 +1,0 @@
-"""What ``finetune`` and ``amp`` share."""

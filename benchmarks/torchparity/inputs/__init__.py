@@ -1,0 +1,1 @@
+"""What a model is run on, beyond its example: derived inputs and real data."""

@@ -1,0 +1,150 @@
+"""Further inputs, derived from the example so that they stay within what the model accepts."""
+
+from collections.abc import Iterator
+
+import torch
+
+from torchparity.models.inputs import Inputs
+
+SCALE = 10
+SCALED = f"scaled by {SCALE}"
+_HIDDEN = -1e4  # in an additive mask; float16 can hold it
+
+
+def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
+    generator = torch.Generator().manual_seed(seed)
+    masks = {name: tensor for name, tensor in example.tensors().items() if _is_mask(name, tensor)}
+
+    def but_masks(inputs: Inputs) -> Inputs:
+        return inputs.substitute(lambda name, tensor: masks.get(name, tensor))
+
+    negated = example.map_values(lambda t: -t if _is_real(t) else t)
+    yield "negated", but_masks(negated.map(lambda _, t: t if _is_real(t) else _shuffled(t, generator)))
+    redrawn = example.map(lambda name, t: _padded(t) if name in masks else _redrawn(t, generator))
+    yield "redrawn", redrawn
+    yield SCALED, but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
+
+
+def apart(example: Inputs, seed: int) -> Inputs:
+    """A tensor that is passed twice gets other values the second time."""
+    generator, again = torch.Generator().manual_seed(seed), example.repeats()
+    return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not _is_mask(name, t) else t)
+
+
+def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
+    """Changes to an input that ``derive`` may leave as it is, such as a flag, lengths or positions.
+
+    ``last_resort`` adds the riskier ones, for a model whose outputs no other input has moved.
+    """
+    tensor = example.tensors()[name]
+
+    def with_value(value: torch.Tensor) -> Inputs:
+        return example.substitute(lambda _, other: value if other is tensor else other)
+
+    if not tensor.numel() or tensor.layout != torch.strided:
+        return
+    if _is_mask(name, tensor):
+        yield f"{name} shifted", with_value(_shifted(tensor))
+    if _is_real(tensor):
+        return
+    if tensor.dtype == torch.bool and tensor.numel() > 1:
+        yield f"{name} padded", with_value(_padded(tensor))
+    if tensor.dtype == torch.bool and (tensor.numel() == 1 or last_resort):
+        yield f"{name} inverted", with_value(~tensor)
+    if tensor.dtype != torch.bool and not _is_mask(name, tensor):
+        positive = bool((tensor > 0).all())
+        # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
+        careful = tensor.device.type != "cpu" and not last_resort
+        for step in ((-1, 1) if positive else (1, -1))[: int(positive) if careful else 2]:
+            yield f"{name} {step:+}", with_value(tensor + step)
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_mask(name: str, tensor: torch.Tensor) -> bool:
+    """An attention or padding mask. A shuffled one may hide a whole row, where results are undefined."""
+    return "mask" in name.lower() and tensor.layout == torch.strided and tensor.unique().numel() <= 2
+
+
+def _padded(mask: torch.Tensor) -> torch.Tensor:
+    """A mask that hides nothing now hides the end: tracing may have dropped it as having no effect."""
+    long_dims = [dim for dim in range(min(1, mask.dim() - 1), mask.dim()) if mask.dim() and mask.shape[dim] > 1]
+    if not long_dims or mask.unique().numel() != 1:
+        return mask
+    first, dim, padded = mask.reshape(-1)[0], long_dims[-1], mask.clone()
+    hidden = max(1, mask.shape[dim] // 4)
+    is_additive = mask.is_floating_point() and first == 0
+    (padded[-1:] if dim else padded).narrow(dim, -hidden, hidden).fill_(_HIDDEN if is_additive else not first)
+    return padded
+
+
+def _shifted(mask: torch.Tensor) -> torch.Tensor:
+    """Padding that begins one place later. A square mask may be causal, which models test for and then assume."""
+    if mask.dim() != 2 or mask.shape[0] == mask.shape[1]:
+        return mask
+    shifted = torch.cat([mask[:, :1], mask[:, :-1]], 1)
+    return _laid_out(shifted.where((shifted != shifted[:, :1]).any(1, keepdim=True), mask), mask)  # None hides all.
+
+
+def _is_ordered(tensor: torch.Tensor) -> bool:
+    """Offsets, lengths, positions and bin edges stop making sense out of order."""
+    if tensor.dim() == 0 or tensor.shape[-1] < 3 or tensor.dtype == torch.bool or tensor.is_complex():
+        return False
+    earlier, later = tensor[..., :-1], tensor[..., 1:]
+    return bool((earlier <= later).all() or (earlier >= later).all())
+
+
+def _shuffled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The same values in another order along the last dimension, so indices stay valid and distinct."""
+    if tensor.dim() == 0 or tensor.layout != torch.strided or _is_ordered(tensor):
+        return tensor
+    return _laid_out(tensor[..., torch.randperm(tensor.shape[-1], generator=generator)], tensor)
+
+
+def _redrawn(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if not tensor.numel() or tensor.layout != torch.strided or tensor.is_complex():
+        return tensor
+    if tensor.dtype == torch.bool:
+        return _shuffled(tensor, generator)
+    values = tensor.cpu()
+    if tensor.is_floating_point():
+        drawn = _redrawn_floats(values, generator)
+        if _is_ordered(values) and values.unique().numel() > 1:
+            drawn = drawn.sort(descending=bool((values[..., 0] > values[..., -1]).any())).values
+        return _laid_out(drawn, tensor)
+    return tensor if _is_ordered(tensor) else _laid_out(_relabelled(values, generator), tensor)
+
+
+def _redrawn_floats(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """New values with the old mean, spread and range. NaN and infinities stay where they are."""
+    finite = values[values.isfinite()].double()
+    if not finite.numel():
+        return values
+    noise = torch.randn(values.shape, generator=generator, dtype=torch.float64)
+    low, high = float(finite.min()), float(finite.max())
+    if low == high:
+        drawn = low * (noise / 4).exp() if low else noise
+    else:
+        # Reflected into the range, since clamping would make ties at its ends.
+        folded = (finite.mean() + noise * finite.std() - low) % (2 * (high - low))
+        drawn = high - (folded - (high - low)).abs()
+    return drawn.to(values.dtype).where(values.isfinite(), values)
+
+
+def _relabelled(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each distinct integer becomes another within the old range: repeats stay repeats, and no more arise."""
+    distinct, places = values.unique(return_inverse=True)
+    low, high = int(distinct[0]), int(distinct[-1])
+    if high - low > 2**22:
+        return distinct[torch.randperm(len(distinct), generator=generator)][places]
+    pool = low + torch.randperm(high - low + 1, generator=generator)
+    if not (distinct == 0).any():  # It may be a divisor.
+        pool = pool[pool != 0]
+    return pool[: len(distinct)].to(values.dtype)[places]
+
+
+def _laid_out(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """With the original's strides, so that a compiled model need not be compiled again."""
+    return torch.empty_like(original).copy_(values)

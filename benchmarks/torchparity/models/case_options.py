@@ -1,0 +1,31 @@
+"""The settings of one case, as the code that builds and checks its model needs them."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torchparity.options import Variant
+from torchparity.results.record import Case
+
+
+def default_batch_size(training: bool, shapes: str) -> int:
+    """The least that works: batch norm cannot train on one sample, and tracers take 1 for a constant."""
+    return 2 if training or shapes != "static" else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseOptions(Variant):
+    dtype: str = "float32"
+    device: str | None = None  # None leaves the model where it is.
+    training: bool = False
+    shapes: str = "static"
+    batch_size: int = 1  # for a library's model
+    wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
+
+    @classmethod
+    def of(cls, case: Case, device: str | None = None) -> "CaseOptions":
+        variant: dict[str, Any] = {f.name: case.variant[f.name] for f in fields(Variant) if f.name in case.variant}
+        training = case.mode == "training"
+        batch_size = case.batch_size or default_batch_size(training, case.shapes)
+        return cls(
+            dtype=case.dtype, device=device, training=training, shapes=case.shapes, batch_size=batch_size, **variant
+        )

@@ -1,0 +1,49 @@
+"""A suite whose models are the rows of a catalogue."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torchparity.models import names
+from torchparity.models.built import Built
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.catalogue import FOLDER, entries
+from torchparity.models.suites import Cost, Suite
+
+COSTS = FOLDER / "costs.json"  # written by tools/record_costs.py
+
+
+@functools.cache
+def _costs() -> dict[str, Any]:
+    return dict(json.loads(COSTS.read_text(encoding="utf-8")))
+
+
+def cost_key(suite: str, model: str, reduced: bool = False) -> str:
+    return f"{suite}/{model}" + ("/reduced" if reduced else "")
+
+
+class CatalogueSuite(Suite):
+    """The models of ``catalogues/NAME.toml``."""
+
+    def models(self) -> Sequence[str]:
+        return list(entries(self.name))
+
+    def load(self, model: str, options: CaseOptions) -> Built:
+        from torchparity.models import loading
+
+        return loading.build(entries(self.name)[model], options)
+
+    def cost(self, model: str, options: CaseOptions) -> Cost:
+        """A model's other size gives the seconds when this one was never run."""
+        sizes = (options.reduced, not options.reduced)
+        own, other = (_costs().get(cost_key(self.name, model, reduced), {}) for reduced in sizes)
+        return Cost(**{key: value for key, value in other.items() if key == "seconds"} | own)
+
+    def count_parameters(self, model: str, options: CaseOptions) -> int:
+        from torchparity.models import loading
+
+        return self.cost(model, options).parameters or loading.count_parameters(entries(self.name)[model], options)
+
+    def preload(self, model: str) -> Sequence[str]:
+        return names.LIBRARIES[entries(self.name)[model].library]

@@ -1,0 +1,81 @@
+"""The table of suites, and what a suite says about itself. Nothing here imports torch."""
+
+import functools
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from torchparity.axes import DTYPES, choose
+
+if TYPE_CHECKING:
+    from torchparity.models.built import Built
+    from torchparity.models.case_options import CaseOptions
+
+SUITES = {
+    "huggingface": "catalogue_suite:CatalogueSuite",
+    "timm_models": "catalogue_suite:CatalogueSuite",
+    "torchbench": "catalogue_suite:CatalogueSuite",
+    "operators": "operator_suite:OperatorSuite",
+}
+QUICK_MODELS = (("huggingface", "ElectraForQuestionAnswering"), ("timm_models", "lcnet_050"))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What shards are balanced by and workers are scheduled by. It must be the same on every machine."""
+
+    seconds: float = 10.0  # on both ONNX exporters
+    parameters: int = 0
+    base_bytes: int = 3 * 2**29  # of a worker, apart from the weights
+
+
+@dataclass(frozen=True)
+class Suite(ABC):
+    """Only ``load`` and ``count_parameters`` run in a worker, so only they may import torch."""
+
+    name: str
+
+    item: ClassVar[str] = "model"  # Reports give each other kind of item a section of its own.
+    tiers: ClassVar[Sequence[str]] = ()  # the values that --tier takes
+    takes_batch_size: ClassVar[bool] = True
+    cannot_explain: ClassVar[str] = ""  # the reason, if `explain` has nothing to add
+
+    @abstractmethod
+    def models(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def load(self, model: str, options: "CaseOptions") -> "Built":
+        """The model and its inputs, on the CPU. The random generators have just been seeded."""
+
+    def dtypes(self, model: str, asked: Sequence[str], tier: str | None) -> Sequence[str]:
+        """The dtypes in which the model gets a case, given the values of --dtype and --tier."""
+        return [choose("dtype", text, DTYPES) for text in asked or ["float32"]]
+
+    def check_options(self, options: "CaseOptions") -> None:  # noqa: B027
+        """Raise ``UsageError`` for options that do not apply."""
+
+    def cost(self, model: str, options: "CaseOptions") -> Cost:
+        return Cost()
+
+    def count_parameters(self, model: str, options: "CaseOptions") -> int:
+        """Without building the model, so that one which cannot fit is never built. 0 where that is unknown."""
+        return self.cost(model, options).parameters
+
+    def preload(self, model: str) -> Sequence[str]:
+        """Modules to import, or ``module:function`` to call, once before workers are forked."""
+        return ()
+
+
+@functools.cache
+def get(name: str | None) -> Suite:
+    """Without a name, the models that a TARGET can name."""
+    home = SUITES[name] if name else "targets:Targets"
+    suite: Suite = pkgutil.resolve_name(f"torchparity.models.{home}")(name or "")
+    return suite
+
+
+def item_of(name: str | None) -> str:
+    """What a stored result is about. Its suite may be one of another installation."""
+    return get(name).item if name in SUITES else Suite.item

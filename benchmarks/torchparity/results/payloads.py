@@ -1,0 +1,91 @@
+"""What only one experiment records: the ``data`` of a result."""
+
+from typing import Literal, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Result(Protocol):
+    @property
+    def data(self) -> "Payload": ...
+
+
+class Payload(BaseModel):
+    """Only the fields that were set are stored. Those of a later release are kept."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    @classmethod
+    def of(cls, result: _Result | None) -> Self:
+        """A result's data, which is empty for a result of another experiment."""
+        return result.data if result and isinstance(result.data, cls) else cls()
+
+    def updated(self, other: "Payload") -> Self:
+        return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
+
+
+class CheckData(Payload):
+    batch_size: int | None = None  # of the example
+    samples: int | None = None  # packed into the one graph
+    exports: str | None = None  # the folder of the kept files, relative to the run's
+
+
+class SweepData(Payload):
+    memory_budget_bytes: int | None = None
+    largest_batch: int | None = None  # that fits the budget, swept or not
+    prediction_allocated: bool = False  # Predicting took real weights.
+    predicted_peak_bytes: int | None = None
+    breakdown: dict[str, int] = {}  # of the predicted peak, by use
+    prediction: Literal["traced", "scaled", "small_run"] | None = None
+    predict_only: bool = False  # Only --predict-only kept the point from running.
+    measured_peak_bytes: int | None = None
+    process_peak_bytes: int | None = None
+    latency_ms: float | None = None
+    throughput: float | None = None
+
+
+class TrainingData(Payload):
+    curves: dict[str, list[float]] = {}  # the loss at each step, by label
+    metrics: dict[str, int | float] = {}  # figures for the report, by label
+
+
+class AmpData(TrainingData):
+    loss_scales: list[float] = []
+    skipped_steps: list[int] = []
+    dtypes: dict[str, str] = {}
+    start_digest: str = ""  # of the first weights and batch
+    weights_digest: str = ""  # of the final weights
+
+    @property
+    def losses(self) -> list[float]:
+        """Of the kernels under test, whose curve comes first."""
+        return next(iter(self.curves.values()), [])
+
+
+class ArmData(BaseModel):
+    final: dict[str, list[float]]  # each metric, by seed
+    early_gradient_norms: list[list[float]]
+    train_first_ms: float
+    eval_first_ms: float
+    train_steady_ms: float
+    eval_steady_ms: float
+
+
+class FinetuneData(TrainingData):
+    arms: dict[str, ArmData] = {}
+    break_even_steps: int | None = None  # None for never, and unset where it was not measured
+    chance: dict[str, float] = {}
+    untrained: dict[str, list[float]] = {}
+    early: list[dict[str, int | float | str | None]] = []  # for each seed, how the first steps compare
+    differences: dict[str, dict[str, float]] = {}
+    schedule: dict[str, int | float] = {}
+    notes: list[str] = []
+
+
+PAYLOADS: dict[str, type[Payload]] = {
+    "check": CheckData,
+    "bench": CheckData,
+    "sweep": SweepData,
+    "finetune": FinetuneData,
+    "amp": AmpData,
+}

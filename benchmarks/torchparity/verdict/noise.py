@@ -1,0 +1,108 @@
+"""Other runs of the eager model that show how far a correct answer may lie from its own."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchparity.models.inputs import Calls
+from torchparity.models.loaded import LoadedModel
+from torchparity.verdict import state
+from torchparity.verdict.observe import Observation, observe
+
+_PATTERN_LENGTH = 1_000_003  # A prime, so that the pattern lines up with no layer's rows.
+_EXACTNESS_LIMIT = 2**16  # Larger tensors hold measurements or learned values, not chosen numbers.
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Widen(TorchFunctionMode):
+    """Reads float32 as float64 where a model asks for it by name, as in ``x.float()``."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.float:
+            func = torch.Tensor.double
+        if func is torch.Tensor.view:  # Given a dtype, it reinterprets bits.
+            return func(*args, **kwargs or {})
+        args = [torch.float64 if arg is torch.float32 else arg for arg in args]
+        return func(*args, **{k: torch.float64 if v is torch.float32 else v for k, v in (kwargs or {}).items()})
+
+
+@contextmanager
+def _float64_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Widen():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def in_float64(loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str]) -> Observation:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _float64_by_default():
+            return loaded.module(*args, **kwargs)
+
+    with state.swapped(loaded.module, _widened):
+        return observe(call, replace(loaded, autocast_dtype=None), calls.map_values(_widened), grad_inputs)
+
+
+def perturbed(loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str], size: float, draw: int) -> Observation:
+    """The model with every float input and weight off by up to ``size`` of itself.
+
+    The same ``draw`` with ``-size`` goes the opposite way. A smooth output then moves by the same
+    amount both times, whereas one that sits on an edge (a rounding, a threshold, a tie) jumps once.
+    """
+    with state.swapped(loaded.module, _perturber(size / 2, draw)):
+        return observe(loaded.module, loaded, calls.map_values(_perturber(size, draw + 1000)), grad_inputs)
+
+
+@functools.cache
+def _pattern() -> torch.Tensor:
+    """Factors between 0.5 and 1 in size. Drawing one for each weight would cost more than the model."""
+    uniform = torch.rand(2 * _PATTERN_LENGTH, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return (uniform - 0.5) + (uniform - 0.5).sign() / 2
+
+
+def _perturber(size: float, draw: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    offset = draw * 7919
+
+    def perturb(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal offset
+        if tensor.is_complex():
+            return torch.view_as_complex(perturb(torch.view_as_real(tensor.resolve_conj())))
+        if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.element_size() < 2:
+            return tensor
+        offset = (offset + 104_729) % _PATTERN_LENGTH
+        factors = _pattern()[offset : offset + _PATTERN_LENGTH].to(tensor.device)
+        old = tensor.reshape(-1)
+        new = torch.empty_like(old)
+        for before, after in zip(old.split(_PATTERN_LENGTH), new.split(_PATTERN_LENGTH), strict=True):
+            torch.addcmul(before, before, factors[: len(before)].to(old.dtype), value=size, out=after)
+        if len(old) <= _EXACTNESS_LIMIT:
+            new = old.where(_is_exact(old) | ~new.isfinite(), new)
+        return (
+            new.view(tensor.shape) if tensor.is_contiguous() else torch.empty_like(tensor).copy_(new.view(tensor.shape))
+        )
+
+    return perturb
+
+
+def _is_exact(values: torch.Tensor) -> torch.Tensor:
+    """Numbers such as 2.5 carry no rounding error, so what happens exactly at them is no tie.
+
+    A tensor of one repeated value is perturbed all the same: it cancels exactly where real data would not.
+    """
+    mantissa_bits = round(-torch.tensor(torch.finfo(values.dtype).eps).log2().item())
+    low_bits = values.contiguous().view(_INTEGERS[values.element_size()]) & ((1 << (mantissa_bits + 1) // 2) - 1)
+    return (low_bits == 0) & (len(values) == 1 or bool((values != values[:1]).any()))

@@ -1,0 +1,25 @@
+import re
+
+import torch
+from torch import nn, randn
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x, shift):
+        return {"scores": self.layer(x) - shift, "doubled": x * 2}
+
+
+def test_the_example_in_the_docs_works(repository, check):
+    (code,) = re.findall(r"```python\n(# my_backend.py\n.*?)```", (repository / "docs/own-models.md").read_text(), re.S)
+    namespace = {}
+    exec(code, namespace)
+    backend = namespace["ReferenceEvaluator"]()
+    assert check(TwoHeads(), randn(3, 4), randn(3, 4), backend=backend, shapes="dynamic_batch").status == "pass"
+    assert (
+        check(lambda a, b: a // b, torch.tensor([-7, 7]), torch.tensor([2, -2]), backend=backend).status
+        == "fail_accuracy"
+    )

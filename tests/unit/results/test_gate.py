@@ -1,0 +1,86 @@
+import pytest
+
+from torchparity.results import gate, merge, store
+from torchparity.results.expectations import Expectation
+from torchparity.results.plan import Environment, Plan
+from torchparity.results.record import Case, Compilation, Stage, Status
+
+
+def case(model="m", **axes):
+    return Case(experiment="bench", suite="s", model=model, backend="b", **axes)
+
+
+def result(model="m", status="pass", stage="compare", breaks=None, **axes):
+    stats = None if breaks is None else Compilation(seconds=1, stats={"graph_breaks": breaks})
+    return case(model, **axes).result(Status(status), Stage(stage), "why", compilation=stats)
+
+
+def run(folder, results, models="ab", shard=None, torch="1"):
+    plan = Plan(experiment="bench", cases=[case(model) for model in models], shard=shard)
+    return store.Run(folder, plan, Environment(packages={"torch": torch}, machine={}), list(results))
+
+
+def test_only_one_status_contains_pass():
+    assert [status for status in Status if "pass" in status] == [Status.PASS]
+
+
+def test_a_case_id_covers_every_axis():
+    axes = {"scenario": "performance", "mode": "training", "dtype": "float16", "device": "cuda", "batch_size": 3}
+    axes |= {"shapes": "dynamic", "variant": {"freezing": True}}
+    assert len({case().case_id, *(case(**{name: value}).case_id for name, value in axes.items())}) == len(axes) + 1
+    assert case(**axes).case_id == "s/m/b/performance/training/float16/cuda/batch=3/dynamic/freezing"
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "words"),
+    [
+        (result(), None, None),
+        (result(status="inconclusive"), None, "inconclusive"),
+        (result(status="crash", stage="run"), Expectation(Status.CRASH, stage=Stage.RUN), None),
+        (result(status="crash", stage="export"), Expectation(Status.CRASH, stage=Stage.RUN), "expected crash at run"),
+        (result(status="timeout"), Expectation(Status.CRASH), "expected crash"),
+        (result(), Expectation(Status.CRASH), "unexpected pass"),
+        (result(status="skipped"), Expectation(Status.PASS), "expected pass"),
+        (result(breaks=3), Expectation(Status.PASS, graph_breaks=2), "3 graph break"),
+        (result(breaks=1), Expectation(Status.PASS, graph_breaks=2), None),
+    ],
+)
+def test_surprises(got, expected, words):
+    message = gate.surprise(got, expected)
+    assert message is None if words is None else words in message
+
+
+@pytest.mark.parametrize(
+    ("results", "words"),
+    [
+        ([result("a")], "missing"),
+        ([result("a"), result("b"), result("b")], "doubled"),
+        ([result("a"), result("b"), result("c")], "unplanned"),
+        ([result("a", "skipped"), result("b", "skipped")], "every case was skipped"),
+    ],
+)
+def test_an_incomplete_run_is_red(results, words, tmp_path):
+    (finding,) = gate.judge(run(tmp_path, results)).findings
+    assert words in finding.message
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        ({}, None),
+        ({"torch": "2"}, "torch 1 -> 2"),
+        ({"models": "abc"}, "another plan"),
+        ({"shard": (1, 2)}, "given 2 times"),
+        ({"shard": (2, 3)}, "different splits"),
+    ],
+)
+def test_merge_names_shards_that_do_not_belong_together(second, words, tmp_path):
+    shards = [run(tmp_path, [result("a")], shard=(1, 2)), run(tmp_path, [result("b")], **{"shard": (2, 2)} | second)]
+    findings = gate.judge(merge.merge(shards, tmp_path)).findings
+    assert not findings if words is None else words in findings[0].message
+
+
+def test_merge_is_red_for_shards_that_imported_other_code(tmp_path):
+    results = [result(model).model_copy(update={"sources": {"net.py": model, "same.py": "x"}}) for model in "ab"]
+    shards = [run(tmp_path, [each], shard=(index, 2)) for index, each in enumerate(results, 1)]
+    assert merge.merge(shards, tmp_path).problems == ["net.py differs between the shards"]
