@@ -23,7 +23,7 @@ def merge_results(job: job_table.Job, source: Path) -> list[str]:
         print(f"\n{job.name}", flush=True)
         command = [sys.executable, "-m", "torchparity", "merge", *present, "--out", REPORTS / "merged" / job.name]
         if subprocess.run(list(map(str, command)), check=False).returncode:
-            problems.append(f"{job.name} is red")
+            problems.append(f"{job.name} failed")
     return problems
 
 

@@ -1,6 +1,6 @@
 """A pytest plugin: a test that takes ``parity`` runs in a worker of torchparity's runner.
 
-A crash or a hang is then that test's result, and the result is held against ``ci/expected``. The worker
+A crash or a hang is then that test's result, and the result is compared with ``ci/expected``. The worker
 imports the test's file and calls the function, so its other arguments are parameters that JSON can hold.
 """
 

@@ -131,12 +131,12 @@ class Recorder:
         if self._out and (run := store.load(self._out)).plan:
             known = Expectations(row for path in files if path.exists() for row in expectations.read(path))
             print()
-            red = running.conclude(run, running.Gating(configured=known))
+            code = running.conclude(run, running.Gating(configured=known))
             empty_shard = run.plan.cases and not run.plan.own_ids
             if session.exitstatus == pytest.ExitCode.OK or (
                 empty_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
             ):
-                session.exitstatus = red
+                session.exitstatus = code
 
 
 def _result(reports: list[pytest.TestReport]) -> Result:

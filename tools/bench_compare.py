@@ -1,4 +1,4 @@
-"""How often ``compare`` is red for a rerun, and for a planted 25% slow-down. Needs an idle machine.
+"""How often ``compare`` fails for a rerun, and for a planted 25% slow-down. Needs an idle machine.
 
 Each of 21 runs is a `torchparity check` of its own. It times two models on ``torchscript-onnx``, and on a
 back end that draws every call of it out by a quarter. Each run is compared with the next one twice: as it
@@ -50,13 +50,13 @@ def main() -> int:
     for (old, new), model in zip(itertools.pairwise(runs), itertools.cycle(MODELS)):
         rerun = compare.compare(true_results(old), true_results(new))
         planted = compare.compare(true_results(old), true_results(new, slowed_model=model))
-        caught = any(change.case.model == model for change in planted.red)
-        false_alarms += not rerun.green
+        caught = any(change.case.model == model for change in planted.failing)
+        false_alarms += not rerun.passed
         missed += not caught
         changes = " ".join(f"{timing.ratio - 1:+6.1%}" for timing in rerun.timings)
         seen = next(timing.ratio for timing in planted.timings if timing.case.model == model)
         print(
-            f"rerun {changes} {'green' if rerun.green else 'RED  '}  planted {seen - 1:+6.1%}",
+            f"rerun {changes} {'green' if rerun.passed else 'RED  '}  planted {seen - 1:+6.1%}",
             "" if caught else "MISSED",
         )
     held = [target(f"red reruns of {COMPARISONS}", false_alarms, 1), target("missed slow-downs", missed, 2)]

@@ -75,7 +75,7 @@ def test_resume_refuses_a_changed_model(module_cli, checked, name):
         path.write_text(original)
 
 
-def test_operator_shards_merge_and_a_missing_one_is_red(cli):
+def test_operator_shards_merge_and_a_missing_one_fails(cli):
     bench = ["bench", "--suite", "operators", "-k", "^(abs|argmax|permute|searchsorted|floor_divide)$"]
     for index in (1, 2):
         cli(*bench, "--backend", "torchscript-onnx", "--shard", f"{index}/2", "--out", f"s{index}")
@@ -210,3 +210,23 @@ def test_a_saved_bert_gets_the_token_types_that_its_file_takes(cli):
     assert {r["backend"]: r["status"] for r in cli.results("out")} == {"right": "pass", "deaf": "fail_accuracy"}
     (cli.folder / "right.onnx.data").write_bytes((cli.folder / "right.onnx.data").read_bytes()[::-1])
     assert "right.onnx.data has changed" in cli("check", "--out", "out", "--resume", code=2).stderr
+
+
+def test_the_command_and_the_api_agree_on_a_float16_file_with_a_tolerance(cli):
+    source = """
+        import torch
+        from torchparity import Target, Tolerance, assert_parity
+
+        def build():
+            torch.manual_seed(0)
+            return Target(torch.nn.Linear(8, 8), (torch.randn(4, 8),), tolerance=Tolerance(0.01, "half precision"))
+
+        if __name__ == "__main__":
+            torch.onnx.export(build().module.half(), build().args[0].half(), "half.onnx", dynamo=False)
+            assert_parity(build(), backend="shipped")
+    """
+    cli.write("half.py", source)
+    cli.write("pyproject.toml", '[tool.torchparity.backends.shipped]\nbase = "onnx-file"\nfile = "half.onnx"')
+    cli.write("half.onnx", "")
+    cli(program=["half.py"], code=0)
+    cli("check", "half.py:build", "--backend", "shipped", code=0)

@@ -108,9 +108,8 @@ def pids(cli):
 def survivors(cli):
     def alive(pid):
         try:
-            process = psutil.Process(pid)  # The system may have given the number to another program since.
-            return process.status() != psutil.STATUS_ZOMBIE and process.cwd() == str(cli.folder)
-        except (psutil.NoSuchProcess, psutil.AccessDenied):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
             return False
 
     return [pid for pid in pids(cli) if alive(pid)]

@@ -47,14 +47,19 @@ class OpenVino(ExportedBackend):
 
         ov, flat, path = runtime(), request.flatten(), request.folder / "model.xml"
         # OpenVINO's own decompositions, which its converter expects, are applied by the converter.
-        converted = ov.convert_model(flat.exported(strict=self.strict))
+        program = flat.exported(strict=self.strict)
+        converted = ov.convert_model(program)
+        taken = list(range(len(flat.input_names)))
+        if len(converted.inputs) < len(taken):  # The converter drops an input that the model only writes to.
+            names = program.graph_signature.user_inputs
+            taken = [next(i for i, name in enumerate(names) if name in port.names) for port in converted.inputs]
         ov.save_model(converted, path, compress_to_fp16=False)
         request._enter(Stage.SESSION)
         compiled = ov.Core().compile_model(path, self.device, self._properties(request.threads))
         session = compiled.create_infer_request()
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            session.infer([_to_openvino(tensor) for tensor in tensors], share_inputs=True, share_outputs=True)
+            session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
             return [_to_torch(tensor) for tensor in session.output_tensors]
 
         return Prepared(flat.restore(run), reset=session.reset_state, files=sorted(request.folder.iterdir()))
@@ -78,7 +83,15 @@ class OpenVino(ExportedBackend):
             {self.export_source(request)}
             properties = {self._properties(request.threads)}
             compiled = openvino.Core().compile_model(openvino.convert_model(program), {self.device!r}, properties)
-            return lambda *inputs: [torch.tensor(y) for y in compiled([x.numpy() for x in inputs]).to_tuple()]
+            names = program.graph_signature.user_inputs
+            dropped = set(names) - {{name for port in compiled.inputs for name in port.names}}
+
+            def run(*inputs):
+                whole = len(compiled.inputs) == len(inputs)
+                arrays = [x.numpy() for name, x in zip(names, inputs) if whole or name not in dropped]
+                return [torch.tensor(y) for y in compiled(arrays).to_tuple()]
+
+            return run
         """
         return [Script.of(source, imports=["import sys"])]
 

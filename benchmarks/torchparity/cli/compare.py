@@ -36,4 +36,4 @@ def compare(
     allowed = [comparing.Kind(choose("kind", kind, map(str, comparing.RED_KINDS), "--allow")) for kind in allow or []]
     found = comparing.compare(comparing.load(old, list(SUITES)), comparing.load(new, list(SUITES)), threshold, allowed)
     comparison.publish(found, out)
-    raise typer.Exit(0 if found.green else 1)
+    raise typer.Exit(0 if found.passed else 1)

@@ -14,7 +14,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=Fa
 
     Every run and every merge writes them by itself. Use this for a run that was interrupted, or one that an
     earlier release made. Under GitHub Actions it also writes the step summary and annotations. The exit code
-    is the run's: 0 green, 1 red.
+    is the run's: 0 if it passed, 1 if not.
     """
     from torchparity.report import publish, terminal
     from torchparity.results import gate, store

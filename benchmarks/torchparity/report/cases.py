@@ -28,7 +28,7 @@ class Entry:
     case: Case
     result: Result | None  # None for a planned case that has none
     tone: Tone
-    remark: str  # why it is red, or why its failure is known
+    remark: str  # why it fails the run, or why its failure is known
     label: str = MISSING
 
     def link(self, text: str) -> Cell:
@@ -36,15 +36,15 @@ class Entry:
 
 
 def entries(run: Run, gate: Gate) -> list[Entry]:
-    red: dict[str, str] = {}
+    findings: dict[str, str] = {}
     for finding in gate.findings:
-        red.setdefault(finding.case_id, finding.message)
+        findings.setdefault(finding.case_id, finding.message)
     found = []
     for index, result in enumerate(run.results):
         tone: Tone = "good" if result.status == Status.PASS else "quiet"
         remark = ""
-        if result.case_id in red:
-            tone, remark = "bad", red[result.case_id]
+        if result.case_id in findings:
+            tone, remark = "bad", findings[result.case_id]
         elif known := gate.known_failures.get(result.case_id):
             tone, remark = "known", known.reason
         found.append(
@@ -52,8 +52,8 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
         )
     present = {result.case_id for result in run.results}
     for case in run.plan.cases if run.plan else []:
-        if case.case_id in red and case.case_id not in present:
-            found.append(Entry(len(found), case, None, "bad", red[case.case_id]))
+        if case.case_id in findings and case.case_id not in present:
+            found.append(Entry(len(found), case, None, "bad", findings[case.case_id]))
     return found
 
 
@@ -61,11 +61,11 @@ def tally(run: Run, gate: Gate) -> str:
     counts = Counter(result.status for result in run.results)
     tally = ", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "no cases"
     known = f" ({len(gate.known_failures):,} known)" if gate.known_failures else ""
-    return ("" if gate.green else f"{len(gate.findings):,} not as expected; ") + tally + known
+    return ("" if gate.passed else f"{len(gate.findings):,} not as expected; ") + tally + known
 
 
 def caveats(result: Result) -> list[str]:
-    """What a reader must know to weigh a result that is not red."""
+    """What a reader must know to weigh a result that does not fail the run."""
     lines = [f"skipped: {result.detail}"] if result.status == Status.SKIPPED else []
     if accuracy := result.accuracy:
         lines += accuracy.notes
@@ -157,7 +157,7 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
             share = f"an error of {accuracy.sensitivity:.0e} of the largest value"
             yield "catches", share if accuracy.sensitivity else "any difference"
         yield "worst error", text_of(number(accuracy.worst_error, " times the allowed one"))
-        yield "blind outputs", ", ".join(accuracy.blind_outputs)
+        yield "insensitive outputs", ", ".join(accuracy.blind_outputs)
         yield "dropped inputs", "; ".join(f"{name}: {why}" for name, why in accuracy.dropped_inputs.items())
         yield "dynamic axes", "; ".join(f"{name} at {sizes}" for name, sizes in accuracy.dynamic_axes.items())
         yield "tolerance", f"{accuracy.tolerance:g}: {accuracy.tolerance_reason}" if accuracy.tolerance else ""

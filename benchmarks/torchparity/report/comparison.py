@@ -39,10 +39,10 @@ def publish(comparison: Comparison, out: Path) -> None:
 
 
 def describe(comparison: Comparison) -> Document:
-    red = comparison.red
+    failing = comparison.failing
     alerts = [Alert("the comparison", problem) for problem in comparison.problems]
-    alerts += [Alert(c.case.case_id, f"{c.kind}: {c.message}", c.case.repeat, (i,)) for i, c in enumerate(red)]
-    rest = [change for change in comparison.changes if not comparison.is_red(change)]
+    alerts += [Alert(c.case.case_id, f"{c.kind}: {c.message}", c.case.repeat, (i,)) for i, c in enumerate(failing)]
+    rest = [change for change in comparison.changes if not comparison.fails(change)]
     environment = _environment(comparison)
     differences = (environment | _sources(comparison)).items()
     rows: list[list[Cell | str]] = [[name, *(str(side or "absent") for side in pair)] for name, pair in differences]
@@ -52,7 +52,7 @@ def describe(comparison: Comparison) -> Document:
         _latency(comparison),
         Section(
             "Compile time and memory",
-            "Each is measured once a run, so a change is shown and is never red.",
+            "Each is measured once a run, so a change is shown and never fails.",
             [_changes([change for change in rest if change.kind in _COSTS])],
         ),
     ]
@@ -63,7 +63,7 @@ def describe(comparison: Comparison) -> Document:
         alerts=alerts,
         warnings=[*comparison.warnings, *_doubts(comparison)],
         sections=[section for section in sections if section],
-        details=[_detail(change, comparison.new, with_log=index < 200) for index, change in enumerate(red)],
+        details=[_detail(change, comparison.new, with_log=index < 200) for index, change in enumerate(failing)],
     )
 
 
@@ -99,7 +99,7 @@ def _tally(comparison: Comparison, *, same_environment: bool) -> str:
 
 
 def _doubts(comparison: Comparison) -> Iterator[str]:
-    """What was not judged, so that green is not taken for more than it says."""
+    """What was not judged, so that a pass is not taken for more than it says."""
     counts = Counter(timing.outcome for timing in comparison.timings)
     for outcome, advice in _ADVICE.items():
         if counts[outcome]:
@@ -163,7 +163,7 @@ def _data(comparison: Comparison) -> dict[str, object]:
 
     return {
         "schema": FORMAT,
-        "green": comparison.green,
+        "green": comparison.passed,
         "old": side(comparison.old),
         "new": side(comparison.new),
         "compared": comparison.compared,
@@ -172,7 +172,7 @@ def _data(comparison: Comparison) -> dict[str, object]:
         "problems": comparison.problems,
         "warnings": [*comparison.warnings, *_doubts(comparison)],
         "changes": [
-            {"case_id": change.case.case_id, "kind": change.kind, "red": comparison.is_red(change)}
+            {"case_id": change.case.case_id, "kind": change.kind, "red": comparison.fails(change)}
             | {"message": change.message}
             for change in comparison.changes
         ],

@@ -55,7 +55,7 @@ class Section:
 
 
 class Alert(NamedTuple):
-    """One reason for red."""
+    """One reason why a run or a comparison fails."""
 
     subject: str
     message: str

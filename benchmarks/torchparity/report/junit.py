@@ -1,4 +1,4 @@
-"""A run as JUnit XML. It has a failure or an error exactly when the run is red.
+"""A run as JUnit XML. It has a failure or an error exactly when the run fails.
 
 It is written as text, in a third of the time that a tree of 50,000 elements takes.
 """

@@ -24,9 +24,9 @@ def describe(run: Run, gate: Gate) -> Document:
     by_item = cases.grouped(entries, lambda case: suites.item_of(case.suite))
     models = by_item.pop(suites.Suite.item, [])
     experiment = run.plan.experiment if run.plan else next((result.experiment for result in run.results), "run")
-    subject = "test" if experiment == "tests" else "model"
+    item = "test" if experiment == "tests" else "model"
     sections = [
-        Section("Results", _legend(models), [_totals(models), _grid(models, subject)]),
+        Section("Results", _legend(models), [_totals(models), _grid(models, item)]),
         measurements.speedups(entries),
         measurements.compile_times(models if experiment != "tests" else []),
         *(
@@ -35,7 +35,7 @@ def describe(run: Run, gate: Gate) -> Document:
         ),
         measurements.batch_sizes(entries),
         measurements.training(entries),
-        Section("Caveats", "What to know when weighing a result that is not red.", [_caveats(entries)]),
+        Section("Caveats", "What to know when weighing a result that does not fail the run.", [_caveats(entries)]),
         _environment(run),
     ]
     shard = " (shard {}/{})".format(*run.plan.shard) if run.plan and run.plan.shard else ""
@@ -59,13 +59,13 @@ def context(environment: Environment | None) -> str:
 
 def _alerts(gate: Gate, entries: Sequence[Entry]) -> list[Alert]:
     """A performance case that only repeats its accuracy case's failure shares its alert."""
-    red = cases.grouped((entry for entry in entries if entry.tone == "bad"), lambda case: case.case_id)
+    failing = cases.grouped((entry for entry in entries if entry.tone == "bad"), lambda case: case.case_id)
     spell = cases.distinguish(cases.axes(entry.case) for entry in entries)
     alerts: dict[tuple[str, str], Alert] = {}
     for finding in gate.findings:
         key = finding.cause
         command = finding.result.repeat if finding.result else ""
-        own = red.get(finding.case_id, [])
+        own = failing.get(finding.case_id, [])
         name = f"{own[0].case.model}, {own[0].case.backend} {spell(cases.axes(own[0].case))}".rstrip() if own else ""
         first = alerts.get(key) or Alert(finding.case_id or "the run", finding.message, command, name=name)
         alerts[key] = first._replace(details=[*first.details, *(entry.index for entry in own)])
@@ -74,7 +74,7 @@ def _alerts(gate: Gate, entries: Sequence[Entry]) -> list[Alert]:
 
 def _legend(entries: Sequence[Entry]) -> str:
     known = any(entry.tone == "known" for entry in entries)
-    return "A failure marked known is in the expectations, and does not make the run red." if known else ""
+    return "A failure marked known is in the expectations, and does not fail the run." if known else ""
 
 
 def _totals(entries: Sequence[Entry]) -> Table:
@@ -86,18 +86,18 @@ def _totals(entries: Sequence[Entry]) -> Table:
     rows: list[list[Cell | str]] = []
     for (backend, *axes), members in sorted(groups.items()):
         counts = Counter(entry.label for entry in members)
-        red = {entry.label for entry in members if entry.tone == "bad"}
+        failing = {entry.label for entry in members if entry.tone == "bad"}
         tried = len(members) - counts[Status.SKIPPED] - counts[Status.PREDICTED]
         rate = counts[Status.PASS] / tried if tried else None
         # Rounded down, so that 100% means all.
         share = "" if rate is None else Cell(f"{counts[Status.PASS] * 100 // tried}%", rate)
-        cells = [count(counts[label], "bad" if label in red else "") for label in labels]
+        cells = [count(counts[label], "bad" if label in failing else "") for label in labels]
         rows.append([backend, spell(axes), count(len(members)), *cells, share])
     return Table(["back end", "configuration", "cases", *labels, "pass rate"], rows)
 
 
-def _grid(entries: Sequence[Entry], subject: str) -> Table:
-    """A row for each model in each configuration, the red ones first, and a column for each back end."""
+def _grid(entries: Sequence[Entry], item: str) -> Table:
+    """A row for each model in each configuration, the failing ones first, and a column for each back end."""
     backends = sorted({entry.case.backend for entry in entries})
     wide = len(backends) <= _MOST_COLUMNS
     groups = cases.grouped(
@@ -109,7 +109,7 @@ def _grid(entries: Sequence[Entry], subject: str) -> Table:
     for key, members in sorted(groups.items(), key=lambda item: all(entry.tone != "bad" for entry in item[1])):
         columns = [[e for e in members if e.case.backend == backend] for backend in backends] if wide else [members]
         rows.append([key[1], key[0] if several_suites else "", spell(key[2:]), *map(_cell, columns)])
-    return Table([subject, "suite", "configuration", *(backends if wide else ["status"])], rows, page_rows=50)
+    return Table([item, "suite", "configuration", *(backends if wide else ["status"])], rows, page_rows=50)
 
 
 def _cell(entries: Sequence[Entry]) -> Cell | str:

@@ -158,5 +158,5 @@ def verdict(run: Run, gate: Gate, report: Path) -> None:
     if len(findings) > MAX_FINDINGS:
         say(f"... and {len(findings) - MAX_FINDINGS} more, all in the report")
     say()
-    say(f"{'GREEN' if gate.green else 'RED'}: {cases.tally(run, gate)}", "bold green" if gate.green else "bold red")
+    say(f"{'GREEN' if gate.passed else 'RED'}: {cases.tally(run, gate)}", "bold green" if gate.passed else "bold red")
     say(f"report: {report}")

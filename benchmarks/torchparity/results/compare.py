@@ -1,4 +1,4 @@
-"""Two runs, case by case: what changed, and which changes are red."""
+"""Two runs, case by case: what changed, and which changes fail the comparison."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -15,7 +15,7 @@ from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
 
 DEFAULT_THRESHOLD = 0.10
-# Compile time and memory are measured once a run, so they are shown from these sizes up and are never red.
+# Compile time and memory are measured once a run, so they are shown from these sizes up and never fail.
 _COMPILE_SHARE, _COMPILE_SECONDS = 0.25, 1.0
 _MEMORY_SHARE, _MEMORY_BYTES = 0.10, 5e6
 
@@ -56,19 +56,19 @@ class Comparison:
     machine: float | None = None  # eager's time, new over old
     outputs_compared: int = 0
     other_weights: list[Result] = field(default_factory=list)  # whose outputs could not be compared
-    problems: list[str] = field(default_factory=list)  # each is red
+    problems: list[str] = field(default_factory=list)  # each fails the comparison
     warnings: list[str] = field(default_factory=list)
 
-    def is_red(self, change: Change) -> bool:
+    def fails(self, change: Change) -> bool:
         return change.kind in RED_KINDS and change.kind not in self.allowed
 
     @property
-    def red(self) -> list[Change]:
-        return [change for change in self.changes if self.is_red(change)]
+    def failing(self) -> list[Change]:
+        return [change for change in self.changes if self.fails(change)]
 
     @property
-    def green(self) -> bool:
-        return not self.problems and not self.red
+    def passed(self) -> bool:
+        return not self.problems and not self.failing
 
 
 def load(path: Path, suites: Sequence[str] = ()) -> Run:

@@ -74,7 +74,7 @@ def judge(pairs: Sequence[tuple[Result, Result]], threshold: float) -> tuple[lis
 def _outcome(timing: Timing, significant: bool, machine: float, threshold: float) -> Outcome:
     assert timing.interval
     limit, change = math.log1p(threshold), math.log(timing.ratio)
-    # The back end's own time, held against the whole machine and not against this model's eager.
+    # The back end's own time, compared with the whole machine and not with this model's eager.
     own = math.log(timing.new_ms / timing.old_ms / machine) if timing.new_ms and timing.old_ms else change
     if significant and abs(change) > limit:
         if math.copysign(1, change) * own <= limit / 2:

@@ -1,4 +1,4 @@
-"""Green or red: a run held against its plan and its expectations."""
+"""Whether a run passes, given its plan and its expectations."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torchparity.results.store import Run
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason for red. It has a result unless it is about a missing case or the whole run."""
+    """One reason why a run fails. It has a result unless it is about a missing case or the whole run."""
 
     message: str
     case_id: str = ""
@@ -29,12 +29,12 @@ class Gate:
     known_failures: dict[str, Expectation]  # by case id
 
     @property
-    def green(self) -> bool:
+    def passed(self) -> bool:
         return not self.findings
 
     @property
     def exit_code(self) -> int:
-        return 0 if self.green else 1
+        return 0 if self.passed else 1
 
 
 def surprise(result: Result, expected: Expectation | None) -> str | None:

@@ -199,7 +199,7 @@ class Result(Case):
     accuracy: Accuracy | None = None
     compilation: Compilation | None = None
     performance: Performance | None = None
-    data: Payload = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    data: Payload = Field(default={}, validate_default=True)
 
     @field_validator("data", mode="before")
     @classmethod

@@ -39,7 +39,7 @@ class Run:
     plan: Plan | None
     environment: Environment | None
     results: list[Result]
-    problems: list[str] = field(default_factory=list)  # each makes the run red
+    problems: list[str] = field(default_factory=list)  # each fails the run
     warnings: list[str] = field(default_factory=list)
 
     def sort(self) -> None:

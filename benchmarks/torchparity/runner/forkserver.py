@@ -107,11 +107,12 @@ def serve() -> None:
     parent = Connection(int(descriptor))
     os.set_inheritable(parent.fileno(), False)
     process.adopt_orphans()
+    alarm, bell = socket.socketpair()  # They stay open to the end: a signal that finds them closed can hang Python.
     try:
         if refusal := _preload(preload):
             parent.send_bytes(json.dumps({"refusal": refusal}).encode())
         else:
-            _fork_on_request(parent)
+            _fork_on_request(parent, alarm, bell)
     except (EOFError, ConnectionError):
         pass
     finally:
@@ -138,10 +139,9 @@ def _preload(names: Sequence[str]) -> str | None:
     return None
 
 
-def _fork_on_request(parent: Connection) -> None:
-    alarm, bell = socket.socketpair()
+def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.socket) -> None:
     bell.setblocking(False)
-    signal.set_wakeup_fd(bell.fileno())
+    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     workers = set()
 

@@ -85,26 +85,26 @@ def outcomes(old, new, **options):
         ("crash", "crash", None),
     ],
 )
-def test_only_a_status_that_got_worse_is_red(old, new, kind):
+def test_only_a_status_that_got_worse_fails(old, new, kind):
     comparison = compare(run(ended("m", Status(old))), run(ended("m", Status(new))))
     assert kinds(comparison).get("m") == kind
-    assert comparison.green == (kind != Kind.WORSE)
+    assert comparison.passed == (kind != Kind.WORSE)
 
 
 def test_a_vanished_case_is_red_unless_allowed_and_an_added_one_is_not():
     few, many = run(ended("a")), run(ended("a"), ended("b", Status.CRASH))
     assert kinds(compare(few, many)) == {"b": Kind.ADDED}
-    assert compare(few, many).green
-    assert [change.kind for change in compare(many, few).red] == [Kind.VANISHED]
-    assert compare(many, few, allowed=[Kind.VANISHED]).green
-    assert not compare(few, run(ended("other")), allowed=[Kind.VANISHED]).green
+    assert compare(few, many).passed
+    assert [change.kind for change in compare(many, few).failing] == [Kind.VANISHED]
+    assert compare(many, few, allowed=[Kind.VANISHED]).passed
+    assert not compare(few, run(ended("other")), allowed=[Kind.VANISHED]).passed
 
 
 def test_an_incomplete_run_is_red_as_new_and_a_warning_as_old():
     whole = run(ended("a"))
     cut = Run(Path("cut"), Plan(experiment="bench", cases=[case("a"), case("b")]), None, [ended("a")])
     assert "NEW does not match its plan" in compare(whole, cut).problems[0]
-    assert compare(cut, whole).green
+    assert compare(cut, whole).passed
     assert "OLD does not match its plan" in compare(cut, whole).warnings[0]
     assert kinds(compare(whole, run(ended("a"), ended("a", Status.CRASH)))) == {"a": Kind.WORSE}
 
@@ -123,13 +123,13 @@ def test_an_incomplete_run_is_red_as_new_and_a_warning_as_old():
 )
 def test_reference_outputs_may_move_by_their_rounding_and_no_more(new, moved):
     comparison = compare(run(sampled([1.0, math.nan, math.inf])), run(new))
-    assert [change.kind for change in comparison.red] == [Kind.MOVED] * moved
+    assert [change.kind for change in comparison.failing] == [Kind.MOVED] * moved
     assert comparison.outputs_compared == 1
 
 
 def test_outputs_under_other_weights_are_not_compared():
     comparison = compare(run(sampled([1.0])), run(sampled([2.0], fingerprint="g")))
-    assert comparison.green
+    assert comparison.passed
     assert (comparison.outputs_compared, len(comparison.other_weights)) == (0, 1)
 
 
@@ -151,7 +151,7 @@ def test_one_case_among_steady_ones(change, outcome):
     old = [timed(model, 0) for model in "abcd"]
     new = [timed("a", 1, **change), *(timed(model, 1) for model in "bcd")]
     assert outcomes(old, new) == [outcome, *[Outcome.SAME] * 3]
-    assert compare(run(*old), run(*new)).green == (outcome != Outcome.SLOWER)
+    assert compare(run(*old), run(*new)).passed == (outcome != Outcome.SLOWER)
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
@@ -170,8 +170,8 @@ def test_many_noisy_cases_are_not_red_although_some_alone_would_be():
     reruns = [[timed(str(model), f"/{seed}", noise=0.2) for model in range(100)] for seed in range(21)]
     together = alone = 0
     for old, new in itertools.pairwise(reruns):
-        together += not compare(run(*old), run(*new)).green
-        alone += any(not compare(run(one), run(other)).green for one, other in zip(old, new, strict=True))
+        together += not compare(run(*old), run(*new)).passed
+        alone += any(not compare(run(one), run(other)).passed for one, other in zip(old, new, strict=True))
     assert together <= 1 and alone >= 10  # of 20
 
 
@@ -225,7 +225,7 @@ def test_compile_time_memory_and_uncontrolled_latency_are_shown_and_green():
         "predicted peak 100.0 -> 200.0 MB (+100%)",
     ]
     assert [(t.outcome, t.ratio) for t in comparison.timings] == [(Outcome.SAME, 1), (Outcome.NO_CONTROL, 2)]
-    assert comparison.green
+    assert comparison.passed
     assert compare(built(10, 0, 1), built(11, 0, 1)).changes == []
 
 

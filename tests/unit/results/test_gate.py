@@ -59,7 +59,7 @@ def test_surprises(got, expected, words):
         ([result("a", "skipped"), result("b", "skipped")], "every case was skipped"),
     ],
 )
-def test_an_incomplete_run_is_red(results, words, tmp_path):
+def test_an_incomplete_run_fails(results, words, tmp_path):
     (finding,) = gate.judge(run(tmp_path, results)).findings
     assert words in finding.message
 

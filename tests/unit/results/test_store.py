@@ -27,7 +27,7 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
     loaded = store.load(tmp_path)
     assert loaded.results == [result("a")]
     assert "line 2 is cut short" in loaded.warnings[0]
-    assert not gate.judge(loaded).green
+    assert not gate.judge(loaded).passed
 
 
 def test_moving_aside_takes_only_the_run(tmp_path):

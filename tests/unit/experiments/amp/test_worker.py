@@ -222,7 +222,7 @@ def test_a_baseline_must_match_and_says_when_it_is_from_elsewhere(run, tmp_path)
     assert elsewhere.status == Status.INCONCLUSIVE and "another environment" in elsewhere.detail
     assert not compare.compare(store.load(old), store.load(new)).changes[1:], "only the status, between environments"
     run(new)
-    (moved,) = compare.compare(store.load(old), store.load(new)).red
+    (moved,) = compare.compare(store.load(old), store.load(new)).failing
     assert (moved.kind, "step 2" in moved.message) == ("moved", True)
     with pytest.raises(UsageError, match="has none of these cases"):
         experiment(baseline=old, batch_size=3)
