@@ -11,7 +11,7 @@ import csv
 import runpy
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +57,19 @@ def difference(call: Callable[..., Any], model: torch.nn.Module, inputs: Tensors
     return ""
 
 
+def rearranged(example: Tensors) -> Iterator[Tensors]:
+    for index, x in enumerate(example):
+        for other in (x.flip(-1), *(x.roll(shift, -1) for shift in range(1, min(x.shape[-1], 4)))):
+            yield (*example[:index], other, *example[index + 1 :])
+
+
 def confirm(file: str, backend: str) -> tuple[str, str]:
-    """The status, and what was seen. The inputs are the example, and the same with one argument reversed."""
+    """The status, and what was seen. The inputs are the example, and the same with one argument reversed or rotated."""
     model, example = runpy.run_path(str(FAULTS / file))["build"]()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
             call = convert(backend, model, tuple(x.detach().clone() for x in example), f"{folder}/model.pt2")
-            reversals = [(*example[:i], x.flip(-1), *example[i + 1 :]) for i, x in enumerate(example)]
-            for inputs in (example, *reversals):
+            for inputs in (example, *rearranged(example)):
                 if seen := difference(call, model, inputs, with_arguments=backend != "openvino"):
                     return "fail_accuracy", seen
         except Exception as error:

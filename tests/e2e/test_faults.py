@@ -12,14 +12,20 @@ FAULTS = Path(__file__).parents[1] / "faults"
 ROWS = list(csv.DictReader((FAULTS / "expected.csv").read_text().splitlines()))
 
 
+def group(row):
+    """The rows of a group come from one run. A package takes a quarter of a minute to build, so most are nightly."""
+    is_nightly = row["backend"] == "aot-inductor" and row["status"] != "fail_accuracy"
+    return row["flag"], "onnx" if row["backend"].endswith("onnx") else row["backend"], is_nightly
+
+
 @pytest.fixture(scope="module")
 def results(module_cli):
     @functools.cache
-    def run(flag, is_inductor):
-        rows = [row for row in ROWS if row["flag"] == flag and (row["backend"] == "inductor") == is_inductor]
+    def run(key):
+        rows = [row for row in ROWS if group(row) == key]
         targets = sorted({f"{FAULTS / row['file']}:build" for row in rows})
         backends = sorted({f"--backend={row['backend']}" for row in rows})
-        module_cli("check", *targets, *backends, *filter(None, [flag]), "--out", "out")
+        module_cli("check", *targets, *backends, *key[0].split(), "--out", "out")
         return {(Path(r["model"]).name.partition(":")[0], r["backend"]): r for r in module_cli.results("out")}
 
     return run
@@ -32,9 +38,13 @@ def gradients_really_differ(file):
     return not all(torch.allclose(a, b, atol=1e-3) for a, b in zip(eager, compiled, strict=True))
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['file']}-{row['backend']}")
+@pytest.mark.parametrize(
+    "row",
+    [pytest.param(row, marks=[pytest.mark.nightly] if group(row)[-1] else []) for row in ROWS],
+    ids=lambda row: f"{row['file']}-{row['backend']}",
+)
 def test_fault(results, row):
-    result = results(row["flag"], row["backend"] == "inductor")[row["file"], row["backend"]]
+    result = results(group(row))[row["file"], row["backend"]]
     if row["flag"] == "--training" and result["status"] == "pass" and not gradients_really_differ(row["file"]):
         pytest.skip("this processor does not show the fault")
     assert result["status"] == row["status"], result["detail"]
