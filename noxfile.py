@@ -29,12 +29,12 @@ def interpreter(session: nox.Session) -> str:
     python, stamp = home / "bin" / "python", home / "built-from"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     wanted = [project[key] for key in ("dependencies", "optional-dependencies", "scripts")]
-    wanted += [(ROOT / "ci" / "constraints.txt").read_text(encoding="utf-8"), sys.version, str(home)]
+    wanted += [(ROOT / "ci" / "requirements.txt").read_text(encoding="utf-8"), sys.version, str(home)]
     key = hashlib.sha256(json.dumps(wanted).encode()).hexdigest()
     if not (python.exists() and stamp.exists() and stamp.read_text() == key):
         session.log("Building the environment that all sessions share. This takes minutes and about 6 GB.")
         session.run(sys.executable, "-m", "venv", "--clear", str(home), external=True)
-        install = ("-m", "pip", "install", "--constraint", "ci/constraints.txt", "--editable", ".[dev]")
+        install = ("-m", "pip", "install", "--constraint", "ci/requirements.txt", "--editable", ".[dev]")
         session.run(str(python), *install, external=True, silent=True)
         stamp.write_text(key)
     return str(python)

@@ -114,6 +114,6 @@ def warm_up_inductor() -> None:
     if devices.has_accelerators():
         return
     torch.set_num_threads(1)  # A thread pool would not survive the fork.
-    with torch.no_grad(), dynamo_state.strict():
+    with torch.no_grad(), dynamo_state.Session().settings():
         torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
-    dynamo_state.reset()
+    torch.compiler.reset()

@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from pytest_shards import RESULT_PROPERTY, case_of, expected_file
-from torchparity.results import expectations, gate
+from torchparity.results import expectations_file, gate
 from torchparity.results.expectations import Expectations
-from torchparity.results.record import Result
+from torchparity.results.plan import Environment
+from torchparity.results.record import Result, Status
 from torchparity.runner import machine
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
@@ -40,8 +41,13 @@ def parity(request: pytest.FixtureRequest) -> Iterator[ForkServer]:
 
 
 @functools.cache
+def _environment() -> Environment:
+    return machine.environment(threads=1)
+
+
+@functools.cache
 def _expectations(path: Path | None) -> Expectations:
-    return expectations.read(path) if path and path.exists() else Expectations()
+    return expectations_file.read(path) if path and path.exists() else Expectations()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,8 +74,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     Scheduler(server, task, timeout=TIMEOUT, on_result=results.append).run([Job((case,))])
     (result,) = results
     pyfuncitem.user_properties.append((RESULT_PROPERTY, result.model_dump_json()))
-    expected = _expectations(expected_file(case)).find(case)
-    if (message := gate.surprise(result, expected)) and not pyfuncitem.config.option.update_expected:
+    recorded = pyfuncitem.config.option.update_expected and result.status != Status.MODEL_FAIL_TO_LOAD
+    expected = _expectations(expected_file(case)).find(case, _environment())
+    if (message := gate.surprise(result, expected)) and not recorded:
         print((out / str(result.log)).read_text(errors="replace")[-5000:])
         pytest.fail(f"{message}\nIf that is right, record it with --update-expected.", pytrace=False)
     if result.status.is_failure:

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import pytest
 from torchparity.cli import running
 from torchparity.errors import UsageError
 from torchparity.files import write_text
-from torchparity.results import expectations, store
+from torchparity.results import expectations_file, folders, gate, store
 from torchparity.results.expectations import Expectations
 from torchparity.results.plan import Plan
 from torchparity.results.record import Case, Result, Stage, Status
@@ -87,7 +87,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if config.option.out and is_first and not config.option.collectonly:
         selected = [case_of(item).case_id for item in items] if shard else None
         plan = Plan(experiment="tests", cases=list(map(case_of, everything)), shard=shard, selected=selected)
-        write_text(config.option.out / store.PLAN, plan.model_dump_json() + "\n")
+        write_text(config.option.out / folders.PLAN, plan.model_dump_json() + "\n")
+        run = store.Run(config.option.out, plan, machine.environment(threads=1), [])
+        gate.store_expectations(run, _known(plan.cases))
+
+
+def _known(cases: Iterable[Case]) -> Expectations:
+    files = {path for case in cases if (path := expected_file(case)) and path.exists()}
+    return Expectations(row for path in files for row in expectations_file.read(path))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -109,10 +116,11 @@ class Recorder:
         config.add_cleanup(self._held.close)
         if self._out:
             try:
-                self._held.enter_context(store.locked(self._out))
+                folders.refuse_collisions(self._out, [*folders.RUN_FILES, *folders.REPORTS])
+                self._held.enter_context(folders.locked(self._out))
             except UsageError as error:
                 raise pytest.UsageError(str(error)) from None
-            if aside := store.move_aside(self._out):
+            if aside := folders.move_aside(self._out):
                 print(f"moved the earlier results in {self._out} to {aside}")
             store.save(store.Run(self._out, None, machine.environment(threads=1), []))
 
@@ -127,11 +135,12 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         files = {path for result in self._results if (path := expected_file(result))}
         for path in files if self._update else ():
-            expectations.update(path, [result for result in self._results if expected_file(result) == path])
+            own = [result for result in self._results if expected_file(result) == path]
+            loaded = [result for result in own if result.status != Status.MODEL_FAIL_TO_LOAD]
+            expectations_file.update(path, loaded, machine.environment(threads=1))
         if self._out and (run := store.load(self._out)).plan:
-            known = Expectations(row for path in files if path.exists() for row in expectations.read(path))
             print()
-            code = running.conclude(run, running.Gating(configured=known))
+            code = running.conclude(run, running.Gating(configured=_known(run.results)))
             empty_shard = run.plan.cases and not run.plan.own_ids
             if session.exitstatus == pytest.ExitCode.OK or (
                 empty_shard and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED

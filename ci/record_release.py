@@ -19,10 +19,10 @@ import job_table
 import torchparity
 from torchparity.cli import dropin
 from torchparity.cli.main import app
-from torchparity.results import store
+from torchparity.results import folders
 
 RELEASED = Path(__file__).parents[1] / "tests" / "released"
-KEPT = (store.RESULTS, store.PLAN, store.ENVIRONMENT, store.PROBLEMS, store.EXPECTED)
+KEPT = (folders.RESULTS, folders.PLAN, folders.ENVIRONMENT, folders.PROBLEMS, folders.EXPECTED)
 _TORCHPARITY = [sys.executable, "-m", "torchparity"]
 _KNOWN = "--backend torchscript-onnx --expected known.csv --update-expected"
 # Each run's folder, with its command and exit code.

@@ -42,7 +42,7 @@ def main() -> None:
         run([sys.executable, "-m", "build", "--outdir", str(dist), str(ROOT)], scratch)  # the wheel from the sdist
         (wheel,) = dist.glob("*.whl")
         run([sys.executable, "-m", "venv", str(programs.parent)], scratch)
-        pins = str(ROOT / "ci" / "constraints.txt")
+        pins = str(ROOT / "ci" / "requirements.txt")
         run([str(programs / "pip"), "install", "--quiet", "--constraint", pins, f"{wheel}[train]"], scratch)
         for command in COMMANDS:
             run([str(programs / "torchparity"), *shlex.split(command)], empty)

@@ -12,7 +12,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from torchparity.results import compare, store
+from torchparity.results import compare, folders, store
 from torchparity.results.store import Run
 from watch import target, watch
 
@@ -23,7 +23,7 @@ BACKEND, SLOWED = "torchscript-onnx", f"{SUBJECTS}:Slowed"
 
 
 def measure(out: Path, flags: list[str]) -> Run:
-    if not store.has_run(out):
+    if not folders.has_run(out):
         cases = [*MODELS, "--backend", BACKEND, "--backend", SLOWED, "--scenario", "performance"]
         watch([sys.executable, "-m", "torchparity", "check", *cases, "--out", str(out), *flags])
     return store.load(out)

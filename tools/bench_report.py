@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from torchparity.report.markdown import SUMMARY_LIMIT
-from torchparity.results import store
+from torchparity.results import folders, store
 from torchparity.results.record import Case, Result
 from torchparity.results.store import Run
 from watch import target, watch
@@ -33,7 +33,7 @@ def real_run(out: Path) -> Run:
 def renamed(result: Result, copy: int) -> tuple[Case, Result]:
     axes = {name: getattr(result, name) for name in Case.model_fields if name != "case_id"}
     case = Case(**axes | {"model": f"{Path(result.model).name}_{copy}"})
-    names = {"case_id": case.case_id, "model": case.model, "log": store.log_name(case.case_id)}
+    names = {"case_id": case.case_id, "model": case.model, "log": folders.log_name(case.case_id)}
     return case, result.model_copy(update=names)
 
 
@@ -93,7 +93,7 @@ def main() -> int:
         processor = _children_seconds() - before
         print(f"merge with reports {merge.seconds:.1f} s; report {report.seconds:.1f} s; processor {processor:.1f} s")
         print(f"page {(merged / 'report.html').stat().st_size / 1e6:.0f} MB")
-        assert (merged / store.RESULTS).read_bytes().count(b"\n") == RESULTS
+        assert (merged / folders.RESULTS).read_bytes().count(b"\n") == RESULTS
         held = [
             target("merge, which writes the reports", merge.seconds, 20, " s"),
             target("merge, then report", merge.seconds + report.seconds, 20, " s"),

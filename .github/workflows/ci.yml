@@ -52,7 +52,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-          cache-dependency-path: ci/constraints.txt
+          cache-dependency-path: ci/requirements.txt
       # Inductor builds with -march=native, and hosted runners differ in their processors.
       - id: processor
         run: echo "id=$(g++ -march=native -Q --help=target | sha256sum | cut -c1-16)" >> "$GITHUB_OUTPUT"
@@ -61,8 +61,8 @@ jobs:
         uses: actions/cache@cdf6c1fa76f9f475f3d7449005a359c84ca0f306 # v5.0.3
         with:
           path: /tmp/torchinductor_runner
-          key: inductor-${{ matrix.session }}-${{ steps.processor.outputs.id }}-${{ hashFiles('ci/constraints.txt', 'tests/inductor/**') }}
-      - run: pip install --constraint ci/constraints.txt nox
+          key: inductor-${{ matrix.session }}-${{ steps.processor.outputs.id }}-${{ hashFiles('ci/requirements.txt', 'tests/inductor/**') }}
+      - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
@@ -92,13 +92,13 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-          cache-dependency-path: ci/constraints.txt
+          cache-dependency-path: ci/requirements.txt
       - uses: actions/download-artifact@37930b1c2abaa49bbe596cd826c3c89aef350131 # v7.0.0
         with:
           pattern: session-*
           path: artifacts
           merge-multiple: true
-      - run: pip install --constraint ci/constraints.txt nox
+      - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s coverage -- --from artifacts
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         if: ${{ !cancelled() }}

@@ -50,8 +50,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-          cache-dependency-path: ci/constraints.txt
-      - run: pip install --constraint ci/constraints.txt nox
+          cache-dependency-path: ci/requirements.txt
+      - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
@@ -77,7 +77,7 @@ jobs:
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.14"
-      - run: pip install --constraint ci/constraints.txt nox
+      - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s tests
 
   # It always runs, so that a shard that never started is named as missing.
@@ -97,13 +97,13 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-          cache-dependency-path: ci/constraints.txt
+          cache-dependency-path: ci/requirements.txt
       - uses: actions/download-artifact@37930b1c2abaa49bbe596cd826c3c89aef350131 # v7.0.0
         with:
           pattern: session-*
           path: artifacts
           merge-multiple: true
-      - run: pip install --constraint ci/constraints.txt nox
+      - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s nightly_merge -- --from artifacts
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         if: ${{ !cancelled() }}

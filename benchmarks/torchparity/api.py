@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from torchparity import devices
-from torchparity.axes import DTYPES, choose
+from torchparity.axes import DTYPES, SEARCH_LEVELS, choose
 from torchparity.backends import registry, user
 from torchparity.backends.protocol import Backend
 from torchparity.backends.registry import DEFAULT_BACKENDS
@@ -33,11 +34,13 @@ def assert_parity(
     dtype: str = "float32",
     training: bool = False,
     dynamic_batch: bool = False,
+    search: str = "normal",
+    strict: bool = False,
 ) -> None:
     """Raise ``AssertionError`` unless the model passes on each back end, as in ``torchparity check``.
 
-    The check runs in this process, on the device that the model is on. The model's weights, its mode,
-    the random generators and torch's precision settings are left as they were, unless the model's
+    The check runs in this process, on the device that the model is on. The model's weights, its mode, your
+    compiled code, the random generators and torch's precision settings are left as they were, unless the model's
     own forward pass rewrites its weights.
 
     Args:
@@ -48,6 +51,8 @@ def assert_parity(
         dtype: What ``--dtype`` takes.
         training: Compare gradients and buffers too. Back ends that cannot train are left out.
         dynamic_batch: Export once, and run at several batch sizes.
+        search: How far to look for a failing input: ``"off"``, ``"normal"`` or ``"extreme"``.
+        strict: Fail, where it would otherwise warn, if an output, a size or a branch went unchecked.
 
     Raises:
         ValueError: The call itself is wrong, such as an unknown back end.
@@ -66,6 +71,7 @@ def assert_parity(
         if (dtype := choose("dtype", dtype, DTYPES)) in CASTS:
             target = replace(target, module=copy.deepcopy(target.module))
         options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
+        options = replace(options, search=choose("search", search, SEARCH_LEVELS), strict=strict)
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
             with devices.settings_restored(), torch.inference_mode(False), torch.enable_grad():
@@ -82,6 +88,13 @@ def assert_parity(
         lines = [f"  {name}: {outcome.status} at {outcome.stage}: {outcome.detail}" for name, outcome in failed]
         heading = f"{type(target.module).__name__} does not match eager:"
         raise AssertionError("\n".join([heading, *lines])) from failed[0][1].error
+    for name, outcome in checked:
+        for what in outcome.accuracy.unchecked if outcome.accuracy else ():
+            warnings.warn(f"{name} passed, but {what}", stacklevel=2)
+
+
+def _kept_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix="torchparity-input-"))
 
 
 def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outcome]:
@@ -91,7 +104,8 @@ def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outc
         registry.preflight(known.backend(wanted), device_of(target.module, example), list(known.backends))
     backend = known.backend(wanted).resolve() if isinstance(wanted, str) else user.adopt(wanted)
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
-        outcome = run_check(target, backend, options, Workspace(Path(folder), torch.get_num_threads()))
+        workspace = Workspace(Path(folder), torch.get_num_threads(), shares_process=True, saved_inputs=_kept_folder)
+        outcome = run_check(target, backend, options, workspace)
     if outcome.status == Status.MODEL_FAIL_TO_LOAD and outcome.error:  # The call itself is wrong.
         raise outcome.error
     return wanted if isinstance(wanted, str) else backend.base, outcome

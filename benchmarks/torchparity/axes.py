@@ -9,7 +9,9 @@ DTypeName = Literal["float32", "float16", "bfloat16", "amp_fp16", "amp_bf16"]
 Mode = Literal["inference", "training"]
 Scenario = Literal["accuracy", "performance"]
 Shapes = Literal["static", "dynamic", "dynamic_batch"]
+SearchLevel = Literal["off", "normal", "extreme"]
 
+SEARCH_LEVELS: tuple[str, ...] = get_args(SearchLevel)
 DTYPES: tuple[str, ...] = get_args(DTypeName)
 MODES: tuple[str, ...] = get_args(Mode)
 SCENARIOS: tuple[str, ...] = get_args(Scenario)

@@ -9,6 +9,7 @@ class TorchParityError(Exception):
     """The run could not go on; the message says why."""
 
     exit_code = 1
+    run_started = False  # The output folder already holds this run, and no earlier one.
 
 
 class UsageError(TorchParityError):

@@ -27,14 +27,23 @@ class Row(NamedTuple):
     def is_comment(self) -> bool:
         return self.cells[0].startswith("#")
 
+    @property
+    def texts(self) -> list[str]:
+        return list(map(_unguard, self.cells))
+
 
 @dataclass(frozen=True)
 class Table:
     path: Path
     header: Row | None  # None where no line is a header
     rows: list[Row]  # below the header, less blank ones. Comments are among them.
-    preamble: list[str]  # the lines above the header
+    lines: list[str]  # of the whole file
     delimiter: str
+
+    @property
+    def preamble(self) -> list[str]:
+        """The lines above the header."""
+        return self.lines[: self.header.line - 1] if self.header else []
 
     @property
     def names(self) -> list[str]:
@@ -45,7 +54,7 @@ class Table:
             raise UsageError(
                 f"{self.path}, line {row.line}: more cells than the header has columns; put text in quotes"
             )
-        return dict.fromkeys(self.names, "") | dict(zip(self.names, map(_unguard, row.cells), strict=False))
+        return dict.fromkeys(self.names, "") | dict(zip(self.names, row.texts, strict=False))
 
     def records(self) -> Iterable[tuple[int, dict[str, str]]]:
         """Each row's line and values by column, less comments and repeats of the header."""
@@ -83,7 +92,7 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], *, free_text:
             for row in rows
         ]
     header = rows.pop(0) if start is not None else None
-    return Table(path, header, rows, lines[: start or 0], delimiter)
+    return Table(path, header, rows, lines, delimiter)
 
 
 def _is_comment(line: str) -> bool:
@@ -157,8 +166,10 @@ def _unguard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell.lstrip("'").startswith(_FORMULA_STARTS) else cell
 
 
-def format_csv(rows: Iterable[Iterable[object]]) -> str:
+def format_csv(rows: Iterable[Iterable[object]], delimiter: str = ",") -> str:
     """CSV text. A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
     buffer = io.StringIO()
-    csv.writer(buffer, lineterminator="\n").writerows([_guard(cell) for cell in row] for row in rows)
+    csv.writer(buffer, delimiter=delimiter, lineterminator="\n").writerows(
+        [_guard(cell) for cell in row] for row in rows
+    )
     return buffer.getvalue()

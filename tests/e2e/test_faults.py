@@ -9,7 +9,11 @@ import pytest
 import torch
 
 FAULTS = Path(__file__).parents[1] / "faults"
-ROWS = list(csv.DictReader((FAULTS / "expected.csv").read_text().splitlines()))
+ROWS = [
+    row | {"file": str((table.parent / row["file"]).relative_to(FAULTS))}
+    for table in sorted(FAULTS.rglob("expected.csv"))
+    for row in csv.DictReader(table.read_text().splitlines())
+]
 
 
 def group(row):
@@ -26,7 +30,10 @@ def results(module_cli):
         targets = sorted({f"{FAULTS / row['file']}:build" for row in rows})
         backends = sorted({f"--backend={row['backend']}" for row in rows})
         module_cli("check", *targets, *backends, *key[0].split(), "--out", "out")
-        return {(Path(r["model"]).name.partition(":")[0], r["backend"]): r for r in module_cli.results("out")}
+        return {
+            (r["model"].removeprefix(f"{FAULTS}/").partition(":")[0], r["backend"]): r
+            for r in module_cli.results("out")
+        }
 
     return run
 
@@ -41,7 +48,7 @@ def gradients_really_differ(file):
 @pytest.mark.parametrize(
     "row",
     [pytest.param(row, marks=[pytest.mark.nightly] if group(row)[-1] else []) for row in ROWS],
-    ids=lambda row: f"{row['file']}-{row['backend']}",
+    ids=lambda row: f"{row['file']}-{row['backend']}{row['flag']}",
 )
 def test_fault(results, row):
     result = results(group(row))[row["file"], row["backend"]]

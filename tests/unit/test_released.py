@@ -12,7 +12,7 @@ from torchparity import __version__
 from torchparity.cli.main import app
 from torchparity.errors import UsageError
 from torchparity.experiments.check import config
-from torchparity.results import baseline, compare, expectations, gate, store
+from torchparity.results import baseline, compare, expectations_file, folders, gate, store
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
 each_run = pytest.mark.parametrize(
@@ -69,7 +69,10 @@ def test_the_same_flags_still_name_the_same_case(folder):
 
 @each_release
 def test_expectations_a_baseline_and_config_still_apply(release):
-    assert len(gate.judge(store.load(release / "bench"), expectations.read(release / "known.csv")).known_failures) == 2
+    assert (
+        len(gate.judge(store.load(release / "bench"), expectations_file.read(release / "known.csv")).known_failures)
+        == 2
+    )
     trained = next(result for result in store.load(release / "amp").results if result.backend == "sgd")
     earlier = store.load(release / "amp")
     assert baseline.drift(trained, trained).how is None
@@ -77,7 +80,7 @@ def test_expectations_a_baseline_and_config_still_apply(release):
     assert config.read(release / "config.toml").backends["serving"].opset == 20
 
 
-@pytest.mark.parametrize("name", [store.RESULTS, store.PLAN, store.ENVIRONMENT, store.PROBLEMS])
+@pytest.mark.parametrize("name", [folders.RESULTS, folders.PLAN, folders.ENVIRONMENT, folders.PROBLEMS])
 def test_a_file_of_a_later_release_is_refused(name, tmp_path):
     copy = shutil.copytree(RELEASED / __version__ / "merge", tmp_path / "run")
     (copy / name).write_text((copy / name).read_text().replace('"schema": 1', '"schema":1').replace('ma":1', 'ma":99'))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchparity.backends.base import Rerunner
-from torchparity.backends.compiled import curing_switch, require_cpp_compiler
+from torchparity.backends.compiled import curing_switch, require_compiler
 from torchparity.backends.diagnosis import FaultStage, Script, keywords
 from torchparity.backends.export import Captured, ExportedBackend, Reloadable
 from torchparity.backends.protocol import Prepared, Request
@@ -26,13 +26,15 @@ class AotInductor(ExportedBackend):
     supports_freezing = uses_torch_threads = True
     side_effects = (Kind.ARGUMENT,)
     seconds = 30.0
+    private_apis = ("torch._inductor:aoti_compile_and_package", "torch._inductor:aoti_load_package")
     preload = [*ExportedBackend.preload, "torch._inductor.compile_fx"]
 
     def _config(self, request: Request) -> dict[str, Any]:
         return {"fallback_random": True} | ({"freezing": True} if request._options.freezing else {}) | self.options
 
     def preflight(self, device: "torch.device") -> None:
-        require_cpp_compiler(self.base)
+        for device_type in {"cpu", device.type}:  # A package's wrapper is C++ on any device.
+            require_compiler(self.base, device_type)
 
     def prepare(self, request: Request) -> Prepared:
         import torch._inductor
@@ -48,13 +50,15 @@ class AotInductor(ExportedBackend):
         request._enter(Stage.SESSION)
         package = Reloadable(path, lambda path: load_package(path, request.device))
         run = _in_layout(flat.run_program(package), [tensor.dim_order() for tensor in example])
-        return Prepared(flat.restore(run), reset=package.reload, files=[path])
+        return Prepared(
+            flat.restore(run), reset=package.reload, reloads=True, files=[path], size_limits=flat.size_limits(program)
+        )
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         decomposed = rerun("decomposed", Captured(base=self.base, strict=self.strict, decomposed=True))
         if decomposed.same_fault:
             return FaultStage.AOT_AUTOGRAD, "it fails once the program is functionalized and decomposed"
-        evidence = "so is the decomposed program" if decomposed.is_right else "it fails once inductor compiles it"
+        evidence = f"the decomposed program {decomposed.verdict}"
         return FaultStage.INDUCTOR, evidence + curing_switch(self, self.options, rerun)
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:

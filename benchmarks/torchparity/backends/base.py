@@ -47,7 +47,10 @@ class BaseBackend(BaseModel):
     supports_freezing: ClassVar[bool] = False
     side_effects: ClassVar[Sequence[Kind]] = ()  # those that it must have as eager does
     device_types: ClassVar[Sequence[str]] = ()  # those that it runs on; none named means any
-    smallest_size: ClassVar[int] = 0  # of a dynamic axis that its one graph serves
+    follows_decisions: ClassVar[bool] = False  # It follows a branch on a tensor's value, or refuses the model.
+    may_edit_model: ClassVar[bool] = False  # Its changes to the module are part of what is checked.
+    can_reset: ClassVar[bool] = True  # Without this, it is prepared again for each input of a model that keeps state.
+    private_apis: ClassVar[Sequence[str]] = ()  # those of torch that it needs, which are looked up before any case runs
     compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
     uses_torch_threads: ClassVar[bool] = False  # Its code keeps the thread count that torch had when it was built.
     shares_model: ClassVar[bool] = True  # Other back ends may use the same loaded model.

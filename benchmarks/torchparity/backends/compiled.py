@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 # Compilers that stop after ever later stages, each with what its failure shows.
 _PARTIAL_COMPILERS = (
     ("eager", FaultStage.DYNAMO, "it fails with backend='eager', which only captures the graph"),
-    ("aot_eager", FaultStage.AOT_AUTOGRAD, "it is right with backend='eager', and fails with 'aot_eager'"),
+    ("aot_eager", FaultStage.AOT_AUTOGRAD, "it fails with backend='aot_eager'"),
     (
         "aot_eager_decomp_partition",
         FaultStage.AOT_AUTOGRAD,
-        "it is right with backend='aot_eager', and fails once operators are decomposed and the graph is partitioned",
+        "it fails once operators are decomposed and the graph is partitioned",
     ),
 )
 INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
@@ -38,8 +38,13 @@ class Compiled(BaseBackend):
     _function: Callable[..., Any] | None = PrivateAttr(None)  # a user's compiler, which has no registered name
 
     supports_training = supports_freezing = compiles_when_called = uses_torch_threads = True
-    side_effects = (Kind.ARGUMENT, Kind.BUFFER)
-    smallest_size = 2  # Sizes 0 and 1 always get a graph of their own.
+    side_effects = (Kind.ARGUMENT, Kind.BUFFER, Kind.ALIAS)
+    follows_decisions = True
+    private_apis = (
+        "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
+        "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
+        "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
+    )  # fmt: skip
     seconds = 30.0
     preload = ["torchparity.backends.dynamo_state", "torch._inductor.compile_fx"]
     tracing_checks = ("torch.compiler.is_compiling",)
@@ -50,13 +55,12 @@ class Compiled(BaseBackend):
         return {key: value for key, value in given.items() if value}
 
     def prepare(self, request: Request) -> Prepared:
-        import torch
 
         from torchparity.backends import dynamo_state
 
         request._enter(Stage.COMPILE)
-        dynamo_state.reset()
-        compiled = torch.compile(request.module, backend=self._function or self.base, **self._arguments(request))
+        session = dynamo_state.Session(request._shares_process, freezing=request._options.freezing)
+        compiled = session.compile(request.module, self._function or self.base, self._arguments(request))
         example = request._inputs
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -69,9 +73,10 @@ class Compiled(BaseBackend):
 
         return Prepared(
             call,
-            settings=lambda: dynamo_state.strict(freezing=request._options.freezing),
-            stats=dynamo_state.stats,
-            fallback=dynamo_state.fallback,
+            settings=session.settings,
+            stats=session.stats,
+            fallback=session.fallback,
+            lost_effects=[Kind.ALIAS] if request._options.freezing else [],  # Frozen buffers are copies.
         )
 
     def preflight(self, device: "torch.device") -> None:
@@ -83,12 +88,12 @@ class Compiled(BaseBackend):
             raise UsageError(f"back end {self.base}: {describe(error, 200)}") from None
 
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
-        evidence = "no earlier stage fails in this way"
+        evidence = ""
         for compiler, stage, proof in _PARTIAL_COMPILERS:
             outcome = rerun(compiler, Compiled(base=compiler, fullgraph=self.fullgraph))
             if outcome.same_fault:
-                return stage, proof
-            evidence = f"it is right with backend={compiler!r}" if outcome.is_right else evidence
+                return stage, f"{evidence}, and {proof}" if evidence else proof
+            evidence = f"backend={compiler!r} {outcome.verdict}"
         return FaultStage.BACKEND, evidence
 
     def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
@@ -104,8 +109,7 @@ class Compiled(BaseBackend):
 
 class Inductor(Compiled):
     def preflight(self, device: "torch.device") -> None:
-        if device.type == "cpu":
-            require_cpp_compiler(self.base)
+        require_compiler(self.base, device.type)
         super().preflight(device)
 
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
@@ -124,10 +128,17 @@ def curing_switch(backend: BaseBackend, options: dict[str, Any], rerun: Rerunner
     return ""
 
 
-def require_cpp_compiler(backend: str) -> None:
-    program = os.environ.get("CXX") or ("clang++" if os.uname().sysname == "Darwin" else "g++")
-    if not shutil.which(program):
+def require_compiler(backend: str, device_type: str) -> None:
+    """Inductor compiles C++ for the CPU. For a GPU it uses Triton, which compiles its launchers from C."""
+    if device_type == "cpu":
+        language, variable, usual = "C++", "CXX", ["clang++" if os.uname().sysname == "Darwin" else "g++"]
+    elif device_type == "xpu":
+        language, variable, usual = "C++", "CXX", ["icpx", "g++", "clang++"]
+    else:
+        language, variable, usual = "C", "CC", ["gcc", "clang"]
+    programs = [os.environ[variable]] if os.environ.get(variable) else usual
+    if not any(map(shutil.which, programs)):
         raise UsageError(
-            f"{backend} needs a C++ compiler, and {program!r} was not found. "
-            "Install one, name it in CXX, or choose other back ends with --backend"
+            f"{backend} needs a {language} compiler on {device_type}, and {programs[0]!r} was not found. "
+            f"Install one, name it in {variable}, or choose other back ends with --backend"
         )

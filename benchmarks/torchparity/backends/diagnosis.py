@@ -36,6 +36,15 @@ class Rerun(NamedTuple):
     stage: Stage
     detail: str
 
+    @property
+    def verdict(self) -> str:
+        """For a variant that did not show the fault. One that could not run is no evidence."""
+        if self.is_right:
+            return "is right"
+        if self.status == Status.FAIL_ACCURACY:
+            return "is wrong in another way"
+        return f"could not be tried ({self.detail[:120]}), so it is not ruled out"
+
 
 @dataclass(frozen=True)
 class Script:

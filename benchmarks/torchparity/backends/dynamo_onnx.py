@@ -11,6 +11,8 @@ from torchparity.backends.onnx_backend import OnnxExporter
 if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
 
+_ALWAYS_THERE = ("aten::", "prims::", "_operator::", "math::")
+
 
 class DynamoOnnx(OnnxExporter):
     preload = [*OnnxExporter.preload, f"{__name__}:warm_up"]
@@ -19,6 +21,7 @@ class DynamoOnnx(OnnxExporter):
         "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
         "autograd_inlining",
     )  # fmt: skip
+    follows_decisions = True
     optimizer_switch = "optimize"
     tracer = "torch.export"
 
@@ -26,7 +29,7 @@ class DynamoOnnx(OnnxExporter):
         shapes = {"dynamic_shapes": tuple(map(flat.dynamic_axes.get, flat.input_names))} if flat.dynamic_axes else {}
         return {"dynamo": True, "verbose": False} | shapes
 
-    def export(self, flat: "FlatModel", path: Path) -> None:
+    def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
         import torch
 
         flat.refuse_scripted()
@@ -34,9 +37,10 @@ class DynamoOnnx(OnnxExporter):
         if flat.dynamic_axes:  # The flat model has one parameter, `*tensors`.
             options["dynamic_shapes"] = (options["dynamic_shapes"],)
         with torch.no_grad():
-            torch.onnx.export(
+            done = torch.onnx.export(
                 flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
             )
+        return {"size_limits": flat.size_limits(done.exported_program)} if done and done.exported_program else {}
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         return flat.run_program(flat.exported().module())
@@ -60,6 +64,8 @@ def _reuse_registry() -> None:
     That is most of the time that a small model's export takes. This uses a private API of torch; where
     that has moved, exports are only slower.
     """
+    import torch
+
     try:
         from onnxscript.function_libs.torch_lib.registration import default_registry
         from torch.onnx._constants import ONNX_DEFAULT_OPSET
@@ -73,9 +79,12 @@ def _reuse_registry() -> None:
         return build(opset_version=opset_version)
 
     def reuse(opset_version: int = ONNX_DEFAULT_OPSET) -> ONNXRegistry:
-        # A model's own file may register or replace translations; the table then has to be built anew.
+        # The table has to be built anew once a model's own file has registered translations, or has imported a library
+        # such as torchvision: a translation enters the table only if its operator exists.
         translations = tuple(id(function) for _, entry in default_registry.items() for function in entry.overloads)
-        registry = copy.copy(built(opset_version, translations))
+        others = (name.partition("::") for name, _ in default_registry.items() if not name.startswith(_ALWAYS_THERE))
+        operators = tuple(hasattr(getattr(torch.ops, space), name.partition(".")[0]) for space, _, name in others)
+        registry = copy.copy(built(opset_version, translations + operators))
         registry.functions = {operator: list(options) for operator, options in registry.functions.items()}
         return registry
 

@@ -1,16 +1,20 @@
 """Dynamo's settings and counters, which prove that a call really was compiled. They are private APIs of torch."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor.config
 
+from torchparity import private_api
 from torchparity.results.record import Cause, CauseKind
 
 _RECOMPILE_LIMIT = 64
+_GROUPS = ("stats", "frames", "graph_break", "unimplemented", "compiled_autograd", "inductor")
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
@@ -18,61 +22,83 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
         torch._dynamo.mark_dynamic(tensor, dim)
 
 
-def _counters() -> Any:
-    from torch._dynamo.utils import counters
-
-    return counters
-
-
-def _graph_breaks() -> Counter[str]:
-    """By reason. Dynamo's counter leaves out a branch on a tensor's value, so those come from its list of reasons."""
-    from torch._dynamo.utils import graph_break_reasons
-
-    branches = [entry.reason for entry in graph_break_reasons if entry.reason.startswith("generic_jump")]
-    return Counter(_counters()["graph_break"]) + Counter(branches)
+def _counts() -> dict[str, Counter[str]]:
+    """Dynamo's counter leaves out a branch on a tensor's value, so those come from its list of reasons."""
+    counters, reasons = (private_api.get(f"torch._dynamo.utils:{name}") for name in ("counters", "graph_break_reasons"))
+    counts = {group: Counter(counters[group]) for group in _GROUPS}
+    counts["graph_break"] += Counter(entry.reason for entry in reasons if entry.reason.startswith("generic_jump"))
+    return counts
 
 
-def reset() -> None:
-    """Forget compiled code and counts, so that one case cannot live off another's."""
-    torch.compiler.reset()
-    _counters().clear()
+class Session:
+    """One case's use of dynamo, which must not live off code that was compiled before.
 
+    In a process of our own, all earlier code is dropped. In the caller's it is kept, and ours is kept apart from it.
+    """
 
-@contextmanager
-def strict(*, freezing: bool = False) -> Iterator[None]:
-    """Settings for compiled calls: eager's random numbers, and an error where dynamo would give up quietly."""
-    limit = max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
-    with (
-        torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, recompile_limit=limit),
-        torch._inductor.config.patch(fallback_random=True, freezing=freezing or torch._inductor.config.freezing),
-    ):
-        yield
+    def __init__(self, shares_process: bool = False, *, freezing: bool = False) -> None:
+        self._shares_process, self._freezing = shares_process, freezing
+        if not shares_process:
+            torch.compiler.reset()
+        self._start = _counts()
+        self._seen_sizes = None  # what dynamo has learnt about which sizes change
 
+    def compile(self, module: Any, compiler: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
+        if self._shares_process:
+            # Dynamo would reuse the caller's code for an equal compiler with equal options.
+            arguments = arguments | {"isolate_recompiles": True}
+            if compiler == "inductor":
+                mode = torch._inductor.list_mode_options(arguments.pop("mode", "default"))
+                arguments["options"] = mode | {"fallback_random": True} | arguments.get("options", {})
+            else:
+                compiler = functools.partial(torch._dynamo.lookup_backend(compiler))
+        compiled: Callable[..., Any] = torch.compile(module, backend=compiler, **arguments)
+        return compiled
 
-def stats() -> dict[str, int]:
-    """Dynamo's counts since ``reset``, under the names that PyTorch's runner gives them."""
-    counters, breaks = _counters(), _graph_breaks()
-    return {
-        "calls_captured": counters["stats"]["calls_captured"],
-        "unique_graphs": counters["stats"]["unique_graphs"],
-        "fallbacks_to_eager": counters["frames"]["total"] - counters["frames"]["ok"],
-        "graph_breaks": breaks.total(),
-        "unique_graph_breaks": len(breaks),
-        "autograd_captures": counters["compiled_autograd"]["captures"],
-        "autograd_compiles": counters["compiled_autograd"]["compiles"],
-        "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
-        "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
-    }
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """For compiled calls: eager's random numbers, and an error where dynamo would give up quietly."""
+        limits: dict[str, Any] = {"recompile_limit": max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)}
+        freezing = self._freezing or torch._inductor.config.freezing
+        with ExitStack() as stack:
+            if self._shares_process:
+                limits["accumulated_recompile_limit"] = 2**20
+                learnt = private_api.get("torch._dynamo.pgo:")
+                stack.enter_context(mock.patch.object(learnt, "_CODE_STATE", self._seen_sizes))
+                stack.callback(lambda: setattr(self, "_seen_sizes", learnt._CODE_STATE))
+            stack.enter_context(
+                torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, **limits)
+            )
+            stack.enter_context(torch._inductor.config.patch(fallback_random=True, freezing=freezing))
+            yield
 
+    def _new_counts(self) -> dict[str, Counter[str]]:
+        return {group: counts - self._start[group] for group, counts in _counts().items()}
 
-def fallback() -> Cause | None:
-    """Why the calls since ``reset`` do not count as compiled, or None when they do."""
-    counts = stats()
-    reasons = [*_counters()["unimplemented"], *_counters()["graph_break"]]
-    cause = f": {reasons[0].strip().splitlines()[0]}" if reasons else ""
-    if not counts["unique_graphs"]:
-        return Cause(kind=CauseKind.NO_GRAPH, message=f"torch.compile captured no graph, so only eager ran{cause}")
-    if counts["fallbacks_to_eager"]:
-        message = f"torch.compile fell back to eager for {counts['fallbacks_to_eager']} whole function(s){cause}"
-        return Cause(kind=CauseKind.EAGER_FALLBACK, message=message)
-    return None
+    def stats(self) -> dict[str, int]:
+        """Under the names that PyTorch's runner gives them."""
+        counters = self._new_counts()
+        breaks = counters["graph_break"]
+        return {
+            "calls_captured": counters["stats"]["calls_captured"],
+            "unique_graphs": counters["stats"]["unique_graphs"],
+            "fallbacks_to_eager": counters["frames"]["total"] - counters["frames"]["ok"],
+            "graph_breaks": breaks.total(),
+            "unique_graph_breaks": len(breaks),
+            "autograd_captures": counters["compiled_autograd"]["captures"],
+            "autograd_compiles": counters["compiled_autograd"]["compiles"],
+            "cudagraph_skips": counters["inductor"]["cudagraph_skips"],
+            "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
+        }
+
+    def fallback(self) -> Cause | None:
+        """Why the calls so far do not count as compiled, or None when they do."""
+        counts, counters = self.stats(), self._new_counts()
+        reasons = [*counters["unimplemented"], *counters["graph_break"]]
+        cause = f": {reasons[0].strip().splitlines()[0]}" if reasons else ""
+        if not counts["unique_graphs"]:
+            return Cause(kind=CauseKind.NO_GRAPH, message=f"torch.compile captured no graph, so only eager ran{cause}")
+        if counts["fallbacks_to_eager"]:
+            message = f"torch.compile fell back to eager for {counts['fallbacks_to_eager']} whole function(s){cause}"
+            return Cause(kind=CauseKind.EAGER_FALLBACK, message=message)
+        return None

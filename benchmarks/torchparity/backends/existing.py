@@ -24,6 +24,7 @@ class FileBackend(BaseBackend):
         return Path(self.file or "")
 
     def validate_for(self, device_type: str) -> None:
+        super().validate_for(device_type)
         if not self.file:
             raise UsageError(f"{self.base} needs a file; use --{self.flag} FILE")
         if not self.path.is_file():

@@ -16,6 +16,7 @@ class ExportedBackend(BaseBackend):
 
     strict: bool = False  # the argument of torch.export.export
 
+    follows_decisions = True
     preload = ["torch.export._trace"]
     tracing_checks = ("torch.compiler.is_compiling", "torch.compiler.is_exporting")
 
@@ -28,8 +29,7 @@ class ExportedBackend(BaseBackend):
         if captured.same_fault:
             return FaultStage.CAPTURE, "it fails with torch.export alone"
         stage, evidence = self.later_stage(failed_at, rerun)
-        before = "is right" if captured.is_right else "does not fail in this way"
-        return stage, f"torch.export alone {before}; {evidence}"
+        return stage, f"torch.export alone {captured.verdict}; {evidence}"
 
     def export_source(self, request: Request) -> str:
         """The line of a reproducer that gives ``program``."""
@@ -60,10 +60,11 @@ class Export(ExportedBackend):
         import torch
 
         flat, path = request.flatten(), request.folder / "model.pt2"
-        torch.export.save(flat.exported(strict=self.strict), path)
+        torch.export.save(exported := flat.exported(strict=self.strict), path)
         request._enter(Stage.SESSION)
         program = Reloadable(path, lambda path: torch.export.load(path).module())
-        return Prepared(flat.restore(flat.run_program(program)), reset=program.reload, files=[path])
+        call, limits = flat.restore(flat.run_program(program)), flat.size_limits(exported)
+        return Prepared(call, reset=program.reload, reloads=True, files=[path], size_limits=limits)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         return FaultStage.SERIALIZATION, "it fails once the program is saved and loaded again"

@@ -63,10 +63,7 @@ class FlatModel(torch.nn.Module):
         inputs = self.arguments(tensors)
         with torch.autocast(self._device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext():
             leaves = tree.leaves(self.model(*inputs.args, **inputs.kwargs), _ROOT)
-        return tuple(
-            leaves[path] if isinstance(leaves[path], torch.Tensor) else torch.scalar_tensor(leaves[path], dtype=kind)
-            for path, kind in self._number_types.items()
-        )
+        return tuple(_as_tensor(leaves[path], kind) for path, kind in self._number_types.items())
 
     @property
     def is_scripted(self) -> bool:
@@ -86,6 +83,22 @@ class FlatModel(torch.nn.Module):
             return torch.export.export(
                 _Named(self), (), named, dynamic_shapes=shapes if self.dynamic_axes else None, **options
             )
+
+    def size_limits(self, program: torch.export.ExportedProgram) -> dict[str, list[int]]:
+        """For each axis, the sizes just outside the range that ``torch.export`` assumed, as for a branch on a size."""
+        user_inputs, limits = program.graph_signature.user_inputs, dict[str, list[int]]()
+        values = [
+            node.meta.get("val")
+            for node in program.graph.nodes
+            if node.op == "placeholder" and node.name in user_inputs
+        ]
+        for name, value in zip(self.input_names, values, strict=False):
+            for dim, axis in self.dynamic_axes.get(name, {}).items() if isinstance(value, torch.Tensor) else ():
+                symbol = getattr(getattr(value.shape[dim], "node", None), "expr", None)
+                if bounds := program.range_constraints.get(symbol):
+                    ends = (bounds.upper + 1, bounds.lower - 1)
+                    limits.setdefault(axis, []).extend(int(end) for end in ends if 1 < end < 2**31)
+        return limits
 
     def run_program(self, program: Callable[..., Mapping[str, Any]]) -> Callable[..., list[Any]]:
         """What ``restore`` takes, from a function that is called like the result of ``exported``."""
@@ -117,6 +130,12 @@ class _Named(torch.nn.Module):
     def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
         outputs = self.flat(*(tensors[name] for name in self.flat.input_names))
         return dict(zip(self.flat.output_names, outputs, strict=True))
+
+
+def _as_tensor(value: Any, kind: torch.dtype | None) -> torch.Tensor:
+    if isinstance(value, bool):  # The TorchScript tracer cannot pass one to an operator, so it becomes a constant.
+        return torch.tensor(value)
+    return value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=kind)
 
 
 def _like(value: Any, eager: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from torchparity.backends import onnx_builds
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import FaultStage, Rerun, Script, as_if_tracing, keywords
 from torchparity.backends.protocol import Prepared, Request
@@ -45,11 +46,14 @@ class OnnxBackend(BaseBackend):
 
     preload = ["torchparity.backends.onnx_runtime"]
 
+    def validate_for(self, device_type: str) -> None:
+        super().validate_for(device_type)
+        onnx_builds.refuse_overlap()
+
     def preflight(self, device: "torch.device") -> None:
         from torchparity.backends import onnx_runtime
 
-        onnx_runtime.providers(self, device)
-        onnx_runtime.session_options(self, 1)
+        onnx_runtime.preflight(self, device)
 
     def unsupported(self, cause: Cause) -> str | None:
         for pattern, reason in _UNSUPPORTED.items():
@@ -71,7 +75,8 @@ class OnnxExporter(OnnxBackend):
         """The keyword arguments of ``torch.onnx.export`` that choose this exporter and give the dynamic axes."""
         raise NotImplementedError
 
-    def export(self, flat: "FlatModel", path: Path) -> None:
+    def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
+        """Returns the fields of ``Prepared`` that say what the exporter took to be fixed."""
         raise NotImplementedError
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
@@ -87,7 +92,7 @@ class OnnxExporter(OnnxBackend):
         from torchparity.backends import onnx_runtime
 
         flat, path = request.flatten(), request.folder / "model.onnx"
-        self.export(flat, path)
+        assumed = self.export(flat, path)
         if self.opset is not None:
             imports = onnx.load(path, load_external_data=False).opset_import
             if (actual := next(entry.version for entry in imports if not entry.domain)) != self.opset:
@@ -97,7 +102,7 @@ class OnnxExporter(OnnxBackend):
         request._enter(Stage.SESSION)
         session = onnx_runtime.Session(path, self, request.device, request.threads)
         call, files = onnx_runtime.serve(session, flat), sorted(request.folder.iterdir())
-        return Prepared(call, release_memory=session.release_memory, files=files, notes=session.notes)
+        return Prepared(call, release_memory=session.release_memory, files=files, notes=session.notes, **assumed)
 
     def preflight(self, device: "torch.device") -> None:
         import torch
@@ -133,21 +138,25 @@ class OnnxExporter(OnnxBackend):
                 return False, "ONNX's checker rejects the graph"
             return False, f"ONNX's reference evaluator cannot run the graph, so it may be a kernel ({outcome.detail})"
 
-        exported = failed_at != Stage.EXPORT
-        if exported and not at_level(self, "ORT_DISABLE_ALL", "no runtime optimizations").same_fault:
+        exported, doubts = failed_at != Stage.EXPORT, list[str]()
+
+        def cures(outcome: Rerun, what: str) -> bool:
+            if not (outcome.same_fault or outcome.is_right):
+                doubts.append(f"{what} {outcome.verdict}")
+            return outcome.is_right
+
+        if exported and cures(at_level(self, "ORT_DISABLE_ALL", "no runtime optimizations"), "the unoptimized runtime"):
             first = next((level for level in _LEVELS if at_level(self, level, level).same_fault), "ORT_ENABLE_ALL")
             return FaultStage.RUNTIME_OPTIMIZER, f"the fault appears at graph_optimization_level {first}, and not below"
-        if not at_level(unoptimized, "ORT_DISABLE_ALL", "no optimizations").same_fault:
+        if cures(at_level(unoptimized, "ORT_DISABLE_ALL", "no optimizations"), "the unoptimized export"):
             if exported and (found := is_runtimes(self, "optimized"))[0]:
                 return FaultStage.RUNTIME_KERNEL, found[1]
-            return (
-                FaultStage.EXPORTER_OPTIMIZER,
-                f"the fault goes away when exporting with {self.optimizer_switch}=False",
-            )
+            switch = f"{self.optimizer_switch}=False"
+            return FaultStage.EXPORTER_OPTIMIZER, f"the fault goes away when exporting with {switch}"
         captured = rerun("captured only", _Captured(base=self.base, exporter=self))
         if captured.same_fault:
             return FaultStage.CAPTURE, f"it fails with {self.tracer} alone, before there is any ONNX"
-        before = f"{self.tracer} alone {'is right' if captured.is_right else 'does not fail in this way'}"
+        before = "; ".join([*doubts, f"{self.tracer} alone {captured.verdict}"])
         if not exported:
             return FaultStage.TRANSLATION, f"{before}, and the export fails after it"
         runtimes, evidence = is_runtimes(unoptimized, "unoptimized")

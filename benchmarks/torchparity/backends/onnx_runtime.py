@@ -7,16 +7,18 @@ from typing import Any, Protocol
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime as ort
 import torch
 
 from torchparity.backends.flat import FlatModel
-from torchparity.errors import UsageError, unknown
+from torchparity.errors import UsageError, describe, unknown
 
 _CPU = "CPUExecutionProvider"
 _DEVICE_PROVIDERS = {"cpu": _CPU, "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
 _ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mode": ort.ExecutionMode}
 _BFLOAT16 = "tensor(bfloat16)"
+_ONE_NODE = '<ir_version: 8, opset_import: ["" : 17]> graph (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
 class SessionSettings(Protocol):
@@ -71,6 +73,20 @@ def session_options(backend: SessionSettings, threads: int) -> ort.SessionOption
         except TypeError:
             raise UsageError(f"session option {key} cannot be {value!r}") from None
     return options
+
+
+def preflight(backend: SessionSettings, device: torch.device) -> None:
+    """A provider may be listed and yet fail to start, as when a library that it needs is missing."""
+    wanted, options = providers(backend, device), session_options(backend, 1)
+    if all(name == _CPU for name, _ in wanted):
+        return
+    try:
+        graph = onnx.parser.parse_model(_ONE_NODE).SerializeToString()
+        started = ort.InferenceSession(graph, options, wanted, enable_fallback=False).get_providers()
+    except Exception as error:
+        raise UsageError(f"ONNX Runtime cannot start {wanted[0][0]}: {describe(error, 300)}") from None
+    if missing := [name for name, _ in wanted if name not in started]:
+        raise UsageError(f"ONNX Runtime lists {missing[0]} but cannot start it. A library that it needs may be missing")
 
 
 def _config_value(value: str | int | bool) -> str:

@@ -62,7 +62,8 @@ class OpenVino(ExportedBackend):
             session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
             return [_to_torch(tensor) for tensor in session.output_tensors]
 
-        return Prepared(flat.restore(run), reset=session.reset_state, files=sorted(request.folder.iterdir()))
+        files, limits = sorted(request.folder.iterdir()), flat.size_limits(program)
+        return Prepared(flat.restore(run), reset=session.reset_state, files=files, size_limits=limits)
 
     def unsupported(self, cause: Cause) -> str | None:
         match = re.search(r"No conversion rule found for operations?: ([\w.:]+(?:, [\w.:]+)*)", cause.message)

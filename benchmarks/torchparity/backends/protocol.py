@@ -1,6 +1,6 @@
 """What a back end is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from torchparity.models.case_options import CaseOptions
 from torchparity.results.record import Cause, Stage
+from torchparity.verdict.quantity import Kind
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +22,7 @@ class Request:
     """A model for a back end to prepare. Only torchparity makes these.
 
     Attributes:
-        module: The model, on ``device``, in its dtype and mode. Leave its weights as they are.
+        module: The model, on ``device``, in its dtype and mode. You may edit it in place.
         args: The example's positional arguments.
         kwargs: The example's keyword arguments.
         dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names. An input is
@@ -44,6 +45,7 @@ class Request:
     _autocast_dtype: "torch.dtype | None" = None
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
+    _shares_process: bool = False
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
     @property
@@ -94,6 +96,8 @@ class Prepared:
     call: Callable[..., Any]
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
     reset: Callable[[], None] = lambda: None  # returns its own copies of the model's buffers to the start state
+    reloads: bool = False  # That means loading a file again.
+    edits: Callable[[], AbstractContextManager[Any]] = nullcontext  # applies what the back end changed in the module
     stats: Callable[[], dict[str, int]] = dict
     fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so
     release_memory: Callable[[], None] = lambda: None
@@ -101,6 +105,13 @@ class Prepared:
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()  # what a reader must know to weigh the result
     lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
+    lost_effects: Sequence[Kind] = ()  # those of the back end's side effects that it is not meant to have here
+    size_limits: Mapping[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # by axis: sizes just outside its graph's range
+    frozen_lines: Collection[tuple[str, int]] | None = (
+        None  # where it took a tensor's value for a constant, if it can tell
+    )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)

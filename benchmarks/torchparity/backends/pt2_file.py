@@ -34,7 +34,8 @@ class Pt2File(FileBackend):
     format_name = "PT2"
     flag = "pt2"
     side_effects = (Kind.ARGUMENT,)
-    uses_torch_threads = True
+    uses_torch_threads = follows_decisions = True
+    private_apis = ("torch.utils._pytree:treespec_loads", "torch._inductor:aoti_load_package")
 
     def validate_for(self, device_type: str) -> None:
         super().validate_for(device_type)
@@ -113,6 +114,7 @@ class Pt2File(FileBackend):
         return Prepared(
             flat.restore(run),
             reset=program.reload,
+            reloads=True,
             notes=[f"the file does not take: {', '.join(unused)}"] if unused else [],
             files=[self.path],
             weight_bytes=self.path.stat().st_size,

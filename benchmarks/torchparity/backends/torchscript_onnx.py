@@ -1,11 +1,13 @@
 """``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchparity import private_api
 from torchparity.backends.diagnosis import Script
 from torchparity.backends.onnx_backend import OnnxExporter
 from torchparity.backends.protocol import Request
@@ -13,6 +15,8 @@ from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
+
+_TRACE = "torch.jit._trace:trace"  # It was torch.jit.trace until torch 2.16.
 
 
 class TorchScriptOnnx(OnnxExporter):
@@ -22,16 +26,18 @@ class TorchScriptOnnx(OnnxExporter):
         "dump_exported_program", "artifacts_dir",
     )  # fmt: skip
     optimizer_switch = "do_constant_folding"
-    tracer = "torch.jit.trace"
+    tracer = "the TorchScript tracer"
+    private_apis = (_TRACE,)
 
     def arguments(self, flat: "FlatModel") -> dict[str, Any]:
         return {"dynamo": False} | ({"dynamic_axes": flat.dynamic_axes} if flat.dynamic_axes else {})
 
-    def export(self, flat: "FlatModel", path: Path) -> None:
+    def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
         import torch
 
-        with torch.no_grad(), _plain_attention():
-            # The exporter's own tracer cannot enter a scripted module; torch.jit.trace keeps its branches and loops.
+        with torch.no_grad(), _plain_attention(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", torch.jit.TracerWarning)
+            # The exporter's own tracer cannot enter a scripted module; a trace of our own keeps its branches and loops.
             traced: Any = self.capture(flat) if flat.is_scripted else flat
             torch.onnx.export(
                 traced,
@@ -41,12 +47,16 @@ class TorchScriptOnnx(OnnxExporter):
                 output_names=flat.output_names,
                 **self._all_arguments(flat),
             )
+        for warning in {(each.filename, each.lineno): each for each in caught}.values():
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        # The tracer warns wherever a tensor became a Python value.
+        return {"frozen_lines": {(w.filename, w.lineno) for w in caught if w.category is torch.jit.TracerWarning}}
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         import torch
 
         with torch.no_grad():
-            traced: Callable[..., Any] = torch.jit.trace(flat, flat.inputs, check_trace=False)
+            traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)
         return traced
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr
 
+from torchparity import provenance
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.compiled import Compiled
 from torchparity.backends.diagnosis import FaultStage, Script
@@ -31,7 +32,8 @@ class UserBackend(Compiled):
 
     def adopt(self, value: Any) -> BaseBackend:
         if inspect.isclass(value) and hasattr(value, "prepare"):
-            value = value(**self.options)
+            with provenance.users_code():
+                value = value(**self.options)
         if isinstance(value, Backend):
             kind = _TrainableObject if getattr(value, "supports_training", False) else _Object
             adopted = kind(base=self.base, precision=self.precision, tolerance=self.tolerance)
@@ -64,6 +66,8 @@ def adopt(value: Any) -> BaseBackend:
 
 
 class _Function(Compiled):
+    may_edit_model = True
+
     def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
         return [_importing(script, self.base) for script in super().scripts(request, failed_at, _source(self.base))]
 
@@ -71,11 +75,13 @@ class _Function(Compiled):
 class _Object(BaseBackend):
     _prepare: Callable[[Request], Callable[..., Any]] = PrivateAttr()
 
-    uses_torch_threads = True
+    uses_torch_threads = may_edit_model = True
+    can_reset = False
     tracing_checks = ("torch.compiler.is_compiling",)
 
     def prepare(self, request: Request) -> Callable[..., Any]:
-        return self._prepare(request)
+        with provenance.users_code():
+            return self._prepare(request)
 
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         return FaultStage.BACKEND, "a back end of your own is one stage"

@@ -34,7 +34,7 @@ def bisect(
     from torchparity.explain import attempts, overlay, releases
     from torchparity.files import write_text
     from torchparity.report.terminal import say
-    from torchparity.results import store
+    from torchparity.results import folders
     from torchparity.runner import execute
 
     planner, case = one.one_case(options, "bisect")
@@ -56,9 +56,11 @@ def bisect(
         save(tried=[*found.tried, tried])
         return tried
 
-    with store.locked(folder), execute.interruptible():
+    with folders.locked(folder), execute.interruptible():
         if (earlier := folder / releases.FILE).exists():
-            aside = folder / store.PREVIOUS / f"bisect-{earlier.stat().st_mtime_ns}.json"
+            if b'"case_id":' not in earlier.read_bytes():
+                folders.refuse_collisions(folder, [releases.FILE])
+            aside = folder / folders.PREVIOUS / f"bisect-{earlier.stat().st_mtime_ns}.json"
             aside.parent.mkdir(exist_ok=True)
             say(f"moved the earlier {earlier} to {earlier.replace(aside)}", "yellow", errors=True)
         say(f"bisecting {len(versions)} releases of {package} for {case.case_id}", errors=True)

@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin
 
 from typer import Option
 
+from torchparity.errors import TorchParityError, UsageError
 from torchparity.options import Options
 
 DEFAULT_TIMEOUT = 1800.0
@@ -36,9 +38,14 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def call(**given: Any) -> None:
-        for name, (kind, flags) in objects.items():
-            given[name] = kind(**{flag: value for flag in flags if (value := given.pop(flag)) is not None})
-        command(**given)
+        for name, (kind, names) in objects.items():
+            given[name] = kind(**{flag: value for flag in names if (value := given.pop(flag)) is not None})
+        try:
+            command(**given)
+        except TorchParityError as error:
+            for flags in (value for value in given.values() if isinstance(value, RunFlags)):
+                flags.writing_to(command.__name__).disown_old_results(error)
+            raise
 
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -69,6 +76,18 @@ class RunFlags(Options):
     update_expected: Annotated[bool, Option("--update-expected", help="Rewrite the rows of --expected that ran.")] = (
         False
     )
+    record_load_failures: Annotated[
+        bool, Option("--record-load-failures", help="Let --update-expected record model_fail_to_load too.")
+    ] = False
+
+    def disown_old_results(self, error: TorchParityError) -> None:
+        """A shard that does not start leaves its old results behind, and `merge` must not take them for new ones."""
+        from torchparity.results import folders, store
+
+        is_part = (self.resume or self.shard) and not self.list_cases
+        if self.out and is_part and not error.run_started and folders.has_run(self.out):
+            with suppress(UsageError, OSError), folders.locked(self.out):
+                store.mark_outdated(self.out, str(error).partition(". ")[0])
 
     def writing_to(self, default: str) -> Self:
         return replace(self, out=self.out or Path("reports", default))

@@ -23,7 +23,9 @@ OneCase = Annotated[
     CheckOptions,
     Without({"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", *FILE_FLAGS}),
 ]
-OneRun = Annotated[RunFlags, Without({*SCHEDULING, "expected", "update_expected"} - {"threads", "timeout"})]
+OneRun = Annotated[
+    RunFlags, Without({*SCHEDULING, "expected", "update_expected", "record_load_failures"} - {"threads", "timeout"})
+]
 
 _STAGES = {
     "capture": "capture of the model",
@@ -46,7 +48,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     from torchparity.cli import running
     from torchparity.explain import record
     from torchparity.report import terminal
-    from torchparity.results import store
+    from torchparity.results import folders, store
     from torchparity.results.record import Status
     from torchparity.runner import execute
 
@@ -56,18 +58,19 @@ def explain(options: OneCase, flags: OneRun) -> None:
     check, worker = planner.experiment([case]), "torchparity.explain.worker"
     experiment = replace(check, name="explain", worker=f"{worker}:run", preload=[*check.preload, worker])
     run_options = running.run_options(flags.writing_to("explain"))
-    folder = run_options.out
+    folder, files = run_options.out, [record.FILE, record.SCRIPT, record.DATA, record.GRAPH]
+    folders.refuse_collisions(folder, [*folders.RUN_FILES, *files], map(Path, experiment.sources))
 
     class Progress(terminal.Progress):
         def started(self, run: store.Run, remaining: int) -> None:
-            store.claim(folder, [folder / name for name in (record.FILE, record.SCRIPT, record.DATA, record.GRAPH)])
+            folders.claim(folder, files)
             case_id = case.case_id
-            terminal.say(f"explaining {case_id}; progress is in {folder / store.log_name(case_id)}", errors=True)
+            terminal.say(f"explaining {case_id}; progress is in {folder / folders.log_name(case_id)}", errors=True)
 
         def result(self, result: "Result") -> None:
             """The findings say more."""
 
-    with store.locked(folder), closing(Progress()) as progress:
+    with folders.locked(folder), closing(Progress()) as progress:
         result = execute.execute(experiment, run_options, progress).results[0]
         found = record.Explanation(case_id=result.case_id)
         found = record.Explanation.read(folder) if (folder / record.FILE).exists() else found

@@ -76,9 +76,21 @@ def guarded(body: Callable[[], object]) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    print(f"torchparity: {message}", file=sys.stderr)
+    from torchparity.report import terminal
+
+    terminal.say(f"torchparity: {message}", errors=True)  # The message may quote the user's text.
     sys.exit(code)
 
 
+def _run() -> NoReturn:
+    try:
+        sys.exit(app(prog_name="torchparity", standalone_mode=False))
+    except typer.TyperException as error:
+        if not sys.argv[1:]:  # The message is the help.
+            print(error.format_message(), file=sys.stderr)
+            sys.exit(error.exit_code)
+        _fail(f"{error.format_message()} (--help lists the commands and flags.)", error.exit_code)
+
+
 def main() -> NoReturn:
-    guarded(lambda: app(prog_name="torchparity"))
+    guarded(_run)

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from torchparity.errors import UsageError
 from torchparity.explain import overlay
 from torchparity.explain.releases import Tried
-from torchparity.results import store
+from torchparity.results import folders, store
 
 _IMPORT_ERRORS = (ImportError.__name__, ModuleNotFoundError.__name__)
 
@@ -33,7 +33,7 @@ def run(package: str, version: str, command: list[str], cache: Path, folder: Pat
         layer = overlay.provide(package, Version(version), cache)
     except overlay.Unusable as error:
         return Tried(version=version, detail=str(error))
-    store.move_aside(folder)  # A run that cannot start must not be taken for the one before it.
+    folders.move_aside(folder)  # A run that cannot start must not be taken for the one before it.
     done = subprocess.run(
         [sys.executable, "-P", "-m", "torchparity", *command, "--out", str(folder)],
         env=layer.environment(),
@@ -43,7 +43,7 @@ def run(package: str, version: str, command: list[str], cache: Path, folder: Pat
         errors="replace",
     )
     facts = {"version": version, "overlay": layer.contents()}
-    if not (results := store.load(folder).results if store.has_run(folder) else []):
+    if not (results := store.load(folder).results if folders.has_run(folder) else []):
         last_words = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("torchparity: ")
         return Tried.model_validate(facts | {"detail": f"cannot run the case: {last_words}"})
     result, facts = results[0], facts | {"results": str(folder)}

@@ -13,7 +13,9 @@ from torchparity.experiments.check.pipeline import SharedModel, Workspace, run_c
 from torchparity.explain import frames
 from torchparity.explain.journal import Journal, Outcome
 from torchparity.explain.parts import Part
+from torchparity.inputs import saved
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Calls
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.verdict.quantity import Kind
@@ -39,10 +41,10 @@ class Checks:
         return rerun
 
     def run(
-        self, model: Callable[[], SharedModel], backend: BaseBackend | None = None
+        self, model: Callable[[], SharedModel], backend: BaseBackend | None = None, keep: Path | None = None
     ) -> tuple[Outcome, Prepared | None]:
-        """One check, inside ``journal.ask``."""
-        steps = Steps(lambda stage: self.journal.note(stage=stage))
+        """One check, inside ``journal.ask``. The input that fails is saved in the folder ``keep``."""
+        steps = Steps(lambda stage, _: self.journal.note(stage=stage))
         try:
             with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
                 shared = model()
@@ -50,8 +52,11 @@ class Checks:
             return Outcome(status=failure.status, stage=failure.stage, detail=failure.detail), None
         shutil.rmtree(self.folder, ignore_errors=True)
 
-        def noting(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def noting(name: str, calls: Calls, call: Callable[..., Any]) -> Callable[..., Any]:
             """Notes which input is running and in which direction, since a crash will not say."""
+            if keep:  # After a crash, another process needs the input too.
+                shutil.rmtree(latest := self.folder.with_name("latest input"), ignore_errors=True)
+                self.journal.note(saved_input=str(saved.save(latest, name, calls)))
 
             def noted(*args: Any, **kwargs: Any) -> Any:
                 self.journal.note(input=name, backward=False)
@@ -61,7 +66,8 @@ class Checks:
 
             return noted
 
-        workspace = Workspace(self.folder, self.threads, steps, wrap_call=noting)
+        saved_inputs = (lambda: keep) if keep else None
+        workspace = Workspace(self.folder, self.threads, steps, wrap_call=noting, saved_inputs=saved_inputs)
         done = run_check(shared, backend or self.backend, self.options, workspace)
         progress = self.journal.progress
         outcome = Outcome(
@@ -69,7 +75,8 @@ class Checks:
             stage=done.stage,
             detail=done.detail,
             cause=done.cause,
-            input=progress.input,
+            input=(done.accuracy and done.accuracy.failed_input) or progress.input,
+            saved_input=done.accuracy and done.accuracy.saved_input,
             output=done.wrong,
             backward=done.wrong.kind == Kind.GRADIENT if done.wrong else progress.backward,
             raised_at=frames.raised_at(done.error),

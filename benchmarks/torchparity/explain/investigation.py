@@ -6,7 +6,7 @@ import shutil
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ from torchparity.explain.record import Explanation
 from torchparity.explain.reproducer import Draft
 from torchparity.explain.tape import Step, Tape
 from torchparity.files import write_text
-from torchparity.models.case_options import CaseOptions
+from torchparity.inputs import saved
+from torchparity.results import folders
 from torchparity.results.failure import Steps
 from torchparity.results.record import Record
 from torchparity.runner.channel import Task
@@ -57,8 +58,9 @@ class Investigation:
 
     def __init__(self, task: Task, blank: Explanation) -> None:
         self._task, self._found, case = task, blank, task.cases[0]
-        self._backend = backend = Settings.model_validate(task.settings).backends[case.backend].resolve()
-        journal, options = Journal(task.scratch / JOURNAL), CaseOptions.of(case, task.device)
+        settings = Settings.model_validate(task.settings)
+        self._backend = backend = settings.backends[case.backend].resolve()
+        journal, options = Journal(task.scratch / JOURNAL), replace(settings.options(case, task.device), strict=False)
         self._checks = Checks(journal, backend, options, task.threads, task.scratch / "check")
         self._model = SharedModel(lambda: worker.load(case, backend, task))
         self._paths: dict[int, str] = {}
@@ -66,7 +68,8 @@ class Investigation:
     def run(self) -> None:
         torch.set_num_threads(self._task.threads)
         devices.use(self._task.device)
-        whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model)[0])
+        keep = self._task.out / folders.INPUTS
+        whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep)[0])
         self._record(status=whole.status, detail=whole.detail)
         if whole.is_fault:
             self._explain(whole)
@@ -81,12 +84,18 @@ class Investigation:
         """The model with the inputs that matter: the example, the one that fails, and one for each dynamic axis."""
         reference = self._model.reference(Steps())
         answers, loaded = reference.answers, reference.loaded
-        chosen = [answers[0], *(answer for answer in answers[1:] if answer.name == whole.input)]
-        for answer in answers:
-            if answer.resized and all(not other.resized or other.resized[0] != answer.resized[0] for other in chosen):
-                chosen.append(answer)
+        failing = [answer.calls for answer in answers[1:] if answer.name == whole.input]
+        if not failing and whole.saved_input and whole.input != references.EXAMPLE:
+            failing = [saved.load(Path(whole.saved_input), loaded)[1]]
+        # The calls before the wrong one give a compiler the same history.
+        call = whole.output.call - 1 if whole.output else 0
+        inputs = [loaded.example, *(each for calls in failing for each in calls.inputs[: call + 1])]
+        resized = {axis: answer.inputs for answer in reversed(answers) for axis in answer.resized}
+        inputs += [each for each in resized.values() if not any(each is other for other in inputs)]
+        if reference.state:
+            self._record(f"the model keeps state between calls, in {', '.join(reference.state[:6])}")
         del self._model
-        return Part(WHOLE, loaded.module, [answer.inputs for answer in chosen], loaded)
+        return Part(WHOLE, loaded.module, inputs, loaded)
 
     def _explain(self, whole: Outcome) -> None:
         part, fault = self._root(whole), whole

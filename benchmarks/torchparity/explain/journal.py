@@ -22,7 +22,8 @@ class Outcome(Record):
     stage: Stage
     detail: str = ""
     cause: Cause | None = None
-    input: str | None = None  # the last that the back end was given
+    input: str | None = None  # the one that failed
+    saved_input: str | None = None  # its file, if it was generated
     output: Quantity | None = None  # the first that was wrong
     backward: bool = False
     raised_at: tuple[str, int] | None = None  # the innermost line of the model in the traceback

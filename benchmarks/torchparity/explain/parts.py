@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchparity import devices
 from torchparity.experiments.check.pipeline import SharedModel
 from torchparity.models import tree
 from torchparity.models.dynamic import BoundAxis
@@ -37,6 +38,7 @@ class Part:
     def loaded(self) -> LoadedModel:
         example, *more = self.inputs
         fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
+        fixed |= {"search": "off", "saved_input": None, "valid": None, "feedback": None}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]
 
     @cached_property
@@ -60,7 +62,7 @@ class Part:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The conditions of an eager call, with the module put back afterwards."""
-        torch.manual_seed(self.setting.seed)
+        devices.seed(self.setting.seed)
         setting = self.setting
         with (
             state.restored(self.module),

@@ -66,7 +66,8 @@ def _is_harmless(child: Part, prepared: Prepared, parent: Part) -> bool:
             answer = parent.reference.answers[origin]
             with parts.outermost_calls(parent.module, after=substitute):
                 seen = parent.reference.observe(parent.module, answer.inputs)
-            if not Comparison(parent.reference).accepts(answer, seen):
+            (comparison := Comparison(parent.reference)).add(answer, seen)
+            if comparison.first:
                 return False
     except Exception:  # The parent cannot even take the wrong value, as when its dtype or shape is off.
         return False

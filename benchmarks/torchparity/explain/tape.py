@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchparity import private_api
 from torchparity.explain import frames, spelling
 from torchparity.explain.parts import Part
 from torchparity.models import tree
@@ -66,7 +66,7 @@ def record(part: Part, inputs: Inputs, paths: dict[int, str]) -> Tape:
     return recorder.tape
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(private_api.get("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
     """The ATen operators behind one call."""
 
     def __init__(self) -> None:

@@ -8,27 +8,46 @@ from torchparity.models.inputs import Inputs
 
 SCALE = 10
 SCALED = f"scaled by {SCALE}"
-_HIDDEN = -1e4  # in an additive mask; float16 can hold it
+HIDDEN = -1e4  # in an additive mask; float16 can hold it
 
 
 def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
     generator = torch.Generator().manual_seed(seed)
-    masks = {name: tensor for name, tensor in example.tensors().items() if _is_mask(name, tensor)}
+    masks = {name: tensor for name, tensor in example.tensors().items() if is_mask(name, tensor)}
 
     def but_masks(inputs: Inputs) -> Inputs:
         return inputs.substitute(lambda name, tensor: masks.get(name, tensor))
 
     negated = example.map_values(lambda t: -t if _is_real(t) else t)
     yield "negated", but_masks(negated.map(lambda _, t: t if _is_real(t) else _shuffled(t, generator)))
-    redrawn = example.map(lambda name, t: _padded(t) if name in masks else _redrawn(t, generator))
-    yield "redrawn", redrawn
+    yield "redrawn", example.map(lambda name, t: _padded(t) if name in masks else _redrawn(t, generator))
     yield SCALED, but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
+
+
+def redrawn(example: Inputs, seed: int) -> Inputs:
+    """Other values like the example's, under the same masks."""
+    generator = torch.Generator().manual_seed(seed)
+    return example.map(lambda name, t: t if is_mask(name, t) else _redrawn(t, generator))
+
+
+def nearby(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
+    """Small changes, for a target whose rule for valid inputs rejects the others."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def moved(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        factors = 1 + 0.02 * torch.rand(tensor.shape, generator=generator).to(tensor.device)
+        return (
+            laid_out(tensor * factors, tensor) if tensor.is_floating_point() and not is_mask(name, tensor) else tensor
+        )
+
+    yield "changed by up to 2%", example.map(moved)
+    yield "with its samples in reverse order", example.map(lambda _, t: laid_out(t.flip(0), t) if t.dim() else t)
 
 
 def apart(example: Inputs, seed: int) -> Inputs:
     """A tensor that is passed twice gets other values the second time."""
     generator, again = torch.Generator().manual_seed(seed), example.repeats()
-    return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not _is_mask(name, t) else t)
+    return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not is_mask(name, t) else t)
 
 
 def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
@@ -43,7 +62,7 @@ def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[s
 
     if not tensor.numel() or tensor.layout != torch.strided:
         return
-    if _is_mask(name, tensor):
+    if is_mask(name, tensor):
         yield f"{name} shifted", with_value(_shifted(tensor))
     if _is_real(tensor):
         return
@@ -51,7 +70,7 @@ def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[s
         yield f"{name} padded", with_value(_padded(tensor))
     if tensor.dtype == torch.bool and (tensor.numel() == 1 or last_resort):
         yield f"{name} inverted", with_value(~tensor)
-    if tensor.dtype != torch.bool and not _is_mask(name, tensor):
+    if tensor.dtype != torch.bool and not is_mask(name, tensor):
         positive = bool((tensor > 0).all())
         # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
         careful = tensor.device.type != "cpu" and not last_resort
@@ -63,7 +82,7 @@ def _is_real(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _is_mask(name: str, tensor: torch.Tensor) -> bool:
+def is_mask(name: str, tensor: torch.Tensor) -> bool:
     """An attention or padding mask. A shuffled one may hide a whole row, where results are undefined."""
     return "mask" in name.lower() and tensor.layout == torch.strided and tensor.unique().numel() <= 2
 
@@ -76,7 +95,7 @@ def _padded(mask: torch.Tensor) -> torch.Tensor:
     first, dim, padded = mask.reshape(-1)[0], long_dims[-1], mask.clone()
     hidden = max(1, mask.shape[dim] // 4)
     is_additive = mask.is_floating_point() and first == 0
-    (padded[-1:] if dim else padded).narrow(dim, -hidden, hidden).fill_(_HIDDEN if is_additive else not first)
+    (padded[-1:] if dim else padded).narrow(dim, -hidden, hidden).fill_(HIDDEN if is_additive else not first)
     return padded
 
 
@@ -85,10 +104,10 @@ def _shifted(mask: torch.Tensor) -> torch.Tensor:
     if mask.dim() != 2 or mask.shape[0] == mask.shape[1]:
         return mask
     shifted = torch.cat([mask[:, :1], mask[:, :-1]], 1)
-    return _laid_out(shifted.where((shifted != shifted[:, :1]).any(1, keepdim=True), mask), mask)  # None hides all.
+    return laid_out(shifted.where((shifted != shifted[:, :1]).any(1, keepdim=True), mask), mask)  # None hides all.
 
 
-def _is_ordered(tensor: torch.Tensor) -> bool:
+def is_ordered(tensor: torch.Tensor) -> bool:
     """Offsets, lengths, positions and bin edges stop making sense out of order."""
     if tensor.dim() == 0 or tensor.shape[-1] < 3 or tensor.dtype == torch.bool or tensor.is_complex():
         return False
@@ -98,9 +117,9 @@ def _is_ordered(tensor: torch.Tensor) -> bool:
 
 def _shuffled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """The same values in another order along the last dimension, so indices stay valid and distinct."""
-    if tensor.dim() == 0 or tensor.layout != torch.strided or _is_ordered(tensor):
+    if tensor.dim() == 0 or tensor.layout != torch.strided or is_ordered(tensor):
         return tensor
-    return _laid_out(tensor[..., torch.randperm(tensor.shape[-1], generator=generator)], tensor)
+    return laid_out(tensor[..., torch.randperm(tensor.shape[-1], generator=generator)], tensor)
 
 
 def _redrawn(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -111,10 +130,10 @@ def _redrawn(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     values = tensor.cpu()
     if tensor.is_floating_point():
         drawn = _redrawn_floats(values, generator)
-        if _is_ordered(values) and values.unique().numel() > 1:
+        if is_ordered(values) and values.unique().numel() > 1:
             drawn = drawn.sort(descending=bool((values[..., 0] > values[..., -1]).any())).values
-        return _laid_out(drawn, tensor)
-    return tensor if _is_ordered(tensor) else _laid_out(_relabelled(values, generator), tensor)
+        return laid_out(drawn, tensor)
+    return tensor if is_ordered(tensor) else laid_out(_relabelled(values, generator), tensor)
 
 
 def _redrawn_floats(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -145,6 +164,6 @@ def _relabelled(values: torch.Tensor, generator: torch.Generator) -> torch.Tenso
     return pool[: len(distinct)].to(values.dtype)[places]
 
 
-def _laid_out(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+def laid_out(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     """With the original's strides, so that a compiled model need not be compiled again."""
     return torch.empty_like(original).copy_(values)

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import fake_tensor
 
+from torchparity import private_api
 from torchparity.measure.ledger import constants
+
+fake_tensor = private_api.get("torch._subclasses.fake_tensor:")
 
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -26,7 +28,7 @@ _NEEDS_VALUES = (
 _KEEPS_THE_LAYER = 0.999
 
 
-class _Mode(fake_tensor.FakeTensorMode):
+class _Mode(fake_tensor.FakeTensorMode):  # type: ignore[name-defined]
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.rand.default and not args[0]:
             # Layer drop branches on one random number. The peak is that of a step which drops nothing.

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchparity import collector
+from torchparity import collector, private_api
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
@@ -55,7 +54,7 @@ class Trace:
         return sum(self.breakdown().values())
 
 
-class Ledger(TorchDispatchMode):
+class Ledger(private_api.get("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
     """Sees the result of every operator. What a kernel allocates and frees within itself is not seen."""
 
     def __init__(self, device: torch.device) -> None:

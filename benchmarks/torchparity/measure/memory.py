@@ -47,7 +47,24 @@ def _device_growth(call: Callable[[], object], device: torch.device) -> int | No
         return None
     module.empty_cache()
     module.reset_peak_memory_stats(device)
-    before, free = module.memory_allocated(device), module.mem_get_info(device)[0]
+    allocated, reserved, free = (
+        module.memory_allocated(device),
+        module.memory_reserved(device),
+        module.mem_get_info(device)[0],
+    )
     call()
-    # Another runtime's arena shows only in what the driver has left.
-    return int(module.max_memory_allocated(device) - before or max(0, free - module.mem_get_info(device)[0]))
+    return device_growth(
+        module.max_memory_allocated(device) - allocated,
+        module.memory_reserved(device) - reserved,
+        free - module.mem_get_info(device)[0],
+    )
+
+
+def device_growth(torch_peak: int, torch_reserved: int, taken_from_driver: int) -> int:
+    """Torch's own peak, plus another runtime's arena: what the driver has given out that torch did not reserve.
+
+    Example:
+        >>> device_growth(torch_peak=10, torch_reserved=20, taken_from_driver=520)
+        510
+    """
+    return torch_peak + max(0, taken_from_driver - torch_reserved)

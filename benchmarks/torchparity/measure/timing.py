@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from torchparity import collector
@@ -85,23 +85,29 @@ def until(step: Callable[[], object], repeat: int, deadline: float, clock: Clock
 
 
 def interleave(
-    sides: Sequence[Callable[[], object]], repeat: int | None, clock: Clock = time.perf_counter
+    sides: Sequence[Callable[[], object]],
+    repeat: int | None,
+    clock: Clock = time.perf_counter,
+    settings: Sequence[Callable[[], AbstractContextManager[object]]] = (),
 ) -> list[list[float]]:
     """``repeat`` samples of each side, in milliseconds. The sides take turns at going first.
 
     Without ``repeat``, a quick model gets further rounds: a shared machine changes pace from second to second.
     """
     samples: list[list[float]] = [[] for _ in sides]
+    settings, calls = settings or [nullcontext] * len(sides), []  # in force around each side's samples
     with undisturbed():
-        warm = [min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS)) for side in sides]
-        calls = [_calls_in_a_sample(one) for one in warm]
+        for side, setting in zip(sides, settings, strict=True):
+            with setting():
+                calls.append(_calls_in_a_sample(min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS))))
         start = clock()
         for turn in range(repeat or _MOST_ROUNDS):
             if not repeat and turn >= _FEWEST_ROUNDS and clock() - start >= _SHORTEST_TIMING:
                 break
             for index in sorted(range(len(sides)), reverse=turn % 2 == 1):
-                settle()
-                if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.
-                    sides[index]()
-                samples[index].append(1000 * seconds(sides[index], calls[index], clock))
+                with settings[index]():
+                    settle()
+                    if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.
+                        sides[index]()
+                    samples[index].append(1000 * seconds(sides[index], calls[index], clock))
     return samples

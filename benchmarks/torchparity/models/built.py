@@ -16,6 +16,10 @@ class Samples(Protocol):
     @property
     def names(self) -> Sequence[str]: ...
 
+    @property
+    def numbers(self) -> Sequence[int]:
+        """What identifies each sample, in whichever model it is packed."""
+
     def is_degenerate(self, index: int) -> bool:
         """Whether the sample has a 0-d or empty tensor."""
 
@@ -27,4 +31,5 @@ class Built:
     target: Target
     weights: str | None = "user"  # or "seeded", or "pretrained"; None for what has no weights
     samples: Samples | None = None
+    has_varied_inputs: bool = False  # Its further inputs take the place of those derived from the example.
     constants_count: bool = False  # A constant output is an answer too, as that of `eye` is.

@@ -19,6 +19,9 @@ class CaseOptions(Variant):
     training: bool = False
     shapes: str = "static"
     batch_size: int = 1  # for a library's model
+    strict: bool = False
+    search: str = "normal"
+    saved_input: str | None = None  # the file of an input to check in place of the search
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
 
     @classmethod

@@ -9,8 +9,6 @@ from torchparity.models.inputs import Inputs
 from torchparity.models.target import Axis
 
 BATCH = "batch"
-# An axis's `max` is tried only as far as this: the float64 reference has to fit as well.
-_MAX_GROWTH, _MAX_SIZE, _MAX_ELEMENTS = 16, 512, 2**22
 
 
 @dataclass(frozen=True)
@@ -26,18 +24,17 @@ class BoundAxis:
         return inputs.tensors()[name].shape[dim]
 
     def other_sizes(self, example: Inputs) -> list[int]:
+        """Those that get a full reference. The search tries `max`, and the sizes between."""
         axis, size = self.axis, self.size(example)
-        sizes = list(axis.sizes)
-        if not sizes:
-            sizes = [size + 3 if axis.max is None else min(size + 3, axis.max), axis.min]
-            if axis.max is not None:
-                elements = sum(example.tensors()[name].numel() for name in self.dims) // max(size, 1)
-                affordable = min(max(size * _MAX_GROWTH, _MAX_SIZE), _MAX_ELEMENTS // max(elements, 1))
-                sizes.append(min(axis.max, max(affordable, size)))
+        sizes = axis.sizes or [size + 3 if axis.max is None else min(size + 3, axis.max), axis.min]
         return [other for other in dict.fromkeys(sizes) if other != size]
 
-    def resize(self, inputs: Inputs, size: int) -> Inputs:
-        """Cut the tensors, or lengthen them with their own slices."""
+    def was_asked_for(self, size: int) -> bool:
+        """A `min` of 1 is only the default."""
+        return size in (*self.axis.sizes, self.axis.max) or size == self.axis.min != 1
+
+    def resize(self, inputs: Inputs, size: int, *, turn: bool = True) -> Inputs:
+        """Cut the tensors, or lengthen them with their own slices. Without ``turn``, those are exact copies."""
         growth = size - self.size(inputs)
 
         def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -46,11 +43,20 @@ class BoundAxis:
             dim = self.dims[name]
             old = tensor.shape[dim]
             index = torch.arange(max(old + growth, 0), device=tensor.device)
-            resized = tensor.detach().index_select(dim, index % max(old, 1))
+            if not old:  # There is nothing to repeat.
+                shape = [*tensor.shape[:dim], len(index), *tensor.shape[dim + 1 :]]
+                noise = torch.randn(shape, generator=torch.Generator().manual_seed(size))
+                return noise.to(tensor) if tensor.is_floating_point() else tensor.new_ones(shape)
+            resized = tensor.detach().index_select(dim, index % old)
             if growth > 0 and tensor.is_floating_point() and "mask" not in name.lower():
                 # Equal rows would hide a back end that mixes them up, so each copy is turned a little more.
-                for copy, part in enumerate(resized.split(old, dim)):
-                    part.copy_(part.roll(copy, -1) if dim != tensor.dim() - 1 else part.roll(copy, 0))
+                across = tensor.dim() - 1 if dim != tensor.dim() - 1 else 0
+                shape = [-1 if axis == dim else 1 for axis in range(tensor.dim())]
+                turns = (index // max(old, 1)).view(shape)
+                places = torch.arange(resized.shape[across], device=tensor.device)
+                places = places.view([-1 if axis == across else 1 for axis in range(tensor.dim())])
+                if resized.numel() and turn:
+                    resized = resized.gather(across, ((places - turns) % resized.shape[across]).expand(resized.shape))
             return _like(resized, tensor)
 
         return inputs.map(change)

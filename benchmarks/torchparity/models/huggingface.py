@@ -17,6 +17,7 @@ from torchparity.models.target import Axis, Target
 REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "encoder_layers", "decoder_layers", "num_decoder_layers")
 _PER_LAYER_LISTS = ("layer_types", "attention_layers", "attention_window")
+_LONG_TEXT = 1024  # tokens; `--seq-len` asks for more
 _AUDIO_SAMPLES = 16_000
 _FIRST_ORDINARY_TOKEN = 5
 _MOST_SEEDED_LAYERS = 4  # a head, and perhaps a pooler
@@ -43,7 +44,7 @@ def hub_entry(name: str) -> Entry:
     location = str(Path(name).expanduser()) if name.startswith("~") else name
     saved_as = transformers.AutoConfig.from_pretrained(location).architectures or []
     known = [architecture for architecture in saved_as if hasattr(transformers, architecture)]
-    return Entry(library="hf", architecture=known[0] if known else "AutoModel", hub=location)
+    return Entry(library="hf", architecture=known[0] if known else "AutoModel", hub=location, min_seq_len=1)
 
 
 def construct(entry: Entry, options: CaseOptions) -> Any:
@@ -94,9 +95,19 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     axes = []
     sequences = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (length,)}
     if options.shapes == "dynamic" and sequences:
-        sizes = [size for size in (length - 3, length // 2) if size >= entry.min_seq_len]
-        axes.append(Axis("sequence", sequences, sizes=sizes or [length + 3]))
-    return Built(Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, probes=False), weights)
+        longest = min(_longest(module) or _LONG_TEXT, _LONG_TEXT)
+        axes.append(Axis("sequence", sequences, min=min(entry.min_seq_len, length - 1), max=max(longest, length)))
+    target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes)
+    return Built(target, weights, has_varied_inputs=True)
+
+
+def _longest(module: Any) -> int | None:
+    """The most tokens that the model has positions for. RoBERTa's positions begin after its padding index."""
+    config = module.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    offset = 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+    return limit - offset if isinstance(limit, int) and limit > 0 else None
 
 
 def seq_len(entry: Entry, options: CaseOptions, config: Any) -> int:

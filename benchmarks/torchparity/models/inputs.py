@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchparity.errors import unknown
+from torchparity.errors import UsageError, unknown
 from torchparity.models import tree
 
 _MAX_PADDING = 4  # A view into storage this many times its size is copied out of it.
@@ -35,12 +35,7 @@ class Inputs:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor, named by its parameter and its path there, such as ``batch.ids``."""
-        return {
-            path: leaf
-            for name, value in self.by_name().items()
-            for path, leaf in tree.leaves(value, name).items()
-            if isinstance(leaf, torch.Tensor)
-        }
+        return {path: leaf for path, leaf in self.leaves().items() if isinstance(leaf, torch.Tensor)}
 
     def repeats(self) -> list[str]:
         """The names under which a tensor is passed once more."""
@@ -61,6 +56,13 @@ class Inputs:
         args = tuple(values.get(name, old) for name, old in zip(self.arg_names, self.args, strict=True))
         kwargs = self.kwargs | {name: value for name, value in values.items() if name not in self.arg_names}
         return replace(self, args=args, kwargs=kwargs)
+
+    def leaves(self) -> dict[str, Any]:
+        return {path: leaf for name, value in self.by_name().items() for path, leaf in tree.leaves(value, name).items()}
+
+    def with_leaves(self, new: Mapping[str, Any]) -> "Inputs":
+        """These inputs with some tensors or numbers replaced by path."""
+        return self.override({name: tree.rebuild(value, name, new.get) for name, value in self.by_name().items()})
 
     def substitute(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Inputs":
         def leaf(path: str, value: Any) -> Any:
@@ -104,13 +106,34 @@ class Inputs:
         return self.map_values(torch.clone)
 
 
+# Given a later call's inputs and the same side's previous output, the inputs to use, as for a recurrent model.
+Feedback = Callable[[Inputs, Any], Inputs]
+
+
+def feeding(links: Mapping[str, str | int], example: Inputs) -> Feedback:
+    """``links`` maps arguments, or parts of them, to outputs. The ``out`` at the start of a path may be left out."""
+    targets = {name: example.under(name) for name in links}
+
+    def feed(inputs: Inputs, output: Any) -> Inputs:
+        nodes, fed = {path: node for path, node, _ in tree.walk(output, "out")}, dict[str, torch.Tensor]()
+        for name, link in links.items():
+            if (path := next((p for p in (link, f"out.{link}", f"out[{link}]") if p in nodes), None)) is None:
+                raise unknown("output", str(link), nodes, "feedback")
+            tensors = [leaf for leaf in tree.leaves(nodes[str(path)], "").values() if isinstance(leaf, torch.Tensor)]
+            if len(tensors) != len(targets[name]):
+                raise UsageError(f"feedback: {path} has {len(tensors)} tensor(s), but {name} {len(targets[name])}")
+            fed |= dict(zip(targets[name], tensors, strict=True))
+        return inputs.substitute(lambda name, old: fed[name].detach().to(old.device) if name in fed else old)
+
+    return feed
+
+
 @dataclass(frozen=True)
 class Calls:
     """Calls that are made one after another, from the model's start state. Most checks are of single calls."""
 
     inputs: tuple[Inputs, ...]
-    # Given a later call's inputs and the same side's previous output, the inputs to use, as for a recurrent model.
-    feedback: Callable[[Inputs, Any], Inputs] | None = None
+    feedback: Feedback | None = None
 
     @classmethod
     def single(cls, inputs: Inputs) -> "Calls":

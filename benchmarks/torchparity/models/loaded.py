@@ -1,6 +1,6 @@
 """A target made ready for one case: on its device, in its dtype and mode, with its axes bound."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +12,7 @@ from torchparity.models import dynamic
 from torchparity.models.built import Built, Samples
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.dynamic import BoundAxis
-from torchparity.models.inputs import Calls, Inputs
+from torchparity.models.inputs import Calls, Feedback, Inputs, feeding
 from torchparity.models.target import Target, Tolerance
 
 CASTS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -28,13 +28,18 @@ class LoadedModel:
     device: torch.device
     training: bool
     autocast_dtype: torch.dtype | None
-    precision: torch.dtype  # the type whose rounding is accepted
+    precision: torch.dtype  # the coarsest type whose rounding is accepted
     tolerance: Tolerance | None
-    probes: bool
+    probes: bool  # Inputs are derived from the example.
     seed: int
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
     states_loss: bool = False  # The user has stated a precision or a tolerance.
     sequences: Mapping[str, Calls] = field(default_factory=dict)  # of several calls, by name
+    is_mixed: bool = False  # Its floats are of several types, so each output has a precision of its own.
+    search: str = "off"
+    saved_input: str | None = None
+    valid: Callable[..., Any] | None = None
+    feedback: Feedback | None = None
     # As in Built:
     weights: str | None = "user"
     samples: Samples | None = None
@@ -42,6 +47,13 @@ class LoadedModel:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
+
+    def accepts(self, inputs: Inputs) -> bool:
+        """Whether the target calls these inputs valid."""
+        if self.valid is None:
+            return True
+        given = inputs.clone()
+        return bool(torch.as_tensor(self.valid(*given.args, **given.kwargs)).all())
 
     def dynamic_dims(self) -> dict[str, dict[int, str]]:
         """For each input with dynamic dimensions, their axis names."""
@@ -114,11 +126,12 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         declared.insert(0, dynamic.batch_axis(example))
     axes = [dynamic.bind(axis, example) for axis in declared]
     for bound in axes:
-        if bound.size(example) == 1:  # Tracers take a size of 1 for a constant.
+        if bound.size(example) <= 1:  # Tracers take a size of 0 or 1 for a constant.
             example = bound.resize(example, min([size for size in bound.axis.sizes if size > 1], default=2))
     tensors = [*module.parameters(), *example.tensors().values(), *module.buffers()]
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1}
-    floats |= {kind for kind in (AUTOCASTS.get(dtype), CASTS.get(precision or "")) if kind}
+    stated = {kind for kind in (AUTOCASTS.get(dtype), CASTS.get(precision or "")) if kind}
+    search = options.search if target.probes else "off"
     return LoadedModel(
         module=module,
         example=example,
@@ -127,9 +140,14 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         device=torch.device(device) if device else device_of(module, example),
         training=training,
         autocast_dtype=AUTOCASTS.get(dtype),
-        precision=max(floats, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
+        precision=max(floats | stated, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
         tolerance=target.tolerance,
-        probes=target.probes,
+        probes=search != "off" and not built.has_varied_inputs,
+        is_mixed=len(floats) > 1 and not stated,
+        search="off" if options.saved_input else search,
+        saved_input=options.saved_input,
+        valid=target.valid,
+        feedback=feeding(target.feedback, example) if target.feedback else None,
         seed=options.seed,
         grad_inputs=grad_inputs,
         states_loss=bool(precision or target.tolerance),

@@ -1,19 +1,15 @@
 """From a TARGET, or an entry of a catalogue, to a model with inputs."""
 
 import importlib
-import random
-import sys
-import sysconfig
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 
-import numpy as np
 import torch
 
+from torchparity import devices, provenance
 from torchparity.errors import UsageError
-from torchparity.files import digest, near
-from torchparity.models import catalogue, names
+from torchparity.models import catalogue, fingerprint, names
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -21,9 +17,7 @@ from torchparity.models.loaded import as_target
 
 
 def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    devices.seed(seed)
 
 
 def builder(library: str) -> ModuleType:
@@ -69,20 +63,23 @@ def build(entry: Entry, options: CaseOptions) -> Built:
 def load(model: str, options: CaseOptions) -> Built:
     entry, options = locate(model, options)
     if entry is not None:
-        return build(entry, options)
-    seed_everything(options.seed)
-    function = names.resolve(names.split(model))
-    if not callable(function) or isinstance(function, torch.nn.Module):
-        raise UsageError(f"{model} must be a function that returns (module, args)")
-    seed_everything(options.seed)
-    return Built(as_target(function()))
+        built = build(entry, options)
+    else:
+        seed_everything(options.seed)
+        with provenance.users_code():
+            function = names.resolve(names.split(model))
+            if not callable(function) or isinstance(function, torch.nn.Module):
+                raise UsageError(f"{model} must be a function that returns (module, args)")
+            seed_everything(options.seed)
+            built = Built(as_target(function()))
+    # Seeded weights follow from the packages' versions.
+    if provenance.is_recording() and built.weights != "seeded" and not (entry and options.reduced):
+        provenance.note(provenance.MODEL + model, fingerprint.of_target(built.target, with_inputs=entry is None))
+    return built
 
 
-def local_sources(modules_before: set[str]) -> dict[str, str]:
-    """Hashes of the modules imported since then that belong to no installed package."""
-    paths = sysconfig.get_paths()
-    installed = (paths["stdlib"], paths["purelib"], paths["platlib"], str(Path(__file__).parents[1]))
-    files = {vars(sys.modules[name]).get("__file__") for name in set(sys.modules) - modules_before if sys.modules[name]}
-    own = sorted(file for file in files if file and not file.startswith(installed) and "-packages" not in file)
-    found = (Path(file).absolute() for file in own if Path(file).is_file() and "_remote_module" not in file)
-    return {near(path): digest(path) for path in found}  # Relative, since shards may run in other checkouts.
+def current_fingerprint(source: str, seed: int) -> str:
+    """What ``load`` would record for this source now."""
+    with suppress(Exception, SystemExit):  # A model that no longer loads has changed too.
+        load(source.removeprefix(provenance.MODEL), CaseOptions(seed=seed, pretrained=True))
+    return provenance.recorded().get(source, "")

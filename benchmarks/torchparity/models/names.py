@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchparity import provenance
 from torchparity.errors import UsageError, nearest, unknown
 from torchparity.files import digest
 
@@ -111,7 +112,8 @@ def resolve(name: Name) -> Any:
     for place in (Path.cwd(), *([Path(name.home).expanduser().resolve().parent] if name.is_file else [])):
         if str(place) not in sys.path:
             sys.path.insert(0, str(place))
-    value = _import_file(Path(name.home).expanduser()) if name.is_file else importlib.import_module(name.home)
+    with provenance.users_code():
+        value = _import_file(Path(name.home).expanduser()) if name.is_file else importlib.import_module(name.home)
     for part in name.member.split("."):
         if not hasattr(value, part):
             raise unknown("object", part, dir(value), name.home)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchparity import devices
+from torchparity import devices, private_api
 from torchparity.errors import UsageError
 from torchparity.models import tree
 from torchparity.models.built import Built
@@ -30,12 +30,12 @@ _SPECIAL_VALUES = (float("nan"), float("inf"), float("-inf"))
 @functools.cache
 def database() -> dict[str, Any]:
     """The OpInfo entries by name. This is a private API of torch."""
-    from torch.testing._internal import common_methods_invocations as entries
+    entries = private_api.get("torch.testing._internal.common_methods_invocations:")
 
     # Entries that may draw random numbers reseed on each call, which no exporter can trace.
     # Without that, their samples that draw none, such as attention without dropout, can be compared.
     entries.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-    return {info.full_name: info for info in entries.op_db}
+    return {info.full_name: info for info in private_api.get(f"{entries.__name__}:op_db")}
 
 
 def warm_up() -> None:
@@ -74,16 +74,16 @@ def _generate(info: Any, dtype: torch.dtype, device: str, seed: int) -> list[Inp
     return [Inputs(args, dict(kwargs), tuple(f"arg{i}" for i in range(len(args)))) for args, kwargs in calls]
 
 
-def _runs(function: Callable[..., Any], inputs: Inputs) -> bool:
+def _runs(function: Callable[..., Any], inputs: Inputs, device: torch.device) -> bool:
     if any(tensor.layout != torch.strided for tensor in inputs.tensors().values()):
         return False
-    random_state = torch.get_rng_state()
+    before = devices.torch_random_state(device)
     try:
         given = inputs.clone()
         function(*given.args, **given.kwargs)
     except Exception:
         return False
-    return torch.equal(random_state, torch.get_rng_state())
+    return before == devices.torch_random_state(device)
 
 
 def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[Sample]:
@@ -91,16 +91,18 @@ def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[S
 
     The degenerate ones come last.
     """
-    info = database()[name]
+    info, place = database()[name], torch.device(device)
     with warnings.catch_warnings(action="ignore"):
         first, second = (_generate(info, dtype, device, seed + draw) for draw in (0, 1))
         order = random.Random(seed).sample(range(len(first)), len(first))
-        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n])), MAX_SAMPLES))
-        chosen = [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1])) for n in numbers]
+        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n], place)), MAX_SAMPLES))
+        chosen = [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1], place)) for n in numbers]
     return sorted(chosen, key=lambda sample: sample.is_degenerate)
 
 
-def _other_values(function: Callable[..., Any], inputs: Inputs, candidates: list[Inputs]) -> Inputs:
+def _other_values(
+    function: Callable[..., Any], inputs: Inputs, candidates: list[Inputs], device: torch.device
+) -> Inputs:
     """The second draw's tensors in the first draw's call, where they fit it."""
 
     def outline(given: Inputs) -> list[Any]:
@@ -110,7 +112,7 @@ def _other_values(function: Callable[..., Any], inputs: Inputs, candidates: list
         if outline(candidate) == outline(inputs):
             tensors = candidate.tensors()
             other = inputs.substitute(lambda name, _: tensors[name])  # noqa: B023 (called at once)
-            if _runs(function, other):
+            if _runs(function, other, device):
                 return other
     return inputs
 
@@ -158,6 +160,10 @@ class OperatorSamples:
     @property
     def names(self) -> Sequence[str]:
         return [str(sample) for sample in self.samples]
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return [sample.number for sample in self.samples]
 
     def is_degenerate(self, index: int) -> bool:
         return self.samples[index].is_degenerate

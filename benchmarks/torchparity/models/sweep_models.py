@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchparity import provenance
 from torchparity.errors import UsageError
 from torchparity.models import catalogue, conditioning, loading, names, vision
 from torchparity.models.built import Built
@@ -65,7 +66,7 @@ def outline(model: str, options: CaseOptions) -> Target:
     listed, options = loading.locate(model, options)
     if listed is None:
         function = names.resolve(names.split(model))  # What its file makes on import has to stay real.
-        with torch.device("meta"):
+        with torch.device("meta"), provenance.users_code():
             return as_target(function())
     if listed.library == "hf":
         return _transformers_outline(listed, options)

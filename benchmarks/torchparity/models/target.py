@@ -1,7 +1,7 @@
 """What a target function may return, beyond ``(module, args)`` and ``(module, args, kwargs)``."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ class Axis:
     """A size that may change after export, such as the batch or the sequence length.
 
     ``dims`` maps an argument, by name or position, to its dimension. Every tensor inside that
-    argument is meant. The model is exported once, then run at ``min``, a little above the example's
-    size and at ``max``; or at exactly ``sizes``, for a model that accepts only some.
+    argument is meant. The model is exported once, then run at sizes from ``min`` to ``max``; or at
+    exactly ``sizes``, for a model that accepts only some.
 
     Example:
         >>> from torchparity import Axis
@@ -62,7 +62,11 @@ class Target:
     """A model with its example input.
 
     Each of ``more_inputs`` is a tuple in place of ``args``, or a dict that replaces arguments by
-    name. ``probes=False`` stops torchparity from deriving further inputs from the example.
+    name. ``probes=False`` stops torchparity from generating further inputs from the example.
+
+    ``valid`` is called as the model is, and says whether the model is meant for those inputs. Only such
+    inputs are generated. ``feedback`` is for a recurrent model: it maps an argument's name to the output that
+    is passed there in the next call, such as ``{"hidden": "out[1]"}``.
 
     Example:
         >>> import torch
@@ -85,6 +89,8 @@ class Target:
     dynamic_axes: Sequence[Axis] = ()
     tolerance: Tolerance | None = None
     probes: bool = True
+    valid: Callable[..., Any] | None = None
+    feedback: Mapping[str, str | int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, Tolerance | None):
@@ -93,3 +99,7 @@ class Target:
             raise ValueError("dynamic_axes takes a list of torchparity.Axis, such as [Axis('batch', {'x': 0})]")
         if not isinstance(self.more_inputs, Sequence):
             raise ValueError("more_inputs takes a list, with a tuple or a dict for each further input")
+        if self.valid is not None and not callable(self.valid):
+            raise ValueError("valid takes a function that is called as the model is, and returns True or False")
+        if not isinstance(self.feedback, Mapping):
+            raise ValueError("feedback takes a dict from arguments to outputs, such as {'hidden': 'out[1]'}")

@@ -85,5 +85,5 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     batches: list[tuple[torch.Tensor]] = [
         (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
-    target = Target(module, batches[0], more_inputs=batches[1:], probes=False)
-    return Built(target, "pretrained" if options.pretrained else "seeded")
+    target = Target(module, batches[0], more_inputs=batches[1:])
+    return Built(target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True)

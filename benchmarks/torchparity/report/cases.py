@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from torchparity.report.document import Cell, Tone, number, shorten, text_of
 from torchparity.results.gate import Gate
-from torchparity.results.record import Case, Result, Status
+from torchparity.results.record import Accuracy, Case, Result, Status
 from torchparity.results.store import Run
 
 MISSING, UNSUPPORTED = "missing", "unsupported"
@@ -61,7 +61,37 @@ def tally(run: Run, gate: Gate) -> str:
     counts = Counter(result.status for result in run.results)
     tally = ", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "no cases"
     known = f" ({len(gate.known_failures):,} known)" if gate.known_failures else ""
-    return ("" if gate.passed else f"{len(gate.findings):,} not as expected; ") + tally + known
+    partly = sum(bool(unchecked(result)) for result in run.results)
+    gaps = f"; {partly:,} passed with parts unchecked" if partly else ""
+    return ("" if gate.passed else f"{len(gate.findings):,} not as expected; ") + tally + known + gaps
+
+
+def unchecked(result: Result) -> list[str]:
+    """What a pass does not speak for."""
+    return result.accuracy.unchecked if result.accuracy and result.status == Status.PASS else []
+
+
+def unchecked_lines(run: Run) -> list[str]:
+    found = (f"{r.model}, {r.backend}: {what}" for r in run.results for what in unchecked(r))
+    return [f"unchecked in {line}" for line in dict.fromkeys(found)]
+
+
+def size_ranges(sizes: Iterable[int]) -> str:
+    """Sizes in a few words.
+
+    Example:
+        >>> size_ranges([2, 5, 1]), size_ranges(range(8, 257)), size_ranges([1, 2, 3, 5, 9, 64])
+        ('1, 2, 5', 'all of 8 to 256', '6 of 1 to 64')
+    """
+    ordered = sorted(set(sizes))
+    if len(ordered) <= 4:
+        return ", ".join(map(str, ordered))
+    count = "all" if len(ordered) == ordered[-1] - ordered[0] + 1 else len(ordered)
+    return f"{count} of {ordered[0]} to {ordered[-1]}"
+
+
+def tried_sizes(accuracy: Accuracy) -> str:
+    return "; ".join(f"{name}: {size_ranges(sizes)}" for name, sizes in accuracy.dynamic_axes.items())
 
 
 def caveats(result: Result) -> list[str]:
@@ -147,19 +177,24 @@ def log_tail(folder: Path, name: str) -> str:
 
 def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
     if entry.tone == "known":
-        yield "known failure", entry.remark if entry.remark not in ("", result.detail) else "listed in the expectations"
+        yield (
+            "recorded reason",
+            entry.remark if entry.remark not in ("", result.detail) else "listed in the expectations",
+        )
     yield "ended at", f"{result.stage}, after {result.seconds:.1f} s"
     yield "weights", result.weights or ""
     yield "GPU", result.card or ""
     if accuracy := result.accuracy:
         yield "reference", f"{accuracy.reference}; {accuracy.outputs} output(s) on: {', '.join(accuracy.inputs)}"
+        yield "search", f"{accuracy.searched} further inputs" if accuracy.searched else ""
+        yield "unchecked", "; ".join(accuracy.unchecked)
         if accuracy.sensitivity is not None:
             share = f"an error of {accuracy.sensitivity:.0e} of the largest value"
-            yield "catches", share if accuracy.sensitivity else "any difference"
+            yield "smallest error caught", share if accuracy.sensitivity else "any difference"
         yield "worst error", text_of(number(accuracy.worst_error, " times the allowed one"))
         yield "insensitive outputs", ", ".join(accuracy.blind_outputs)
         yield "dropped inputs", "; ".join(f"{name}: {why}" for name, why in accuracy.dropped_inputs.items())
-        yield "dynamic axes", "; ".join(f"{name} at {sizes}" for name, sizes in accuracy.dynamic_axes.items())
+        yield "dynamic axes", tried_sizes(accuracy)
         yield "tolerance", f"{accuracy.tolerance:g}: {accuracy.tolerance_reason}" if accuracy.tolerance else ""
         yield "judged as", accuracy.precision if result.dtype == "float32" != accuracy.precision else ""
         yield "notes", "; ".join(accuracy.notes)

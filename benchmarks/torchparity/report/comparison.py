@@ -9,6 +9,7 @@ from pathlib import Path
 from torchparity.files import write_text
 from torchparity.report import actions, cases, figures, markdown, terminal, webpage
 from torchparity.report.document import Alert, Cell, Document, Section, Table, Tone, View, number, shorten, text_of
+from torchparity.results import folders
 from torchparity.results.compare import RED_KINDS, Change, Comparison, Kind
 from torchparity.results.compare_timing import ALPHA, FEWEST_SAMPLES, Outcome, Timing
 from torchparity.results.plan import changed
@@ -31,6 +32,8 @@ _ADVICE = {
 
 def publish(comparison: Comparison, out: Path) -> None:
     document = describe(comparison)
+    if not (out / DATA).is_file() or b'"green":' not in (out / DATA).read_bytes()[:100]:  # It shows them to be ours.
+        folders.refuse_collisions(out, [DATA, SUMMARY, PAGE])
     write_text(out / DATA, json.dumps(_data(comparison), indent=1) + "\n")
     write_text(out / SUMMARY, markdown.render(document))
     write_text(out / PAGE, webpage.render(document))

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchparity.report import cases
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
@@ -22,7 +23,7 @@ class _Test(NamedTuple):
     classname: str
     name: str
     seconds: float
-    tag: str = ""  # failure, error or skipped; none for a pass
+    tag: str = ""  # failure, error or skipped; none or system-out for a pass
     message: str = ""
     kind: str = ""
     text: str = ""
@@ -39,8 +40,9 @@ def render(run: Run, gate: Gate) -> Iterator[str]:
         if finding.result is None:
             name = finding.case_id or finding.message
             suites["run"].append(_Test("run", name, 0, "error", finding.message, "incomplete"))
+    everything = [test for tests in suites.values() for test in tests]
     yield '<?xml version="1.0" encoding="utf-8"?>\n'
-    yield f'<testsuites name="torchparity" {_totals([test for tests in suites.values() for test in tests])}>\n'
+    yield f'<testsuites name="torchparity" {_totals(everything, with_skipped=False)}>\n'
     for name, tests in suites.items():
         yield f'<testsuite name="{_escape(name)}" {_totals(tests)}>\n'
         yield from map(_element, tests)
@@ -54,7 +56,9 @@ def _outcome(result: Result, surprise: Finding | None, gate: Gate) -> tuple[str,
         lines = [surprise.message, *(f"{label}: {text}" for label, text in pointers.items() if text)]
         return "failure", surprise.message, str(result.status), "\n".join(lines)
     if known := gate.known_failures.get(result.case_id):
-        return "skipped", f"known {result.status}: {known.reason or result.detail}"
+        return "skipped", f"known {result.status}: {known.reason or result.detail}", "", f"now: {result.detail}"
+    if gaps := cases.unchecked(result):
+        return "system-out", "", "", "\n".join(f"unchecked: {what}" for what in gaps)
     return () if result.status == Status.PASS else ("skipped", f"{result.status}: {result.detail}")
 
 
@@ -62,6 +66,8 @@ def _element(test: _Test) -> str:
     start = f'<testcase classname="{_escape(test.classname)}" name="{_escape(test.name)}" time="{test.seconds:.3f}"'
     if not test.tag:
         return f"{start}/>\n"
+    if test.tag == "system-out":
+        return f"{start}><system-out>{_escape(test.text)}</system-out></testcase>\n"
     attributes = f'message="{_escape(test.message)}"' + (f' type="{test.kind}"' if test.kind else "")
     return f"{start}><{test.tag} {attributes}>{_escape(test.text)}</{test.tag}></testcase>\n"
 
@@ -74,7 +80,9 @@ def _escape(text: str) -> str:
     return _FORBIDDEN.sub("\ufffd", text).replace("\n", "&#10;").replace("\r", "&#13;").replace("\t", "&#9;")
 
 
-def _totals(tests: Sequence[_Test]) -> str:
+def _totals(tests: Sequence[_Test], *, with_skipped: bool = True) -> str:
+    """Jenkins' xUnit schema allows no count of skipped tests on the root."""
     tags = Counter(test.tag for test in tests)
-    counts = f'tests="{len(tests)}" failures="{tags["failure"]}" errors="{tags["error"]}" skipped="{tags["skipped"]}"'
+    counts = f'tests="{len(tests)}" failures="{tags["failure"]}" errors="{tags["error"]}"'
+    counts += f' skipped="{tags["skipped"]}"' if with_skipped else ""
     return f'{counts} time="{sum(test.seconds for test in tests):.3f}"'

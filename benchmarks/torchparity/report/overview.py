@@ -35,6 +35,7 @@ def describe(run: Run, gate: Gate) -> Document:
         ),
         measurements.batch_sizes(entries),
         measurements.training(entries),
+        Section("Known failures", "They are in the expectations, and do not fail the run.", [_known(entries)]),
         Section("Caveats", "What to know when weighing a result that does not fail the run.", [_caveats(entries)]),
         _environment(run),
     ]
@@ -44,7 +45,7 @@ def describe(run: Run, gate: Gate) -> Document:
         tally=cases.tally(run, gate),
         context=context(run.environment),
         alerts=_alerts(gate, entries),
-        warnings=run.warnings,
+        warnings=[*run.warnings, *cases.unchecked_lines(run)],
         sections=[section for section in sections if section],
         details=cases.details(entries, run.folder),
     )
@@ -125,6 +126,15 @@ def _cell(entries: Sequence[Entry]) -> Cell | str:
         aside = "not as expected"
     order = SEVERITY[tone] + (speedup if speedup and tone == "good" else 0)
     return Cell(worst.label, order, tone, aside, [entry.index for entry in ordered])
+
+
+def _known(entries: Sequence[Entry]) -> Table:
+    rows: list[list[Cell | str]] = [
+        [entry.link(entry.case.model), entry.case.backend, entry.label, shorten(entry.result.detail, 300), entry.remark]
+        for entry in entries
+        if entry.tone == "known" and entry.result
+    ]
+    return Table(["model", "back end", "status", "what happened now", "recorded reason"], rows)
 
 
 def _caveats(entries: Sequence[Entry]) -> Table:

@@ -1,14 +1,15 @@
 """A sweep as tables: a row for each point, and the answers for each model and mode."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchparity.files import write_text
 from torchparity.report import cases, terminal
+from torchparity.results import folders
 from torchparity.results.gate import Gate
 from torchparity.results.payloads import SweepData
-from torchparity.results.record import Result, Status
+from torchparity.results.record import Case, Result, Status
 from torchparity.results.store import Run
 from torchparity.tables import format_csv
 
@@ -88,7 +89,12 @@ def _rounded(value: object) -> object:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
-def write_csv(run: Run) -> list[Path]:
+def file_names(cases: Sequence[Case]) -> list[str]:
+    return [POINTS, SUMMARY]
+
+
+def write_all(run: Run) -> None:
+    folders.claim(run.folder, file_names(run.results))
     points: list[list[object]] = [
         [
             "model",
@@ -116,7 +122,6 @@ def write_csv(run: Run) -> list[Path]:
         summary.append([first.model, first.mode, *sizes, *best, group.budget, *_axes(first)])
     write_text(run.folder / POINTS, format_csv(points))
     write_text(run.folder / SUMMARY, format_csv(summary))
-    return [run.folder / POINTS, run.folder / SUMMARY]
 
 
 def _number(value: float | None) -> str:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchparity.report import cases
+from torchparity.report.document import shorten
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.results.store import Run
@@ -21,6 +22,10 @@ from torchparity.results.store import Run
 MAX_ROWS, MAX_FINDINGS = 200, 30
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _UNBOUNDED = 10_000
+_HEADERS = (
+    "model", "back end", "", "status", "sensitivity", "inputs", "sizes", "build s", "eager ms", "back end ms",
+    "speed-up (95%)", "eager MB", "back end MB",
+)  # fmt: skip
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -111,6 +116,8 @@ def parity_table(run: Run, gate: Gate) -> None:
         row: list[object] = [model, backend, " ".join(axis for axis in axes if axis not in common)]
         row += [status_text(worst.status, worst.case_id in gate.known_failures)]
         row += ["" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "exact"]
+        passed = accuracy if worst.status == Status.PASS else None
+        row += [len(passed.inputs) + passed.searched, cases.tried_sizes(passed)] if passed else ["", ""]
         row += [f"{compiled.seconds:.1f}" if compiled else ""]
         if timed and timed.speedup:
             interval = " ({:.2f}-{:.2f})".format(*timed.speedup_interval) if timed.speedup_interval else ""
@@ -120,15 +127,15 @@ def parity_table(run: Run, gate: Gate) -> None:
                 if peak
             ]
             row += [
-                f"{timed.eager_ms:.4g} > {timed.backend_ms:.4g}",
+                f"{timed.eager_ms:.4g}",
+                f"{timed.backend_ms:.4g}",
                 f"{timed.speedup:.2f}x{interval}",
-                " > ".join(peaks),
+                *(peaks if len(peaks) == 2 else []),
             ]
-        rows.append(row + [""] * (9 - len(row)))
+        rows.append(row + [""] * (len(_HEADERS) - len(row)))
     say()
     say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
-    headers = ["model", "back end", "", "status", "catches", "build s", "ms: eager > this", "speed-up (95%)", "peak MB"]
-    table(headers, rows, left=4)
+    table(_HEADERS, rows, left=4)
     for line in dict.fromkeys(f"{r.model}, {r.backend}: {line}" for r in run.results for line in cases.caveats(r)):
         say(line, "dim")
 
@@ -149,8 +156,13 @@ def _finding(finding: Finding, folder: Path) -> None:
 
 
 def verdict(run: Run, gate: Gate, report: Path) -> None:
-    for warning in run.warnings:
+    for warning in [*run.warnings, *cases.unchecked_lines(run)[:MAX_FINDINGS]]:
         say(warning, "yellow")
+    known = [result for result in run.results if result.case_id in gate.known_failures]
+    for result in known if len(known) <= MAX_FINDINGS else ():
+        reason = gate.known_failures[result.case_id].reason
+        recorded = f" (recorded: {reason})" if reason and reason not in result.detail else ""
+        say(f"known in {result.model}, {result.backend}: {shorten(result.detail, 200)}{recorded}", "dim")
     distinct = {finding.cause: finding for finding in reversed(gate.findings)}
     findings = list(reversed(distinct.values()))
     for finding in findings[:MAX_FINDINGS]:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from torchparity.errors import UsageError
-from torchparity.results import baseline, compare_timing, gate, pytorch_import, store
+from torchparity.results import baseline, compare_timing, folders, gate, pytorch_import, signature, store
 from torchparity.results.compare_timing import Outcome, Timing
 from torchparity.results.payloads import SweepData
 from torchparity.results.pytorch_import import UNKNOWN
@@ -75,19 +75,21 @@ def load(path: Path, suites: Sequence[str] = ()) -> Run:
     """A run's folder or its ``results.jsonl``, or CSV files of PyTorch's runner."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
-    folder = path.parent if path.name == store.RESULTS else path
-    if store.has_run(folder):
+    folder = path.parent if path.name == folders.RESULTS else path
+    if folders.has_run(folder):
         return store.load(folder)
     run = pytorch_import.load(path, suites)
     if not run.results:
-        raise UsageError(f"{path} holds no results: neither {store.RESULTS} nor rows in a CSV file of PyTorch's runner")
+        raise UsageError(
+            f"{path} holds no results: neither {folders.RESULTS} nor rows in a CSV file of PyTorch's runner"
+        )
     return run
 
 
 def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, allowed: Collection[Kind] = ()) -> Comparison:
     found = Comparison(old, new, threshold, allowed)
     found.warnings += [*old.warnings, *(f"in OLD: {problem}" for problem in old.problems), *new.warnings]
-    found.problems += [f"in NEW: {problem}" for problem in new.problems]
+    found.problems += [f"in NEW: {problem}" for problem in (*new.problems, new.outdated) if problem]
     key = _key(old, new)
     before, after = _by_key(old, key), _by_key(new, key)
     pairs = [(before[name], result) for name, result in after.items() if name in before]
@@ -153,7 +155,9 @@ def _by_key(run: Run, key: Callable[[Result], Hashable]) -> dict[Hashable, Resul
 
 
 def _rank(status: Status) -> int:
-    return 0 if status == Status.PASS else 2 if status.is_failure else 1
+    """From best to worst. A wrong answer is worse than an error, because nobody notices it."""
+    ranks = {Status.PASS: 0, Status.INCONCLUSIVE: 2, Status.FAIL_ACCURACY: 4}
+    return ranks.get(status, 3 if status.is_failure else 1)
 
 
 def _state(result: Result) -> str:
@@ -167,12 +171,16 @@ def _build(result: Result) -> tuple[object, ...]:
 def _status(old: Result, new: Result) -> Iterator[Change]:
     message = f"{_state(old)} -> {_state(new)}" + (f": {new.detail}" if new.detail else "")
     imported = old.imported or new.imported
+    if imported and new.scenario == "performance" and old.status.is_failure and new.status.is_failure:
+        return  # Such a row says that it failed, but not how.
+    news = signature.news(old.cause.signature, new.cause.signature) if old.cause and new.cause else []
     if _rank(new.status) > _rank(old.status):
         yield Change(Kind.WORSE, new, message)
+    elif news and old.status == new.status:
+        kind = Kind.WORSE if new.status == Status.FAIL_ACCURACY else Kind.CHANGED
+        yield Change(kind, new, f"{message} (new: {'; '.join(news)})")
     elif new.status == Status.PASS != old.status:
         yield Change(Kind.BETTER, new, message)
-    elif imported and new.scenario == "performance":
-        return  # Such a row says that it failed, but not how.
     elif old.status != new.status or (old.stage != new.stage and new.status.is_failure and not imported):
         yield Change(Kind.CHANGED, new, message)
 

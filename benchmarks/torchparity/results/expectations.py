@@ -1,34 +1,20 @@
-"""Known results as data: one CSV format, one updater, and importers for PyTorch's and Intel's files."""
+"""Known results, and which of them holds for a case on a machine."""
 
 import re
-import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from filelock import FileLock
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
-from torchparity.axes import DTYPES, choose
-from torchparity.errors import UsageError, nearest
-from torchparity.files import write_text
-from torchparity.results.record import Case, Result, Stage, Status
-from torchparity.tables import Table, column_name, format_csv, read_table
+from torchparity.errors import UsageError
+from torchparity.results import signature
+from torchparity.results.plan import Environment
+from torchparity.results.record import GENERATED, Case, Result, Stage, Status
 
-FORMAT = 1
-_BANNER = "# torchparity expectations, format {}"
-_COLUMNS = ("case_id", "status", "stage", "graph_breaks", "reason", "imported_from", "model", "dtype")
-
-# Statuses of PyTorch's runner that have another name here.
-_FOREIGN_STATUSES = {
-    "pass_due_to_skip": Status.PASS,
-    "infra_error": Status.CRASH,
-    "eager_1st_run_OOM": Status.OOM,
-    "eager_2nd_run_OOM": Status.OOM,
-    "eager_1st_run_fail": Status.EAGER_FAIL_TO_RUN,
-    "eager_2nd_run_fail": Status.EAGER_FAIL_TO_RUN,
-    "out_of_memory": Status.OOM,
-}
-_ROW_IN_A_CELL = re.compile(rf"\n.*[,;\t|] *({'|'.join([*Status, *_FOREIGN_STATUSES])}) *([,;\t|]|$)", re.I | re.M)
+_ARCHITECTURES = {"arm64": "aarch64", "arm": "aarch64", "amd64": "x86_64", "x86": "x86_64", "x86-64": "x86_64"}
 
 
 @dataclass(frozen=True)
@@ -43,156 +29,102 @@ class Expectation:
     imported_from: str = ""
     model: str = ""
     dtype: str = ""
+    signature: str = ""
+    versions: str = ""  # The row holds only for these, as in "torch<2.16 onnxruntime>=1.30".
+    processor: str = ""  # The row holds only where this is part of the processor's description.
 
     @property
-    def key(self) -> tuple[str, str, str]:
+    def subject(self) -> tuple[str, str, str]:
         return (self.case_id, "", "") if self.case_id else ("", self.model, self.dtype)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return (*self.subject, self.versions, self.processor)
+
+    def holds_in(self, environment: Environment | None) -> bool:
+        if environment is None:
+            return not (self.versions or self.processor)
+        packages = {canonicalize_name(name): version for name, version in environment.packages.items()}
+        wanted = requirements(self.versions, self.case_id)
+        return all(_meets(packages.get(canonicalize_name(each.name), ""), each) for each in wanted) and (
+            not self.processor or _has_processor(environment, self.processor)
+        )
+
+
+def requirements(text: str, where: str) -> list[Requirement]:
+    """Version ranges, with a space between those of two packages."""
+    try:
+        found = [Requirement(part) for part in re.split(r"[\s,;]+(?=[A-Za-z])", text.strip()) if part]
+    except InvalidRequirement:
+        found = []
+    if text.strip() and not (found and all(each.specifier for each in found)):
+        raise UsageError(f"{where}: versions takes ranges such as 'torch>=2.15,<2.16', not {text!r}")
+    return found
+
+
+def _meets(version: str, requirement: Requirement) -> bool:
+    try:  # A build from source, such as 2.17.0a0+git1234, counts as the release that it leads to.
+        return Version(version).base_version in requirement.specifier
+    except InvalidVersion:
+        return False
+
+
+def _has_processor(environment: Environment, text: str) -> bool:
+    wanted = text.casefold().strip()
+    if wanted.startswith("not "):
+        return not _has_processor(environment, wanted.removeprefix("not "))
+    facts = " ".join(str(environment.machine.get(key, "")) for key in ("platform", "cpu", "cpu_features"))
+    words = [_ARCHITECTURES.get(word, word) for word in facts.casefold().split()]
+    return _ARCHITECTURES.get(wanted, wanted) in " ".join(words)
 
 
 class Expectations:
     def __init__(self, rows: Iterable[Expectation] = ()) -> None:
-        self._rows = {row.key: row for row in rows}
+        self._rows: dict[tuple[str, str, str], dict[tuple[str, ...], Expectation]] = defaultdict(dict)
+        for row in rows:
+            self._rows[row.subject][row.key] = row
 
     def __iter__(self) -> Iterator[Expectation]:
-        return iter(self._rows.values())
+        return (row for rows in self._rows.values() for row in rows.values())
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return sum(map(len, self._rows.values()))
 
-    def find(self, case: Case) -> Expectation | None:
-        """The most specific row for a case."""
+    def find(self, case: Case, environment: Environment | None = None) -> Expectation | None:
+        """The most specific row for a case: by id before by model, and with conditions before without."""
         if not self._rows:
             return None
-        keys = ((case.case_id, "", ""), ("", case.model, case.dtype), ("", case.model, ""))
-        return next((self._rows[key] for key in keys if key in self._rows), None)
+        for subject in ((case.case_id, "", ""), ("", case.model, case.dtype), ("", case.model, "")):
+            if rows := [row for row in self._rows.get(subject, {}).values() if row.holds_in(environment)]:
+                return max(rows, key=lambda row: bool(row.versions) + bool(row.processor))
+        return None
 
-    def about(self, cases: Iterable[Case]) -> "Expectations":
-        return Expectations(row for case in cases if (row := self.find(case)))
+    def about(self, cases: Iterable[Case], environment: Environment | None) -> "Expectations":
+        """The rows that hold for these cases here, without their conditions."""
+        found = (self.find(case, environment) for case in cases)
+        return Expectations(replace(row, versions="", processor="") for row in found if row)
 
-    def updated(self, results: Iterable[Result]) -> "Expectations":
-        """These rows, with those of the cases that ran rewritten. A reason that still holds is kept."""
-        rows = dict(self._rows)
-        for result in results:
-            failed = result.status.is_failure
-            new = Expectation(
-                result.status,
-                result.case_id,
-                stage=result.stage if failed else None,
-                graph_breaks=result.graph_breaks,
-                reason=_generated_reason(result.detail) if result.status != Status.PASS else "",
-            )
-            old = rows.get(new.key)
-            if old and old.reason and (old.status, old.stage or new.stage) == (new.status, new.stage):
-                new = replace(new, reason=old.reason)
-            rows[new.key] = new
-        return Expectations(rows.values())
-
-    def write(self, path: Path) -> None:
-        rows = sorted(self, key=lambda row: row.key)
-        columns = _COLUMNS if any(row.imported_from or row.model for row in rows) else _COLUMNS[:5]
-        table = [columns, *([getattr(row, name) for name in columns] for row in rows)]
-        write_text(path, _BANNER.format(FORMAT) + "\n" + format_csv(table))
+    def row_for(self, result: Result, environment: Environment | None) -> Expectation:
+        """The row that expects this result, in place of the one that holds now. A reason that still holds is kept."""
+        failed = result.status.is_failure
+        new = Expectation(
+            result.status,
+            result.case_id,
+            stage=result.stage if failed else None,
+            graph_breaks=result.graph_breaks,
+            reason=_generated_reason(result.detail) if result.status != Status.PASS else "",
+            signature=result.cause.signature if failed and result.cause else "",
+        )
+        if (old := self.find(result, environment)) is None or not old.case_id:
+            return new
+        is_same = (old.status, old.stage or new.stage) == (new.status, new.stage)
+        keeps_reason = old.reason and is_same and not signature.news(old.signature, new.signature)
+        reason = old.reason if keeps_reason else new.reason
+        return replace(new, reason=reason, versions=old.versions, processor=old.processor)
 
 
 def _generated_reason(detail: str) -> str:
     """A result's detail without what differs from run to run: folders and addresses."""
+    detail = detail.partition(GENERATED)[0]
     text = re.sub(r"(?<![\w./\]])(?:/[\w.+-]+)+/([\w+-]+\.\w+)", r"\1", detail)
     return " ".join(re.sub(r"\b0x[0-9a-f]{6,}", "0x", text).split())[:300]
-
-
-def update(path: Path, results: Iterable[Result]) -> Path | None:
-    """Rewrite the rows of the cases that ran. A foreign file is converted; its backup is returned."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = path.with_name(f".{path.name}.lock")
-    with FileLock(lock):
-        known = read(path) if path.exists() else Expectations()
-        backup = None
-        if len(known) and "case_id" not in _table(path).names:
-            backup = Path(shutil.copy(path, path.with_name(path.name + ".orig")))
-        known.updated(results).write(path)
-    return backup
-
-
-def read(path: Path) -> Expectations:
-    """Read a file in torchparity's, PyTorch's or Intel's layout."""
-    table = _table(path)
-    seen: dict[tuple[str, str, str], tuple[int, Expectation]] = {}
-    for line, values in table.records():
-        where = f"{path}, line {line}"
-        if any(_ROW_IN_A_CELL.search(cell) for cell in values.values()):
-            raise UsageError(f"{where}: a cell begins with a quote that is not closed, and so takes in the next rows")
-        for row in [_own_row(values, where)] if "case_id" in table.names else _foreign_rows(values, where):
-            first_line, first = seen.setdefault(row.key, (line, row))
-            if first != row:
-                raise UsageError(f"{where}: {row.case_id or row.model} has another entry on line {first_line}")
-    return Expectations(row for _, row in seen.values())
-
-
-def _is_header(cells: list[str]) -> bool:
-    names = set(map(column_name, cells))
-    return {"case_id", "status"} <= names or ("name" in names and bool({"accuracy", *DTYPES} & names))
-
-
-def _table(path: Path) -> Table:
-    table = read_table(path, _is_header)
-    above = "\n".join(table.preamble if table.header else [row.cells[0] for row in table.rows])
-    banner = re.search(_BANNER.format(r"(\d+)").replace(", ", r"\W+"), above, re.IGNORECASE)
-    if banner and int(banner[1]) > FORMAT:
-        raise UsageError(f"{path} has format {banner[1]}, but this torchparity reads up to {FORMAT}: upgrade it")
-    if table.header is None and (first := next((row for row in table.rows if not row.is_comment), None)):
-        raise UsageError(
-            f"{path}, line {first.line}: no header of an expectations file. It needs the columns case_id and "
-            "status; or name and accuracy, as in PyTorch's files; or name and a column for each dtype, as in Intel's"
-        )
-    if table.header and "case_id" in table.names:
-        for name in set(table.names) - {*_COLUMNS, ""}:
-            if (match := nearest(name, _COLUMNS)) and match not in table.names and len(name) > 4:
-                raise UsageError(f"{path}, line {table.header.line}: unknown column {name!r}. Did you mean {match!r}?")
-    return table
-
-
-def _own_row(values: dict[str, str], where: str) -> Expectation:
-    if not values.get("case_id") and not values.get("model"):
-        raise UsageError(f"{where}: the row has no case_id")
-    return Expectation(
-        Status(choose("status", values.get("status", ""), Status, where)),
-        values.get("case_id", ""),
-        Stage(choose("stage", values["stage"], Stage, where)) if values.get("stage") else None,
-        _count(values.get("graph_breaks", ""), where),
-        values.get("reason", ""),
-        values.get("imported_from", ""),
-        values.get("model", ""),
-        choose("dtype", values["dtype"], DTYPES, where) if values.get("dtype") else "",
-    )
-
-
-def _foreign_rows(values: dict[str, str], where: str) -> Iterator[Expectation]:
-    if not values.get("name"):
-        raise UsageError(f"{where}: the row has no model name")
-    if "accuracy" in values:
-        source, cells = "pytorch", {"": values["accuracy"]}
-    else:
-        source, cells = "intel", {dtype: values[dtype] for dtype in DTYPES if values.get(dtype)}
-    for dtype, text in cells.items():
-        yield Expectation(
-            foreign_status(text, where),
-            graph_breaks=_count(values.get("graph_breaks", ""), where),
-            reason=f"imported as {text.casefold()}",
-            imported_from=source,
-            model=values["name"],
-            dtype=dtype,
-        )
-
-
-def foreign_status(text: str, where: str) -> Status:
-    """A status of PyTorch's runner, in torchparity's terms."""
-    name = choose("status", text, [*map(str, Status), *_FOREIGN_STATUSES], where)
-    return _FOREIGN_STATUSES.get(name) or Status(name)
-
-
-def _count(text: str, where: str) -> int | None:
-    if not text:
-        return None
-    if not (match := re.fullmatch(r"(\d{1,9})([.,]0+)?", text)):
-        raise UsageError(f"{where}: graph_breaks must be a whole number, not {text!r}")
-    return int(match[1])

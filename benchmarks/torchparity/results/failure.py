@@ -1,5 +1,6 @@
 """Turning what goes wrong inside a case into its status."""
 
+import errno
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,16 @@ from torchparity.errors import describe, message_of, root_cause
 from torchparity.results.record import Case, Cause, CauseKind, Result, Stage, Status
 
 _ALLOCATION_FAILURES = ("can't allocate memory", "out of memory", "bad_alloc", "failed to allocate memory")
+_EXHAUSTED = (
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.EAGAIN,
+    errno.ENOMEM,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EIO,
+)
 
 
 class CaseFailed(Exception):
@@ -22,7 +33,9 @@ class CaseFailed(Exception):
 
 
 def cause_of(error: BaseException) -> Cause:
-    return Cause(kind=CauseKind.ERROR, error_type=type(root_cause(error)).__name__, message=message_of(error))
+    cause = root_cause(error)
+    kind = CauseKind.MACHINE if isinstance(cause, OSError) and cause.errno in _EXHAUSTED else CauseKind.ERROR
+    return Cause(kind=kind, error_type=type(cause).__name__, message=message_of(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -33,19 +46,23 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Steps:
     """Follows a case through its stages, and knows which one an exception belongs to."""
 
-    def __init__(self, announce: Callable[[Stage], None] = lambda stage: None, *, verbose: bool = True) -> None:
+    def __init__(self, announce: Callable[[Stage, str], None] = lambda *_: None, *, verbose: bool = True) -> None:
         self.current = Stage.PLAN
         self._announce = announce
         self._verbose = verbose
 
-    def enter(self, stage: Stage) -> None:
+    def enter(self, stage: Stage, context: str = "") -> None:
         self.current = stage
-        self._announce(stage)
+        self._announce(stage, context)
+
+    def quiet(self) -> "Steps":
+        """The same, but with no traceback in the log."""
+        return Steps(self._announce, verbose=False)
 
     @contextmanager
     def attempt(self, stage: Stage, status: Status, context: str = "") -> Iterator[None]:
         """Enter ``stage``. Anything raised inside, ``sys.exit`` included, ends the case with ``status``."""
-        self.enter(stage)
+        self.enter(stage, context)
         try:
             yield
         except (CaseFailed, KeyboardInterrupt):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from torchparity.results import expectations, store
+from torchparity.results import expectations_file, folders, signature
 from torchparity.results.expectations import Expectation, Expectations
 from torchparity.results.record import Result, Status
 from torchparity.results.store import Run
@@ -43,14 +43,32 @@ def surprise(result: Result, expected: Expectation | None) -> str | None:
     detail = f": {result.detail}" if result.detail else ""
     if expected is None or (expected.imported_from and result.status == Status.SKIPPED):
         return got + detail if result.status.is_failure else None
+    if expected.imported_from and _fits_imported(result, expected):
+        return None
     wanted = f"{expected.status} at {expected.stage}" if expected.stage else str(expected.status)
     if result.status == Status.PASS and expected.status != Status.PASS:
         return f"unexpected pass (expected {wanted}); update the expectations"
     if result.status != expected.status or (result.status.is_failure and expected.stage not in (None, result.stage)):
         return f"{got} (expected {wanted}){detail}"
-    if expected.graph_breaks is not None and (result.graph_breaks or 0) > expected.graph_breaks:
+    if result.cause and (news := signature.news(expected.signature, result.cause.signature)):
+        return f"{got}, but not as recorded (new: {'; '.join(news[:4])}){detail}"
+    if (
+        not expected.imported_from
+        and expected.graph_breaks is not None
+        and (result.graph_breaks or 0) > expected.graph_breaks
+    ):
         return f"{result.graph_breaks} graph break(s), expected at most {expected.graph_breaks}"
     return None
+
+
+def _fits_imported(result: Result, expected: Expectation) -> bool:
+    """Another runner's row says that a model passed there, failed there, or was not checked there.
+
+    Its models have other weights and inputs, so a pass here is no news. A wrong answer is, unless the row expects one.
+    """
+    if result.status == Status.FAIL_ACCURACY:
+        return expected.status in (Status.FAIL_ACCURACY, Status.SKIPPED)
+    return result.status == Status.PASS or expected.status != Status.PASS
 
 
 def incomplete(run: Run) -> list[Finding]:
@@ -66,8 +84,20 @@ def incomplete(run: Run) -> list[Finding]:
 
 def stored_expectations(run: Run) -> Expectations:
     """The expectations that the run was made with."""
-    path = run.folder / store.EXPECTED
-    return expectations.read(path) if path.exists() else Expectations()
+    path = run.folder / folders.EXPECTED
+    return expectations_file.read(path) if path.exists() else Expectations()
+
+
+def store_expectations(run: Run, known: Expectations) -> Expectations:
+    """Keep those that hold for the run with it, so that `report` and `merge` reach the same verdict."""
+    planned, own = (run.plan.cases, set(run.plan.own_ids)) if run.plan else ([], set())
+    known = known.about([*(case for case in planned if case.case_id in own), *run.results], run.environment)
+    if len(known):
+        folders.claim(run.folder, [folders.EXPECTED])
+        expectations_file.write(run.folder / folders.EXPECTED, known)
+    elif folders.EXPECTED in folders.owned(run.folder):
+        (run.folder / folders.EXPECTED).unlink(missing_ok=True)
+    return known
 
 
 def judge(run: Run, known: Expectations | None = None) -> Gate:
@@ -75,7 +105,7 @@ def judge(run: Run, known: Expectations | None = None) -> Gate:
     findings = [Finding(problem) for problem in run.problems]
     known_failures = {}
     for result in run.results:
-        expected = known.find(result)
+        expected = known.find(result, run.environment)
         if message := surprise(result, expected):
             findings.append(Finding(message, result.case_id, result))
         elif expected and result.status.is_failure:

@@ -1,23 +1,27 @@
 """Joining shards into one run."""
 
-import glob
 import os
+import re
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from torchparity import provenance
 from torchparity.errors import UsageError
-from torchparity.results import gate, store
+from torchparity.results import folders, gate
 from torchparity.results.expectations import Expectations
 from torchparity.results.store import Run
+
+_LOG = re.compile(rf"{folders.LOGS}/[\w.-]*-[0-9a-f]{{8}}\.log")
 
 
 def merge(shards: Sequence[Run], out: Path) -> Run:
     """One run that answers to the shards' whole plan. What does not fit becomes its problems."""
     for shard in shards:
         if shard.plan is None or shard.environment is None:
-            raise UsageError(f"{shard.folder} lacks {store.PLAN} or {store.ENVIRONMENT}, so it cannot be merged")
+            raise UsageError(f"{shard.folder} lacks {folders.PLAN} or {folders.ENVIRONMENT}, so it cannot be merged")
     first = shards[0]
     assert first.plan and first.environment
     merged = Run(out, first.plan.model_copy(update={"shard": None, "selected": None}), first.environment, [])
@@ -28,15 +32,30 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
             how = "; ".join(first.plan.differences(shard.plan)) or "another experiment"
             merged.problems.append(f"{shard.folder} has another plan than {first.folder}: {how}")
         if versions := first.environment.differences(shard.environment, machine=False):
-            merged.problems.append(f"{shard.folder} has other packages than {first.folder}: {'; '.join(versions)}")
+            # Hosted runners differ in Python's patch release from one job to the next.
+            notes = merged.warnings if first.environment.is_compatible(shard.environment) else merged.problems
+            notes.append(f"{shard.folder} has other packages than {first.folder}: {'; '.join(versions)}")
         merged.results += shard.results
-        merged.problems += shard.problems
+        merged.problems += filter(None, [*shard.problems, shard.outdated])
         merged.warnings += shard.warnings
-    hashes = Counter(name for name, _ in {pair for result in merged.results for pair in result.sources.items()})
-    merged.problems += [f"{name} differs between the shards" for name, count in sorted(hashes.items()) if count > 1]
+    _compare_sources(shards, merged)
     merged.problems += _uneven(Counter(s.plan.shard for s in shards if s.plan and s.plan.shard))
     merged.sort()
     return merged
+
+
+def _compare_sources(shards: Sequence[Run], merged: Run) -> None:
+    processors: dict[str, dict[str, set[object]]] = defaultdict(lambda: defaultdict(set))  # by source and hash
+    for shard in shards:
+        for name, value in {pair for result in shard.results for pair in result.sources.items()}:
+            processors[name][value].add(shard.environment and shard.environment.machine.get("cpu"))
+    for name, by_hash in sorted(processors.items()):
+        if len(by_hash) > 1:
+            seen = [processor for group in by_hash.values() for processor in group]
+            # Weights that are computed, and not read from a file, may round differently on another processor.
+            excused = name.startswith(provenance.MODEL) and len(seen) == len(set(seen))
+            why = ", perhaps only because their processors do" if excused else ""
+            (merged.warnings if excused else merged.problems).append(f"{name} differs between the shards{why}")
 
 
 def _uneven(present: Counter[tuple[int, int]]) -> list[str]:
@@ -53,11 +72,11 @@ def _uneven(present: Counter[tuple[int, int]]) -> list[str]:
 
 def gather(shards: Sequence[Run], out: Path) -> Expectations:
     """Copy the shards' logs to ``out``, and return the expectations that they ran with."""
-    (out / "logs").mkdir(exist_ok=True)
-    for logs in (shard.folder / "logs" for shard in shards):
-        # As strings: making a Path takes longer than the link does.
-        for name in glob.iglob("*.log", root_dir=logs):  # noqa: PTH207
-            _link_or_copy(f"{logs}/{name}", f"{out}/logs/{name}")
+    (out / folders.LOGS).mkdir(exist_ok=True)
+    for shard in shards:
+        for name in (result.log for result in shard.results if result.log and _LOG.fullmatch(result.log)):
+            with suppress(FileNotFoundError):  # As strings: making a Path takes longer than the link does.
+                _link_or_copy(f"{shard.folder}/{name}", f"{out}/{name}")
     return Expectations(row for shard in shards for row in gate.stored_expectations(shard))
 
 

@@ -8,6 +8,8 @@ from pydantic import Field
 
 from torchparity.results.record import SCHEMA, Case, Record
 
+_LATER_FACTS = ("cpu_features", "deterministic_algorithms", "cublas_workspace", "cudnn")
+
 
 class Plan(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")
@@ -50,8 +52,19 @@ class Environment(Record):
     def differences(self, other: "Environment", *, machine: bool = True) -> list[str]:
         pairs = changed(self.packages, other.packages)
         if machine:
-            pairs |= changed(self.machine, other.machine)
+            # A fact that only one release records is no difference.
+            pairs |= {
+                key: pair
+                for key, pair in changed(self.machine, other.machine).items()
+                if all(pair) or key not in _LATER_FACTS
+            }
         return [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in pairs.items()]
+
+    def is_compatible(self, other: "Environment") -> bool:
+        """Whether the packages are the same, but for Python's patch release."""
+        pairs = changed(self.packages, other.packages)
+        pythons = {tuple(str(version).split(".")[:2]) for version in pairs.pop("python", ())}
+        return not pairs and len(pythons) <= 1
 
 
 def changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

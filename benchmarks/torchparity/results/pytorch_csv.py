@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from torchparity.errors import UsageError
 from torchparity.files import write_text
+from torchparity.results import folders
 from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Result, Status
 from torchparity.results.store import Run
@@ -57,20 +59,32 @@ def file_name(result: Case) -> str:
     return "_".join([*parts, result.scenario]) + ".csv"
 
 
-def write_all(run: Run) -> list[Path]:
+C = TypeVar("C", bound=Case)
+
+
+def _by_file(cases: Sequence[C]) -> dict[str, list[C]]:
     """One file for each back end, suite, dtype, mode, device and scenario."""
-    groups: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in run.results:
+    groups: dict[str, dict[str, list[C]]] = defaultdict(lambda: defaultdict(list))
+    for case in cases:
         # A name may stand only once in a file, so runs of several shapes get a file for each.
-        groups[file_name(result)][result.shapes].append(result)
-    written = []
-    for name, by_shapes in groups.items():
-        for shapes, members in by_shapes.items():
-            suffix = "" if shapes == "static" or len(by_shapes) == 1 else f"_{shapes}"
-            written.append(run.folder / name.replace(".csv", f"{suffix}.csv"))
-            rows = {result.model: _row(result) for result in members}
-            write_text(written[-1], format_csv([COLUMNS[members[0].scenario], *rows.values()]))
-    return written
+        groups[file_name(case)][case.shapes].append(case)
+    return {
+        name if shapes == "static" or len(by_shapes) == 1 else name.replace(".csv", f"_{shapes}.csv"): members
+        for name, by_shapes in groups.items()
+        for shapes, members in by_shapes.items()
+    }
+
+
+def file_names(cases: Sequence[Case]) -> list[str]:
+    return list(_by_file(cases))
+
+
+def write_all(run: Run) -> None:
+    files = _by_file(run.results)
+    folders.claim(run.folder, files)
+    for name, members in files.items():
+        rows = {result.model: _row(result) for result in members}
+        write_text(run.folder / name, format_csv([COLUMNS[members[0].scenario], *rows.values()]))
 
 
 def existing_rows(path: Path, scenario: str) -> list[list[str]]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from torchparity.errors import UsageError
 from torchparity.files import read_text
-from torchparity.results.expectations import foreign_status
+from torchparity.results.expectations_file import foreign_status
+from torchparity.results.folders import PREVIOUS
 from torchparity.results.pytorch_csv import STATS
 from torchparity.results.record import Case, Compilation, Performance, Result, Stage, Status
-from torchparity.results.store import PREVIOUS, Run
+from torchparity.results.store import Run
 from torchparity.tables import Table, column_name, read_table
 
 UNKNOWN = "unknown"  # an axis that the file's name does not give

@@ -1,15 +1,16 @@
 """A planned case and its one result: the lines of ``results.jsonl``."""
 
-import re
 from enum import StrEnum
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
 from torchparity.axes import Mode, Scenario, Shapes
+from torchparity.results import signature
 from torchparity.results.payloads import PAYLOADS, Payload
 
 SCHEMA = 1
+GENERATED = ". torchparity generated this input from the example"  # In a detail, advice follows from here.
 _MOST_CONTENTION = 0.2
 
 
@@ -127,6 +128,9 @@ class Accuracy(Record):
     fingerprint: str = ""  # of the weights and the example input
     sample: list[OutputSample] = []
     notes: list[str] = []
+    unchecked: list[str] = []  # what was asked for and not checked; --strict makes the case inconclusive for it
+    searched: int = 0  # further inputs that the search tried, beyond `inputs`
+    saved_input: str | None = None  # the file of a generated input that failed
 
 
 class CauseKind(StrEnum):
@@ -134,6 +138,8 @@ class CauseKind(StrEnum):
     ERROR = "error"
     NO_GRAPH = "no_graph"  # Nothing was compiled, so only eager ran.
     EAGER_FALLBACK = "eager_fallback"
+    CRASH = "crash"
+    MACHINE = "machine"  # The worker was killed from outside, or the system ran out of something.
 
 
 class Cause(Record):
@@ -144,6 +150,17 @@ class Cause(Record):
     message: str = ""  # that exception's own text
     lacking: str = ""  # what the back end lacks, if the error says that an operator is unsupported
     outputs: list[str] = []  # those that differ
+    differences: dict[str, str] = {}  # how they differ, on any input: a kind of difference, or the error's size
+    other_errors: list[str] = []  # the signatures of errors on further inputs or samples
+
+    @property
+    def errors(self) -> list[str]:
+        own = self.lacking or signature.of_error(self.error_type or self.kind, self.message)
+        return [*([] if self.kind == CauseKind.WRONG_OUTPUT else [own]), *self.other_errors]
+
+    @property
+    def signature(self) -> str:
+        return signature.join(self.differences, self.errors)
 
     @property
     def gist(self) -> tuple[str, ...]:
@@ -153,8 +170,7 @@ class Cause(Record):
             >>> Cause(kind="error", error_type="KeyError", message="12 values (a, b) of /x/Add_1 are gone").gist
             ('error', 'KeyError', 'values', 'of', 'are')
         """
-        plain = re.sub(r"\(.*?\)|\[.*?\]|'.*?'|\".*?\"|`.*?`", " ", self.message)
-        return self.kind.value, self.error_type, *re.findall(r"(?<!\S)([A-Za-z]+)[,.:;!]?(?!\S)", plain)[:3]
+        return self.kind.value, self.error_type, *signature.words(self.message)[:3]
 
 
 class Compilation(Record):
@@ -194,7 +210,7 @@ class Result(Case):
     cpu_seconds: float = 0.0  # unlike `seconds`, the same on a busy machine as on an idle one
     card: str | None = None  # the GPU that it ran on
     weights: str | None = None  # "seeded", "pretrained" or "user"
-    sources: dict[str, str] = {}  # hashes of the local modules that the model imported, and of an ONNX file's weights
+    sources: dict[str, str] = {}  # hashes of what ran: the model's weights, the user's modules and the files they read
     imported: bool = False
     accuracy: Accuracy | None = None
     compilation: Compilation | None = None

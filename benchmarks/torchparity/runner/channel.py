@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from torchparity import provenance
 from torchparity.errors import UsageError
 from torchparity.results.record import Case, Record, Result, Stage
 from torchparity.runner.process import flush_output
@@ -40,14 +41,15 @@ class Channel:
         """Without a connection it says nothing and never waits, as on every rank but the first."""
         self._connection = connection
         self._waited = self._cpu_used = 0.0
+        self._sources: dict[str, str] = {}
 
     def working_on(self, cases: Iterable[Case]) -> None:
         """These cases get what is printed from now on, and share the result if the worker dies."""
         self._ask(working_on=[case.case_id for case in cases])
 
-    def stage(self, stage: Stage) -> None:
+    def stage(self, stage: Stage, context: str = "") -> None:
         """Enter a stage. This waits while another worker is timing, or wants to."""
-        self._ask(stage=stage)
+        self._ask(stage=stage, context=context)
 
     def deliver(self, result: Result) -> None:
         used = sum(os.times()[:4])  # with its compilers
@@ -71,6 +73,8 @@ class Channel:
     def _ask(self, **message: Any) -> None:
         if self._connection is None:
             return
+        if (sources := provenance.recorded()) != self._sources:  # Sent early, so that a crash has them too.
+            message["sources"] = self._sources = sources
         flush_output()
         start = time.perf_counter()
         self._connection.send_bytes(json.dumps(message).encode())
@@ -82,6 +86,7 @@ def serve(connection: Connection) -> None:
     """The whole life of a worker."""
     task = Task.model_validate_json(connection.recv_bytes())
     entry = pkgutil.resolve_name(task.entry)
+    provenance.start()
     if not task.is_preflight:
         entry(task, Channel(connection))
         return

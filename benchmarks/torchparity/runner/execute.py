@@ -9,22 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import Any, Protocol
 
 from torchparity.errors import Interrupted, TorchParityError, UsageError
-from torchparity.files import digest
-from torchparity.results import store
-from torchparity.results.plan import Environment, Plan
-from torchparity.results.record import Case, Result, Stage
+from torchparity.results import gate, store
+from torchparity.results.plan import Plan
+from torchparity.results.record import Case, CauseKind, Result, Stage
 from torchparity.results.store import Run
-from torchparity.runner import jobs, machine, process
+from torchparity.runner import jobs, machine, process, resume
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Experiment, RunOptions
 from torchparity.runner.scheduler import Scheduler
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FINGERPRINT = "torchparity.experiments.check.worker:fingerprint"
 _PREFLIGHT_SECONDS = 600
 
 
@@ -73,18 +71,25 @@ def execute(
             memory=machine.free_memory(),
             shared_threads=min(threads, max(1, cores // slots)),
         )
+
+        def fingerprint(source: str) -> str:
+            own = {"entry": _FINGERPRINT, "settings": {"source": source, "seed": experiment.seed}}
+            return str(_ask(server, template.model_copy(update=own), max(options.timeout, _PREFLIGHT_SECONDS)))
+
         with interruptible(_raise_interrupted):
-            facts = _preflight(server, experiment, template)
-        environment = machine.environment(threads, experiment.seed, **facts)
+            environment = machine.environment(threads, experiment.seed, **_preflight(server, experiment, template))
+            run = resume.open_run(Run(options.out, plan, environment, []), options, observer.note, fingerprint)
+            gate.store_expectations(run, experiment.expectations)
         # From here a signal is acted on between two results, never in the middle of writing one.
         caught: list[int] = []
-        with interruptible(caught.append):
-            run = _open(Run(options.out, plan, environment, []), options, observer)
+        with interruptible(caught.append), _started(caught):
             done = {result.case_id for result in run.results}
             left = [replace(job, cases=tuple(c for c in job.cases if c.case_id not in done)) for job in chosen]
             observer.started(run, sum(len(job.cases) for job in left))
 
             def record(result: Result) -> None:
+                if result.cause and result.cause.kind == CauseKind.MACHINE:
+                    check_interrupt()  # The signal that killed the worker may have been meant for the whole run.
                 explain = experiment.explain(result)
                 commands = {"repeat": _command(experiment.repeat(result)), "explain": _command(explain)}
                 result = result.model_copy(update=commands)
@@ -112,6 +117,16 @@ def execute(
     return finished
 
 
+@contextmanager
+def _started(caught: list[int]) -> Iterator[None]:
+    try:
+        yield
+    except TorchParityError as error:
+        error.run_started = True
+        error.exit_code = 128 + caught[0] if caught else error.exit_code
+        raise
+
+
 def _command(arguments: list[str] | None) -> str:
     return shlex.join(["torchparity", *arguments]) if arguments else ""
 
@@ -125,7 +140,7 @@ def interruptible(handler: Callable[[int], None] = _raise_interrupted) -> Iterat
     """Pass Ctrl-C, SIGTERM and SIGHUP to ``handler``. SIGHUP stays ignored under ``nohup``."""
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for number in _SIGNALS:
+        for number in process.INTERRUPTS:
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
                 before[number] = signal.signal(number, lambda caught, _: handler(caught))
     try:
@@ -137,79 +152,31 @@ def interruptible(handler: Callable[[int], None] = _raise_interrupted) -> Iterat
 
 def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> dict[str, Any]:
     """Check, in a worker of its own, what only torch can tell: devices, back ends and model names."""
-    if experiment.preflight is None:
-        return {}
     facts: dict[str, Any] = {}
-    for accelerator in experiment.accelerators or (None,):
-        task = template.model_copy(
-            update={"entry": experiment.preflight, "is_preflight": True, "accelerator": accelerator}
-        )
-        pid, connection, output = server.spawn(task)
-        printed = b""
-        try:
-            while (ready := wait([connection, output], _PREFLIGHT_SECONDS)) == [output]:
-                printed = (printed + os.read(output, 2**16))[-2000:]
-            if not ready:
-                raise TorchParityError(f"the checks before the run took more than {_PREFLIGHT_SECONDS} s")
-            reply = json.loads(connection.recv_bytes())
-        except (EOFError, ConnectionError):
-            with suppress(BlockingIOError):
-                printed += os.read(output, 2**16)
-            last_line = "".join(printed.decode(errors="replace").strip().splitlines()[-1:])
-            raise TorchParityError(f"the checks before the run crashed: {last_line}") from None
-        finally:
-            process.kill_tree(pid)
-            connection.close()
-            os.close(output)
-        if "refusal" in reply:
-            raise UsageError(reply["refusal"], model=reply["model"])
-        facts |= reply["facts"]
+    for accelerator in (experiment.accelerators or (None,)) if experiment.preflight else ():
+        facts |= _ask(server, template.model_copy(update={"entry": experiment.preflight, "accelerator": accelerator}))
     return facts
 
 
-def _open(new: Run, options: RunOptions, observer: Observer) -> Run:
-    """Start the folder afresh, or take up the run that it holds."""
-    assert new.plan and new.environment
-    if (options.resume or options.append) and store.has_run(new.folder):
-        old = store.load(new.folder)
-        plan = _joined(old.plan, new.plan) if options.append and old.plan else new.plan
-        _refuse_mismatch(old, plan, new.environment, options)
-        for warning in old.warnings:
-            observer.note(warning)
-        observer.note(f"keeping {len(old.results)} result(s) already in {new.folder}")
-        new = Run(new.folder, plan, old.environment, old.results)
-    elif aside := store.move_aside(new.folder):
-        observer.note(f"moved the earlier results in {new.folder} to {aside}")
-    store.save(new)
-    return new
-
-
-def _joined(old: Plan, new: Plan) -> Plan:
-    cases = {case.case_id: case for case in [*old.cases, *new.cases]}
-    sharded = old.selected is not None or new.selected is not None
-    selected = list(dict.fromkeys([*old.own_ids, *new.own_ids])) if sharded else None
-    joined = {"cases": list(cases.values()), "selected": selected, "sources": old.sources | new.sources}
-    return new.model_copy(update=joined)
-
-
-def _refuse_mismatch(old: Run, plan: Plan, environment: Environment, options: RunOptions) -> None:
-    if old.plan is None or old.environment is None:
-        reasons = [f"it lacks {store.PLAN} or {store.ENVIRONMENT}"]
-    else:
-        before = old.plan
-        if options.append:
-            before = before.model_copy(update={"cases": plan.cases, "sources": plan.sources | before.sources})
-        reasons = [f"another environment ({change})" for change in old.environment.differences(environment)]
-        reasons += before.differences(plan)
-        if before.experiment != plan.experiment:
-            reasons.append(f"it holds a run of `{before.experiment}`")
-        if before.shard != plan.shard and not options.append:
-            reasons.append("it holds another shard")
-        imported = {pair for result in old.results for pair in result.sources.items()}
-        reasons += [f"{name} has changed" for name, known in sorted(imported) if digest(Path(name)) != known]
-    if reasons:
-        verb = "add to" if options.append else "resume"
-        raise UsageError(
-            f"cannot {verb} {old.folder}: {'; '.join(dict.fromkeys(reasons))}. "
-            "Start a new run instead; the old results are then moved aside"
-        )
+def _ask(server: ForkServer, task: Task, seconds: float = _PREFLIGHT_SECONDS) -> Any:
+    """What a task's entry returns in a worker."""
+    pid, connection, output = server.spawn(task.model_copy(update={"is_preflight": True}))
+    printed = b""
+    try:
+        while (ready := wait([connection, output], seconds)) == [output]:
+            printed = (printed + os.read(output, 2**16))[-2000:]
+        if not ready:
+            raise TorchParityError(f"the checks before the run took more than {seconds:g} s")
+        reply = json.loads(connection.recv_bytes())
+    except (EOFError, ConnectionError):
+        with suppress(BlockingIOError):
+            printed += os.read(output, 2**16)
+        last_line = "".join(printed.decode(errors="replace").strip().splitlines()[-1:])
+        raise TorchParityError(f"the checks before the run crashed: {last_line}") from None
+    finally:
+        process.kill_tree(pid)
+        connection.close()
+        os.close(output)
+    if "refusal" in reply:
+        raise UsageError(reply["refusal"], model=reply["model"])
+    return reply["facts"]

@@ -107,6 +107,8 @@ def serve() -> None:
     parent = Connection(int(descriptor))
     os.set_inheritable(parent.fileno(), False)
     process.adopt_orphans()
+    for number in process.INTERRUPTS:  # A batch system signals every process at once. The parent decides what follows.
+        signal.signal(number, lambda *_: None)
     alarm, bell = socket.socketpair()  # They stay open to the end: a signal that finds them closed can hang Python.
     try:
         if refusal := _preload(preload):
@@ -150,7 +152,8 @@ def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.sock
 
     def work(line: int) -> None:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number in (signal.SIGCHLD, *process.INTERRUPTS):
+            signal.signal(number, signal.SIG_DFL)
         for inherited in (parent, alarm, bell):
             inherited.close()
         channel.serve(Connection(line))

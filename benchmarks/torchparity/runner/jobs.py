@@ -36,7 +36,7 @@ class Experiment:
     preload: Sequence[str] = ()  # modules to import, or `module:function` to call, once before forking
     sources: dict[str, str] = field(default_factory=dict)  # hashes of the user's files
     explain: Callable[[Result], list[str] | None] = lambda result: None
-    expectations: Expectations = field(default_factory=Expectations)  # from the config
+    expectations: Expectations = field(default_factory=Expectations)
     accelerators: Sequence[str] = ()  # such as cuda:0; each gets one worker at a time
     seed: int = 0
 

@@ -15,9 +15,12 @@ from torchparity import __version__
 from torchparity.results.plan import Environment
 
 _PACKAGES = (
-    "torch", "torchvision", "triton", "onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino",
-    "onnxscript", "onnx-ir", "transformers", "timm", "accelerate", "datasets", "numpy", "openvino",
+    "torch", "torchvision", "triton", "triton-xpu", "pytorch-triton-xpu", "onnx", "onnxruntime",
+    "onnxruntime-gpu", "onnxruntime-openvino", "onnxscript", "onnx-ir", "transformers", "timm", "accelerate",
+    "datasets", "numpy", "openvino",
 )  # fmt: skip
+# The instructions that decide which kernels run, and so how they round or saturate
+_CAPABILITIES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_tile", "asimddp", "i8mm", "sve")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -83,6 +86,10 @@ def environment(threads: int, seed: int = 0, **more: str | int) -> Environment:
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
+    flags = next(
+        (line for line in _read(Path("/proc/cpuinfo")).splitlines() if line.startswith(("flags", "Features"))), ""
+    )
+    more = {"cpu_features": " ".join(name for name in _CAPABILITIES if name in flags.split()) or "basic"} | more
     return Environment(
         packages=packages,
         machine={"platform": f"{platform.system()} {platform.machine()}", "cpu": _cpu_name(), "threads": threads}

@@ -42,6 +42,7 @@ class Scheduler:
                 self._listen()
                 self._enforce_limits()
                 self._grant()
+            self.check_interrupt()
         finally:
             for worker in self._workers:
                 process.kill_tree(worker.pid)
@@ -91,12 +92,13 @@ class Scheduler:
             return
         worker.read_output()  # What it printed before this message belongs to the cases before it.
         worker.hold(State.WANTS_MACHINE if message.get("exclusive") else State.WAITING)
+        worker.provenance = message.get("sources", worker.provenance)
         if "result" in message:
             self.on_result(worker.accept(Result.model_validate_json(message["result"])))
         if "working_on" in message:
             worker.active = [case_id for case_id in message["working_on"] if case_id in worker.pending]
         if "stage" in message:
-            worker.stage = Stage(message["stage"])
+            worker.stage, worker.context = Stage(message["stage"]), message["context"]
             self.on_activity([(w.blamed()[0], w.stage) for w in self._workers if w.pending])
         if message.get("exclusive") is False:
             worker.timing = False
@@ -126,11 +128,11 @@ class Scheduler:
         try:
             if not worker.pending:
                 return
-            status, detail = worker.cause_of_death(code)
+            status, detail, cause = worker.cause_of_death(code)
             # Others may have taken the memory, so only a job that ran alone is out of memory.
             again_alone = status == Status.OOM and worker.had_company
             for case in [] if again_alone else worker.blamed():
-                self.on_result(worker.accept(case.result(status, worker.stage, detail)))
+                self.on_result(worker.accept(case.result(status, worker.stage, detail, cause=cause)))
             if worker.pending:
                 memory = _ALL_MEMORY if again_alone else worker.job.memory
                 self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory))

@@ -11,15 +11,17 @@ from enum import Enum, auto
 import psutil
 
 from torchparity.errors import TorchParityError
-from torchparity.results import store
-from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.results import folders
+from torchparity.results.record import Case, Cause, CauseKind, Result, Stage, Status
 from torchparity.runner import machine, process
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Job
 from torchparity.runner.logs import CaseLog
 
-_DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT)]
+_DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_DISK_FULL += [b"File size limit exceeded", b"file write failed"]  # as a compiler and torch.save report it
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU, signal.SIGXFSZ)
 
 
 class State(Enum):
@@ -33,7 +35,8 @@ class Worker:
         self.job, self.task = job, task
         self.pending = {case.case_id: case for case in job.cases}
         self.active = list(self.pending)
-        self.stage = Stage.LOAD
+        self.stage, self.context = Stage.LOAD, ""
+        self.provenance: dict[str, str] = {}
         self.state = State.RUNNING
         self.timing = False
         self.had_company = False
@@ -81,14 +84,15 @@ class Worker:
 
     def _log(self, case_id: str) -> CaseLog:
         if case_id not in self._logs:
-            self._logs[case_id] = CaseLog(self.task.out / store.log_name(case_id))
+            self._logs[case_id] = CaseLog(self.task.out / folders.log_name(case_id))
         return self._logs[case_id]
 
     def accept(self, result: Result) -> Result:
         """Mark a case as done, and complete its result with what only the scheduler knows."""
         if self._found_disk_full and result.status.is_failure:  # Stored, it would count against the back end.
             raise TorchParityError(
-                f"a disk ran full during {result.case_id}; see {self.task.out / store.log_name(result.case_id)}. "
+                f"a disk ran full, or a file reached its size limit, during {result.case_id}; "
+                f"see {self.task.out / folders.log_name(result.case_id)}. "
                 f"Exports and compiled code go to {self.task.scratch.parents[1]}, or wherever TMPDIR says. "
                 "Results so far are kept: make room, then run again with --resume"
             )
@@ -97,8 +101,9 @@ class Worker:
         self._log(result.case_id).close(f"{result.case_id}: {result.status} at {result.stage}. {result.detail}")
         more = {
             "seconds": round(self.case_seconds, 3),
-            "log": store.log_name(result.case_id),
+            "log": folders.log_name(result.case_id),
             "card": self.task.accelerator,
+            "sources": self.provenance | result.sources,
         }
         self._spent, self._since = 0.0, time.monotonic()
         self._found_disk_full = False
@@ -118,14 +123,16 @@ class Worker:
                 time.sleep(0.1)
         process.kill_tree(self.pid)
 
-    def cause_of_death(self, code: int) -> tuple[Status, str]:
+    def cause_of_death(self, code: int) -> tuple[Status, str, Cause | None]:
         if self.killed_for:
-            return self.killed_for
+            return *self.killed_for, None
         if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
-            return Status.OOM, "the system killed the worker for lack of memory"
+            return Status.OOM, "the system killed the worker for lack of memory", None
         last_lines = self._last_output.decode(errors="replace").strip().splitlines()
         last_words = f": {last_lines[-1][:300]}" if code > 0 and last_lines else ""
-        return Status.CRASH, f"the worker {process.describe_exit(code)} during {self.stage}{last_words}"
+        how, context = process.describe_exit(code), self.context and f", {self.context}"
+        cause = Cause(kind=CauseKind.MACHINE if -code in _FROM_OUTSIDE else CauseKind.CRASH, message=how)
+        return Status.CRASH, f"the worker {how} during {self.stage}{context}{last_words}", cause
 
     def blamed(self) -> list[Case]:
         """The cases that its death ends. There is always one, so that a run cannot loop."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchparity import devices
+from torchparity.inputs.flow import Monitor
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.verdict import state
@@ -48,23 +50,39 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def in_float64(loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str]) -> Observation:
+def in_float64(
+    loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str], monitor: Monitor | None = None
+) -> Observation:
+    """On the CPU, where the device has no float64."""
+    device = loaded.device if devices.has_float64(loaded.device) else torch.device("cpu")
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return _widened(tensor.to(device))
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with _float64_by_default():
             return loaded.module(*args, **kwargs)
 
-    with state.swapped(loaded.module, _widened):
-        return observe(call, replace(loaded, autocast_dtype=None), calls.map_values(_widened), grad_inputs)
+    exact = replace(loaded, autocast_dtype=None, device=device)
+    with state.swapped(loaded.module, widened):
+        return observe(call, exact, calls.map_values(widened), grad_inputs, monitor)
 
 
-def perturbed(loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str], size: float, draw: int) -> Observation:
+def perturbed(
+    loaded: LoadedModel,
+    calls: Calls,
+    grad_inputs: frozenset[str],
+    size: float,
+    draw: int,
+    monitor: Monitor | None = None,
+) -> Observation:
     """The model with every float input and weight off by up to ``size`` of itself.
 
     The same ``draw`` with ``-size`` goes the opposite way. A smooth output then moves by the same
     amount both times, whereas one that sits on an edge (a rounding, a threshold, a tie) jumps once.
     """
     with state.swapped(loaded.module, _perturber(size / 2, draw)):
-        return observe(loaded.module, loaded, calls.map_values(_perturber(size, draw + 1000)), grad_inputs)
+        return observe(loaded.module, loaded, calls.map_values(_perturber(size, draw + 1000)), grad_inputs, monitor)
 
 
 @functools.cache
@@ -90,7 +108,7 @@ def _perturber(size: float, draw: int) -> Callable[[torch.Tensor], torch.Tensor]
         for before, after in zip(old.split(_PATTERN_LENGTH), new.split(_PATTERN_LENGTH), strict=True):
             torch.addcmul(before, before, factors[: len(before)].to(old.dtype), value=size, out=after)
         if len(old) <= _EXACTNESS_LIMIT:
-            new = old.where(_is_exact(old) | ~new.isfinite(), new)
+            new = old.where(is_exact(old) | ~new.isfinite(), new)
         return (
             new.view(tensor.shape) if tensor.is_contiguous() else torch.empty_like(tensor).copy_(new.view(tensor.shape))
         )
@@ -98,7 +116,7 @@ def _perturber(size: float, draw: int) -> Callable[[torch.Tensor], torch.Tensor]
     return perturb
 
 
-def _is_exact(values: torch.Tensor) -> torch.Tensor:
+def is_exact(values: torch.Tensor) -> torch.Tensor:
     """Numbers such as 2.5 carry no rounding error, so what happens exactly at them is no tie.
 
     A tensor of one repeated value is perturbed all the same: it cancels exactly where real data would not.

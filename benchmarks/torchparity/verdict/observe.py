@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchparity import devices
+from torchparity.inputs.flow import Monitor
 from torchparity.models import tree
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
@@ -24,7 +26,8 @@ class Observation:
     containers: dict[Quantity, str] = field(default_factory=dict)  # the kind of container at each path
     effects: dict[Quantity, torch.Tensor] = field(default_factory=dict)  # arguments and buffers that changed
     output: Any = None  # of the last call
-    random_state: bytes = b""
+    aliases: dict[Quantity, str] = field(default_factory=dict)  # the argument or buffer whose memory an output shares
+    changes: list[list[str]] = field(default_factory=list)  # on request: for each call, what it changed in the module
 
     def record(self, output: Any, kind: Kind, call: int) -> None:
         for path, node, is_leaf in tree.walk(output, OUTPUT):
@@ -53,26 +56,60 @@ def _kept(value: Any) -> Any:
 
 
 def observe(
-    function: Callable[..., Any], loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str] = frozenset()
+    function: Callable[..., Any],
+    loaded: LoadedModel,
+    calls: Calls,
+    grad_inputs: frozenset[str] = frozenset(),
+    monitor: Monitor | None = None,
+    *,
+    with_changes: bool = False,
 ) -> Observation:
     """Call the module, or what a back end made of it, from the module's start state and a fixed seed."""
-    torch.manual_seed(loaded.seed)
+    devices.seed(loaded.seed)
     with state.restored(loaded.module) as start:
-        return observe_as_is(function, loaded, calls, grad_inputs, start)
+        return _observe(function, loaded, calls, grad_inputs, monitor, start, with_changes)
 
 
-def observe_as_is(
-    function: Callable[..., Any], loaded: LoadedModel, calls: Calls, grad_inputs: frozenset[str], start: state.Snapshot
+def call_once(function: Callable[..., Any], loaded: LoadedModel, given: Inputs, monitor: Monitor | None = None) -> Any:
+    padding = unnested(loaded) if function is loaded.module else nullcontext()
+    with loaded.autocast(), padding, monitor.calling(given) if monitor else nullcontext():
+        return function(*given.args, **given.kwargs)
+
+
+def _aliases(output: Any, given: Inputs, module: torch.nn.Module, call: int) -> dict[Quantity, str]:
+    def address(value: Any) -> int:
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel()
+        return value.untyped_storage().data_ptr() if is_dense and type(value) is torch.Tensor else 0
+
+    owners = {address(tensor): f"buffer {name}" for name, tensor in module.named_buffers()}
+    owners |= {address(tensor): f"argument {name}" for name, tensor in given.tensors().items()}
+    addresses = {path: address(leaf) for path, leaf in tree.leaves(output, OUTPUT).items()}
+    return {Quantity(Kind.ALIAS, path, call): owners[at] for path, at in addresses.items() if at and at in owners}
+
+
+def _observe(
+    function: Callable[..., Any],
+    loaded: LoadedModel,
+    calls: Calls,
+    grad_inputs: frozenset[str],
+    monitor: Monitor | None,
+    start: state.Snapshot,
+    with_changes: bool,
 ) -> Observation:
     seen, output = Observation(), None
     for call, inputs in enumerate(calls.inputs, 1):
         if calls.feedback and call > 1:
             inputs = calls.feedback(inputs, output)
         given, sources = fresh(inputs, grad_inputs)
-        padding = unnested(loaded) if function is loaded.module else nullcontext()
-        with torch.set_grad_enabled(loaded.training), loaded.autocast(), padding:
-            output = function(*given.args, **given.kwargs)
+        before_call = state.Snapshot(loaded.module) if with_changes else None
+        with torch.set_grad_enabled(loaded.training):
+            output = call_once(function, loaded, given, monitor)
         seen.record(output, Kind.OUTPUT, call)
+        seen.aliases |= _aliases(output, given, loaded.module, call)
+        seen.changes += [before_call.changes()] if before_call else []
+        if monitor:
+            for path, leaf in tree.leaves(output, OUTPUT).items():
+                monitor.returned(Quantity(Kind.OUTPUT, path, call), leaf)
         seen.output = tree.rebuild(output, OUTPUT, lambda path, _: seen.values[Quantity(Kind.OUTPUT, path, call)])  # noqa: B023
         before = inputs.tensors()
         for name, tensor in given.tensors().items():
@@ -85,7 +122,6 @@ def observe_as_is(
                 if moved:  # Weights that a back end has frozen show here.
                     given, _ = fresh(inputs, grad_inputs)
                     seen.record(function(*given.args, **given.kwargs), Kind.OUTPUT_AFTER_STEP, call)
-    seen.random_state = torch.get_rng_state().numpy().tobytes()
     return seen
 
 

@@ -14,6 +14,7 @@ class Kind(StrEnum):
     OUTPUT_AFTER_STEP = "after a step, {}"
     ARGUMENT = "argument {} after the call"
     BUFFER = "buffer {}"
+    ALIAS = "the memory of {}"
 
 
 class Quantity(NamedTuple):

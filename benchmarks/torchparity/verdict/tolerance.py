@@ -1,12 +1,13 @@
 """The reference value of one output on one input, and its tolerance."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchparity.results import signature
 from torchparity.verdict.state import identical
 
 _TIER_GAP = 8  # octaves
@@ -40,6 +41,7 @@ class Deviation:
 
     ratio: float
     message: str = ""
+    kind: str = "values"  # for the failure's signature; for floats, the error's size in its place
 
 
 @dataclass
@@ -53,6 +55,9 @@ class Expected:
     # Elements that sit on an edge, by flat index, with the error allowed there.
     ties: torch.Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
     tie_errors: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+
+    # Where many elements may each be off by much, as after quantisation: the most that their root mean square may be.
+    rms_limit: float | None = None
 
     @property
     def sensitivity(self) -> float:
@@ -91,13 +96,22 @@ class Expected:
 
     def measure(self, value: Any) -> Deviation:
         if kind_of(value) != self.kind:
-            return Deviation(float("inf"), f" is {kind_of(value)}, but {self.kind} in eager")
+            return Deviation(float("inf"), f" is {kind_of(value)}, but {self.kind} in eager", "dtype")
         if (got := as_tensor(value)) is None:
             same = repr(value) == repr(self.centre) or value == self.centre
             return Deviation(0.0) if same else Deviation(float("inf"), f" is {value!r}, but {self.centre!r} in eager")
         if got.shape != self.centre.shape:
-            return Deviation(float("inf"), f" has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager")
-        return self.measure_numbers(got)
+            return Deviation(
+                float("inf"), f" has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager", "shape"
+            )
+        found = self.measure_numbers(got)
+        if self.rms_limit is not None and found.ratio <= 1:
+            error = float((got - self.centre).nan_to_num(0, 0, 0).square().mean().sqrt())
+            if error > self.rms_limit:
+                explained = f"values on a quantisation boundary explain {self.rms_limit:.3g}"
+                message = f" is off by {error:.3g} on average, where {explained}"
+                return Deviation(error / self.rms_limit, message, signature.size(error / (self.size or 1)))
+        return found
 
     def measure_numbers(self, got: torch.Tensor) -> Deviation:
         centre, allowed = self.centre, self.allowed()
@@ -113,19 +127,21 @@ class Expected:
         agree = (got == centre) | (got.isnan() & centre.isnan()) | torch.as_tensor(allowed == float("inf"))
         ratios.masked_fill_(agree, 0)
         if (misplaced := ~agree & ~(got.isfinite() & centre.isfinite())).any():
-            return self._report(got, misplaced, misplaced.byte(), "values differ in being NaN or infinite")
+            found = self._report(got, misplaced, misplaced.byte(), "values differ in being NaN or infinite")
+            return replace(found, kind="not finite")
         if (worst := float(ratios.max())) <= 1:
             return Deviation(worst)
         found = self._report(got, ratios > 1, ratios, "values are off")
         error = float((got - centre).reshape(-1)[ratios.argmax()].abs())
-        return Deviation(worst, f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed")
+        message = f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed"
+        return Deviation(worst, message, signature.size(error / (self.size or 1)))
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
         # torch's own unravel_index imports sympy, which takes longer than a small case.
         index = tuple(int(i) for i in np.unravel_index(int(badness.argmax()), got.shape))
         spec = ".7g" if got.is_floating_point() else ""
         place = f"at {list(index)} it" if index else "it"
-        example = f"{place} is {got[index].item():{spec}}, not {self.centre[index].item():{spec}}"
+        example = f"{place} is {got[index].item():{spec}}, but {self.centre[index].item():{spec}} in eager"
         return Deviation(float("inf"), f": {int(wrong.sum())} of {wrong.numel()} {what}; {example}")
 
     def tells_apart(self, other: "Expected") -> bool:

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from torchparity.cli.main import app
 from torchparity.errors import UsageError
 from torchparity.report import actions, cases, junit, markdown, overview, publish
-from torchparity.results import gate, merge, store
+from torchparity.results import folders, gate, merge, store
 from torchparity.results.expectations import Expectation, Expectations
 from torchparity.results.plan import Environment, Plan
 from torchparity.results.record import Case, Performance, Stage, Status
@@ -190,7 +190,7 @@ def test_only_the_end_of_a_log_inside_the_folder_is_embedded(tmp_path):
 def test_reports_move_aside_with_their_run(tmp_path):
     run = run_of(tmp_path, [passed("a")])
     publish.publish(run, gate.judge(run))
-    aside = store.move_aside(tmp_path)
+    aside = folders.move_aside(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["previous"]
     assert {"report.html", "summary.md", "junit.xml"} < {path.name for path in aside.iterdir()}
 

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from torchparity.errors import UsageError
-from torchparity.results import expectations
+from torchparity.results import expectations_file
 from torchparity.results.expectations import Expectation, Expectations
 from torchparity.results.record import Case, Compilation, Stage, Status
 
@@ -32,7 +32,7 @@ CLEAN = 'case_id,status,stage,reason\nx,fail_to_run,export,"no kernel, café"\ny
 )
 def test_an_expected_file_reads_the_same_however_it_was_saved(data, tmp_path):
     (tmp_path / "e.csv").write_bytes(data)
-    assert list(expectations.read(tmp_path / "e.csv")) == [
+    assert list(expectations_file.read(tmp_path / "e.csv")) == [
         Expectation(Status.FAIL_TO_RUN, "x", Stage.EXPORT, reason="no kernel, café"),
         Expectation(Status.OOM, "y"),
     ]
@@ -56,15 +56,15 @@ def test_an_expected_file_reads_the_same_however_it_was_saved(data, tmp_path):
 def test_a_bad_expected_file_is_refused(text, words, tmp_path):
     (tmp_path / "e.csv").write_text(text)
     with pytest.raises(UsageError, match=words):
-        expectations.read(tmp_path / "e.csv")
+        expectations_file.read(tmp_path / "e.csv")
 
 
 def test_an_update_rewrites_only_what_ran_and_keeps_reasons(tmp_path):
     path = tmp_path / "e.csv"
     rows = [Expectation(Status.CRASH, case(model).case_id, Stage.RUN, reason="by hand") for model in "abc"]
     Expectations(rows).write(path)
-    expectations.update(path, [result("a", "crash", "run"), result("b", breaks=2)])
-    assert list(expectations.read(path)) == [
+    expectations_file.update(path, [result("a", "crash", "run"), result("b", breaks=2)])
+    assert list(expectations_file.read(path)) == [
         rows[0],
         Expectation(Status.PASS, rows[1].case_id, graph_breaks=2),
         rows[2],
@@ -73,9 +73,10 @@ def test_an_update_rewrites_only_what_ran_and_keeps_reasons(tmp_path):
 
 def test_a_generated_reason_loses_folders_and_keeps_links(tmp_path):
     detail = "in /home/me/lib/ops.py; see https://example.org/docs/ops.html"
-    expectations.update(tmp_path / "e.csv", [case().result(Status.CRASH, Stage.RUN, detail)])
+    expectations_file.update(tmp_path / "e.csv", [case().result(Status.CRASH, Stage.RUN, detail)])
     assert (
-        expectations.read(tmp_path / "e.csv").find(case()).reason == "in ops.py; see https://example.org/docs/ops.html"
+        expectations_file.read(tmp_path / "e.csv").find(case()).reason
+        == "in ops.py; see https://example.org/docs/ops.html"
     )
 
 
@@ -85,10 +86,10 @@ def test_pytorchs_and_intels_files_are_imported(tmp_path):
         original := "name,accuracy,graph_breaks,more\n\n\n\na,pass_due_to_skip,0,x\n\n\n\nb,infra_error,4,\n"
     )
     intel.write_text("name,float32,bfloat16,float16,amp_bf16,amp_fp16\n# why\na,pass,fail_accuracy,pass,pass,OOM\n")
-    row = expectations.read(pytorch).find(case("b"))
+    row = expectations_file.read(pytorch).find(case("b"))
     assert (row.status, row.graph_breaks, row.imported_from) == (Status.CRASH, 4, "pytorch")
-    assert expectations.read(intel).find(case("a", dtype="bfloat16")).status == Status.FAIL_ACCURACY
-    backup = expectations.update(pytorch, [result("b")])
+    assert expectations_file.read(intel).find(case("a", dtype="bfloat16")).status == Status.FAIL_ACCURACY
+    backup = expectations_file.update(pytorch, [result("b")])
     assert backup.read_text() == original
-    assert expectations.read(pytorch).find(case("a")).imported_from == "pytorch"
-    assert expectations.read(pytorch).find(case("b")).status == Status.PASS
+    assert expectations_file.read(pytorch).find(case("a")).imported_from == "pytorch"
+    assert expectations_file.read(pytorch).find(case("b")).status == Status.PASS

@@ -1,7 +1,7 @@
 import pytest
 
 from torchparity.errors import UsageError
-from torchparity.results import gate, pytorch_csv, store
+from torchparity.results import folders, gate, pytorch_csv, store
 from torchparity.results.plan import Environment, Plan
 from torchparity.results.record import Case, Compilation, Stage, Status
 
@@ -22,7 +22,7 @@ def run(folder, results, models="ab", shard=None, torch="1"):
 
 def test_a_damaged_line_costs_only_itself(tmp_path):
     store.save(run(tmp_path, [result("a"), result("b")]))
-    path = tmp_path / store.RESULTS
+    path = tmp_path / folders.RESULTS
     path.write_bytes(path.read_bytes()[:-30])
     loaded = store.load(tmp_path)
     assert loaded.results == [result("a")]
@@ -33,9 +33,9 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
 def test_moving_aside_takes_only_the_run(tmp_path):
     for _ in range(2):
         store.save(run(tmp_path, [result("a")]))
-        store.claim(tmp_path, pytorch_csv.write_all(store.load(tmp_path)))
+        folders.claim(tmp_path, pytorch_csv.write_all(store.load(tmp_path)))
         (tmp_path / "notes.csv").write_text("mine")
-        aside = store.move_aside(tmp_path)
+        aside = folders.move_aside(tmp_path)
         assert store.load(aside).results == [result("a")]
     assert {path.name for path in tmp_path.iterdir()} == {"notes.csv", "previous"}
     assert len(list((tmp_path / "previous").iterdir())) == 2

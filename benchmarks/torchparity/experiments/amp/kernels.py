@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from torchparity import private_api
+
 # Each is exact in half precision. On a CPU `_foreach_mul_` rounds its scalar to the tensors' dtype and
 # `mul_` does not, so the usual momentum of 0.9 would part the two ways at O3 with no kernel at fault.
 MOMENTUM, LEARNING_RATE, WEIGHT_DECAY = 0.875, 2.0**-5, 2.0**-13
@@ -38,7 +40,7 @@ class PerTensor:
 class MultiTensor:
     def copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         if targets:
-            torch._foreach_copy_(targets, sources)
+            private_api.get("torch:_foreach_copy_")(targets, sources)
 
     def unscale(self, gradients: list[Tensor], scale: float) -> bool:
         device = gradients[0].device
@@ -47,7 +49,7 @@ class MultiTensor:
         for gradient in gradients:
             by_dtype[gradient.dtype].append(gradient)
         for group in by_dtype.values():
-            torch._amp_foreach_non_finite_check_and_unscale_(group, overflowed, inverse)
+            private_api.get("torch:_amp_foreach_non_finite_check_and_unscale_")(group, overflowed, inverse)
         return not overflowed.item()
 
     def optimizer(self, parameters: list[Tensor]) -> torch.optim.Optimizer:

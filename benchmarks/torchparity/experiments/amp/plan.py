@@ -16,7 +16,7 @@ from torchparity.files import digest
 from torchparity.inputs import images
 from torchparity.models import names
 from torchparity.options import parse_devices
-from torchparity.results import store
+from torchparity.results import folders, store
 from torchparity.results.record import Case
 from torchparity.runner.jobs import Experiment, Job
 
@@ -72,7 +72,7 @@ def _baseline_digest(folder: Path, cases: list[Case]) -> str:
         raise UsageError(f"the baseline {folder} holds no results of `torchparity amp`")
     if not set(compared) & set(held):
         raise UsageError(f"the baseline {folder} has none of these cases: it has {held[0]}, and not {compared[0]}")
-    return digest(folder / store.RESULTS)
+    return digest(folder / folders.RESULTS)
 
 
 def experiment(options: AmpOptions) -> Experiment:

@@ -15,8 +15,8 @@ from torchparity.inputs import images
 from torchparity.models import loading, names, tree, vision
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
+from torchparity.models.fingerprint import raw_bytes
 from torchparity.results.record import Case
-from torchparity.verdict.state import raw_bytes
 
 _SMALL_SHAPE, _SMALL_WIDTH, _SMALL_CLASSES = (3, 16, 16), 16, 10
 

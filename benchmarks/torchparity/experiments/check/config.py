@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from torchparity.axes import DTYPES, choose, parse_mode
+from torchparity.axes import DTYPES, SEARCH_LEVELS, SearchLevel, choose, parse_mode
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.registry import DEFAULT_BACKENDS
@@ -15,7 +15,7 @@ from torchparity.errors import UsageError, nearest, unknown
 from torchparity.experiments.check.options import CheckOptions
 from torchparity.experiments.check.settings import AnyBackend, TargetSpec
 from torchparity.files import read_text
-from torchparity.results.expectations import Expectation
+from torchparity.results.expectations import Expectation, requirements
 from torchparity.results.record import Case, Stage, Status
 
 FILE = Path("pyproject.toml")
@@ -35,6 +35,9 @@ class KnownResult(BaseModel):
     stage: str | None = None
     graph_breaks: int | None = Field(default=None, ge=0)
     reason: str = ""
+    signature: str = ""
+    versions: str = ""
+    processor: str = ""
 
 
 class TargetTable(TargetSpec):
@@ -55,7 +58,10 @@ class TargetTable(TargetSpec):
     def expectations(self, case: Case) -> list[Expectation]:
         return [
             Expectation(
-                Status(row.status), case.case_id, Stage(row.stage) if row.stage else None, row.graph_breaks, row.reason
+                Status(row.status),
+                case.case_id,
+                Stage(row.stage) if row.stage else None,
+                **row.model_dump(include={"graph_breaks", "reason", "signature", "versions", "processor"}),
             )
             for row in self.expected
             if row.backend == case.backend and row.dtype in (None, case.dtype) and row.mode in (None, case.mode)
@@ -66,6 +72,8 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format: int = FORMAT
+    strict: bool = False
+    search: SearchLevel = "normal"
     targets: dict[str, TargetTable] = {}
     backends: dict[str, AnyBackend] = {}
 
@@ -115,6 +123,7 @@ def _normalised(value: Any, annotation: Any, where: str) -> Any:
                 raise unknown("key", key, fields, where)
             if name in table:
                 raise UsageError(f"{where}: {name} is given twice")
+            item = choose("search", item, SEARCH_LEVELS, where) if name == "search" and isinstance(item, str) else item
             table[name] = _normalised(item, fields[name].annotation, f"{where}.{name}")
         return table
     arguments = (BaseBackend if arg == AnyBackend else arg for arg in get_args(annotation))
@@ -135,6 +144,7 @@ def _checked_target(name: str, table: TargetTable, where: str) -> TargetTable:
     for row in table.expected:
         if row.backend not in table.backends:
             raise unknown("back end", row.backend, table.backends, f"{where}.expected")
+        requirements(row.versions, f"{where}.expected")
         spelt = {
             "status": choose("status", row.status, Status, where),
             "stage": row.stage and choose("stage", row.stage, Stage, where),

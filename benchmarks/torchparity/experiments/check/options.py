@@ -71,6 +71,16 @@ class CheckOptions(o.Variant):
         float | None, Option(metavar="SHARE", help="Accept errors up to this share of an output's largest value.")
     ] = None
     tolerance_reason: Annotated[str | None, Option(metavar="TEXT", help="Why; shown with the result.")] = None
+    search: Annotated[
+        str | None,
+        Option(metavar="LEVEL", help="How far to look for a failing input: off, normal or extreme. [default: normal]"),
+    ] = None
+    input: Annotated[
+        Path | None, Option(metavar="FILE", help="Check this saved input (.safetensors) in place of the search.")
+    ] = None
+    strict: Annotated[
+        bool, Option("--strict", help="Make a case inconclusive if an output, a size or a branch went unchecked.")
+    ] = False
     keep_exports: Annotated[
         bool, Option("--keep-exports", help="Keep the exported files, in exports/ under --out.")
     ] = False

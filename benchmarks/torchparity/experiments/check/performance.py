@@ -1,5 +1,8 @@
 """Timing a back end that has passed, against eager."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from torchparity.backends.protocol import Prepared
 from torchparity.measure import memory, timing
 from torchparity.measure.statistics import paired
@@ -21,13 +24,20 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
     )
     inputs = memory.tensor_bytes(loaded.example.tensors().values())
     weights = memory.tensor_bytes(state.weights(loaded.module))
+
+    @contextmanager
+    def edited() -> Iterator[None]:
+        with prepared.edits(), state.restored(loaded.module):
+            yield
+
     with state.restored(loaded.module), prepared.settings():
         contention = timing.Contention()
-        eager_samples, backend_samples = timing.interleave([eager, backend], repeat)
+        eager_samples, backend_samples = timing.interleave([eager, backend], repeat, settings=[nullcontext, edited])
         waited = contention.share()
         eager_growth = memory.peak_growth(eager, loaded.device)
         prepared.release_memory()
-        backend_growth = memory.peak_growth(backend, loaded.device)
+        with edited():
+            backend_growth = memory.peak_growth(backend, loaded.device)
     backend_weights = prepared.weight_bytes or weights
     peaks = {
         "eager_peak_bytes": None if eager_growth is None else weights + inputs + eager_growth,

@@ -2,24 +2,28 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared, Request
+from torchparity.experiments.check.calls import BackendCalls
+from torchparity.files import near
+from torchparity.inputs import saved
 from torchparity.models import loaded as loaded_models
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
-from torchparity.results.record import Accuracy, Case, Cause, CauseKind, Compilation, Result, Stage, Status
-from torchparity.verdict import reference as references
-from torchparity.verdict import state
-from torchparity.verdict.comparison import Comparison
+from torchparity.results.record import GENERATED, Accuracy, Case, Cause, CauseKind, Compilation, Result, Stage, Status
+from torchparity.verdict import eager, state
 from torchparity.verdict.quantity import Quantity
-from torchparity.verdict.reference import EXAMPLE, Reference
+from torchparity.verdict.reference import Reference
+from torchparity.verdict.search import Search
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,10 @@ class Workspace:
     threads: int = 1
     steps: Steps = field(default_factory=Steps)
     clock: Callable[[], float] = time.perf_counter
-    # Given an input's name and the back end's function, the function to call in its place.
-    wrap_call: Callable[[str, Callable[..., Any]], Callable[..., Any]] = lambda name, call: call
+    # Given an input with its name, and the back end's function, the function to call in its place.
+    wrap_call: Callable[[str, Calls, Callable[..., Any]], Callable[..., Any]] = lambda name, calls, call: call
+    saved_inputs: Callable[[], Path] | None = None  # gives the folder for a generated input that fails
+    shares_process: bool = False  # The process is the caller's, whose compiled code must be left alone.
 
 
 @dataclass
@@ -70,7 +76,12 @@ class SharedModel:
     def __init__(self, load: Callable[[], LoadedModel]) -> None:
         self._load = load
         self._reference: Reference | CaseFailed | None = None
+        self._search: Search | None = None
         self.loaded: LoadedModel | None = None
+
+    def search(self, reference: Reference) -> Search:
+        self._search = self._search or Search(reference)
+        return self._search
 
     def reference(self, steps: Steps) -> Reference:
         """Raises ``CaseFailed`` every time, if the model gives no reference."""
@@ -78,7 +89,7 @@ class SharedModel:
             try:
                 with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
                     self.loaded = self._load()
-                self._reference = references.build(self.loaded, steps)
+                self._reference = eager.build(self.loaded, steps)
             except CaseFailed as failure:
                 self._reference = failure
         if isinstance(self._reference, CaseFailed):
@@ -97,21 +108,30 @@ def run_check(
     if reason := skip_reason(backend, options):
         return Outcome(Status.SKIPPED, Stage.PLAN, reason)
     shared = model if isinstance(model, SharedModel) else SharedModel(lambda: load(model, backend, options))
-    prepared, seconds = None, list[float]()
+    calls, seconds = None, 0.0
     try:
         reference = shared.reference(workspace.steps)
-        request = request_for(reference, options, workspace)
+
+        def prepare() -> Prepared:
+            return _prepare(backend, reference, request_for(reference, options, workspace), workspace.steps)
+
         start = workspace.clock()
-        prepared = _prepare(backend, request, workspace.steps)
-        seconds.append(workspace.clock() - start)
-        outcome = _compare(reference, backend, prepared, workspace, seconds)
+        prepared = prepare()
+        seconds = workspace.clock() - start
+        calls = BackendCalls(reference, shared.search(reference), backend, prepared, prepare, workspace)
+        outcome = _compare(calls, options)
     except CaseFailed as failure:
         outcome = Outcome.of(failure)
-        if failure.cause and (lacking := backend.unsupported(failure.cause)):
-            outcome.cause = failure.cause.model_copy(update={"lacking": lacking})
-    if prepared:
-        outcome.compilation, outcome.prepared = Compilation(seconds=sum(seconds), stats=prepared.stats()), prepared
+    outcome.cause = outcome.cause and _with_lacking(outcome.cause, backend)
+    if calls:
+        stats = outcome.compilation.stats if outcome.compilation else calls.prepared.stats()
+        outcome.compilation = Compilation(seconds=seconds + calls.first_call_seconds, stats=stats)
+        outcome.prepared = calls.prepared
     return outcome
+
+
+def _with_lacking(cause: Cause, backend: BaseBackend) -> Cause:
+    return cause.model_copy(update={"lacking": backend.unsupported(cause) or ""})
 
 
 def request_for(reference: Reference, options: CaseOptions, workspace: Workspace) -> Request:
@@ -133,45 +153,69 @@ def request_for(reference: Reference, options: CaseOptions, workspace: Workspace
         _autocast_dtype=loaded.autocast_dtype,
         _options=options,
         _states_loss=loaded.states_loss,
+        _shares_process=workspace.shares_process,
         _enter=workspace.steps.enter,
     )
 
 
-def _prepare(backend: BaseBackend, request: Request, steps: Steps) -> Prepared:
-    with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), state.restored(request.module):
-        call = backend.prepare(request)
+def _prepare(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
+    """What the back end edits in the module stays in force for its calls. What a mere call changes is put back."""
+    edits = state.WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
+    with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
+        start = state.Snapshot(request.module)
+        try:
+            call = backend.prepare(request)
+        finally:
+            start.restore(reference.changed if backend.may_edit_model else None)
         if not callable(call):
             raise TypeError(f"prepare() must return a function, not {type(call).__name__}")
-    return call if isinstance(call, Prepared) else Prepared(call)
+    return replace(call if isinstance(call, Prepared) else Prepared(call), edits=edits)
 
 
-def _compare(
-    reference: Reference, backend: BaseBackend, prepared: Prepared, workspace: Workspace, build_seconds: list[float]
-) -> Outcome:
-    """Adds the time of a first call that compiles to ``build_seconds``."""
-    steps, comparison = workspace.steps, Comparison(reference, backend.side_effects, prepared.lacks)
-    for answer in reference.answers:
-        if answer.resized and answer.resized[1] < backend.smallest_size:
-            continue
-        compiling = backend.compiles_when_called and answer.name == EXAMPLE
-        context = "" if answer.name == EXAMPLE else f"on input '{answer.name}'"
-        with steps.attempt(Stage.COMPILE if compiling else Stage.RUN, Status.FAIL_TO_RUN, context), prepared.settings():
-            if reference.writes_to_buffers:
-                prepared.reset()
-            start = workspace.clock()
-            got = reference.observe(workspace.wrap_call(answer.name, prepared.call), answer.calls)
-            build_seconds += [workspace.clock() - start] if compiling else []
-        with steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN, "comparing the outputs"):
-            if not comparison.accepts(answer, got):
-                break
-    status, detail, accuracy = comparison.verdict()
-    notes = [*accuracy.notes, *prepared.notes]
-    if reference.separable and not backend.compiles_when_called:
+def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
+    reference, comparison = calls.reference, calls.comparison
+    calls.run_reference()
+    # The search makes a compiler build further graphs, which say nothing about the model as it was given.
+    compilation, fallback = Compilation(seconds=0, stats=calls.prepared.stats()), calls.prepared.fallback()
+    calls.compare_draws()
+    calls.run_search()
+    comparison.notes |= dict.fromkeys(calls.prepared.notes)
+    if reference.separable and not calls.backend.compiles_when_called:
         copies = ", ".join(reference.separable)
-        notes.append(f"exported with {copies} as separate tensors; given one twice, an exporter may read it once")
-    accuracy = accuracy.model_copy(update={"notes": notes})
-    if status == Status.PASS and (cause := prepared.fallback()):
-        return Outcome(Status.FAIL_TO_RUN, Stage.COMPILE, cause.message, cause, accuracy)
-    wrong = list(comparison.wrong)
-    cause = Cause(kind=CauseKind.WRONG_OUTPUT, outputs=list(map(str, wrong))) if wrong else None
-    return Outcome(status, Stage.COMPARE, detail, cause, accuracy, wrong=next(iter(wrong), None))
+        note = f"exported with {copies} as separate tensors; given one twice, an exporter may read it once"
+        comparison.notes[note] = None
+    status, detail, accuracy = comparison.verdict(strict=options.strict)
+    outcome = Outcome(status, Stage.COMPARE, detail, None, accuracy, compilation)
+    causes = [_with_lacking(error.failure.cause, calls.backend) for error in calls.errors if error.failure.cause]
+    errors = [text for cause in causes for text in cause.errors]
+    if mismatch := comparison.first:  # A wrong answer is worse than an error, so it is what gets reported.
+        differences = {str(name._replace(call=1)): kind for name, kind in comparison.differences.items()}
+        outputs, answer = list(map(str, mismatch.wrong)), mismatch.answer
+        outcome.cause = Cause(
+            kind=CauseKind.WRONG_OUTPUT, outputs=outputs, differences=differences, other_errors=errors
+        )
+        outcome.wrong = next(iter(mismatch.wrong))
+        if answer.is_generated:
+            _save_input(outcome, answer.name, answer.calls, bool(answer.resized), calls.workspace)
+    elif calls.errors:
+        error = calls.errors[0]
+        accuracy = accuracy.model_copy(update={"failed_input": error.name})
+        outcome = replace(Outcome.of(error.failure), accuracy=accuracy, compilation=compilation)
+        outcome.cause = causes[0].model_copy(update={"other_errors": errors[1:]})
+        if error.is_generated:
+            _save_input(outcome, error.name, error.calls, error.is_resized, calls.workspace)
+    elif status == Status.PASS and fallback:
+        outcome = Outcome(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback, accuracy, compilation)
+    return outcome
+
+
+def _save_input(outcome: Outcome, name: str, calls: Calls, is_resized: bool, workspace: Workspace) -> None:
+    """Say that the failing input is not the user's own, where it is, and how to rule such inputs out."""
+    assert outcome.accuracy
+    outcome.detail = outcome.detail.rstrip(".") + GENERATED
+    if workspace.saved_inputs:
+        file = near(saved.save(workspace.saved_inputs(), name, calls).absolute())
+        outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
+        outcome.detail += f", and saved it as {file}"
+    remedy = "narrow the Axis" if is_resized else "say so with Target(valid=...), or turn the search off"
+    outcome.detail += f". If the model never gets such an input, {remedy}"

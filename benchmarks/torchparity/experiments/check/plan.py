@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from torchparity.axes import choose
+from torchparity.axes import SEARCH_LEVELS, choose
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
 from torchparity.errors import UsageError, nearest, unknown
@@ -15,6 +16,7 @@ from torchparity.experiments.check import config as configs
 from torchparity.experiments.check.config import Config
 from torchparity.experiments.check.options import CheckOptions
 from torchparity.experiments.check.settings import Settings
+from torchparity.files import digest
 from torchparity.models import names, suites
 from torchparity.models.case_options import CaseOptions, default_batch_size
 from torchparity.options import parse_devices
@@ -35,6 +37,10 @@ class Planner:
         self.backends: dict[str, BaseBackend] = {}
         models = [*self._targets(), *self._suite_models()]
         self.cases = list({case.case_id: case for pair in models for case in self._cases(*pair)}.values())
+        if options.input and not options.input.is_file():
+            raise UsageError(f"--input: there is no file {options.input}")
+        if options.input and len(models) != 1:
+            raise UsageError("--input is an input of one model, so name exactly one")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
 
@@ -133,7 +139,9 @@ class Planner:
         return self.backends[name]
 
     def narrowed(self, case: Case) -> CheckOptions:
-        return self.options.narrowed(case, self._configured(case.suite, case.model))
+        options = self.options.narrowed(case, self._configured(case.suite, case.model))
+        saved = isinstance(case, Result) and case.accuracy and case.accuracy.saved_input
+        return replace(options, input=Path(saved)) if saved else options
 
     def cannot_explain(self, case: Case) -> str:
         reason = self.backends[case.backend].cannot_explain
@@ -149,9 +157,16 @@ class Planner:
         """Of all the cases, or of these."""
         cases = self.cases if cases is None else cases
         tables = {c.model: self.config.targets[c.model] for c in cases if self._configured(c.suite, c.model)}
+        options, search = self.options, self.options.search and choose("search", self.options.search, SEARCH_LEVELS)
+        # A flag takes the place of what the config says, for all targets or for one.
+        given = {"strict": options.strict, "search": search}
+        overridden = {key: None for key, value in given.items() if value}
         settings = Settings(
+            strict=options.strict or self.config.strict,
+            search=search or self.config.search,
+            saved_input=options.input and str(options.input),
             backends={case.backend: self.backends[case.backend] for case in cases},
-            targets={name: table.spec() for name, table in tables.items()},
+            targets={name: table.spec().model_copy(update=overridden) for name, table in tables.items()},
             backend_names=list(self.config.backends),
             repeat=self.options.repeat,
             keep_exports=self.options.keep_exports,
@@ -168,6 +183,7 @@ class Planner:
         for backend in settings.backends.values():
             sources |= backend.sources()
             preload += backend.preload
+        sources |= {str(options.input): digest(options.input)} if options.input else {}
         known = (row for case in cases if case.model in tables for row in tables[case.model].expectations(case))
         return Experiment(
             name=firsts[0].experiment if firsts else "check",

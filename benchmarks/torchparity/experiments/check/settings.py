@@ -5,8 +5,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
+from torchparity.axes import SearchLevel
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Axis, Target
 from torchparity.results.record import Case
 
@@ -33,6 +35,8 @@ class TargetSpec(BaseModel):
     target: str
     dynamic_axes: dict[str, AxisSpec] = {}
     tolerance: ToleranceSpec | None = None
+    strict: bool | None = None
+    search: SearchLevel | None = None
 
     def applied_to(self, target: Target) -> Target:
         """The config's axes and tolerance take the place of the target's own."""
@@ -58,3 +62,11 @@ class Settings(ConfiguredTargets):
     backend_names: list[str] = []  # all that the config defines, to suggest for a misspelt one
     repeat: int | None = None
     keep_exports: bool = False
+    strict: bool = False
+    search: str = "normal"
+    saved_input: str | None = None
+
+    def options(self, case: Case, device: str) -> CaseOptions:
+        own = TargetSpec(target=case.model) if case.suite else self.target(case.model)
+        strict, search = self.strict if own.strict is None else own.strict, own.search or self.search
+        return replace(CaseOptions.of(case, device), strict=strict, search=search, saved_input=self.saved_input)

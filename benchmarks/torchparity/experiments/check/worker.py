@@ -3,7 +3,6 @@
 import gc
 import itertools
 import shutil
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,7 +19,7 @@ from torchparity.files import digest, safe_name
 from torchparity.models import loading, suites
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import LoadedModel
-from torchparity.results import store
+from torchparity.results import folders
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Stage, Status
@@ -40,10 +39,16 @@ def preflight(task: Task) -> dict[str, str | int]:
     return facts
 
 
+def fingerprint(task: Task) -> str:
+    """For ``--resume``: the hash that a model has now."""
+    torch.set_num_threads(task.shared_threads)
+    return loading.current_fingerprint(task.settings["source"], task.settings["seed"])
+
+
 def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
     settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
-    options = replace(CaseOptions.of(case, task.device), wanted_inputs=frozenset(backend.input_names()))
+    options = replace(settings.options(case, task.device), wanted_inputs=frozenset(backend.input_names()))
     parameters = suite.count_parameters(settings.model_name(case), options)
     if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
         raise CaseFailed(
@@ -62,7 +67,6 @@ def run(task: Task, channel: Channel) -> None:
     settings = Settings.model_validate(task.settings)
     torch.set_num_threads(task.shared_threads)
     devices.use(task.device)
-    modules_before = set(sys.modules)
     backends = {case.backend: settings.backends[case.backend].resolve() for case in task.cases}
     cases = []
     for case in task.cases:
@@ -84,11 +88,7 @@ def run(task: Task, channel: Channel) -> None:
             if loaded.samples
             else {"batch_size": len(first) if first.dim() else 0}
         )
-        facts = {
-            "weights": loaded.weights,
-            "data": CheckData(**sizes),
-            "sources": loading.local_sources(modules_before),
-        }
+        facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
     for name, group in itertools.groupby(cases, key=lambda case: case.backend):
         _run_backend(list(group), model, backends[name], dict(facts), task, channel)
         gc.collect()
@@ -98,22 +98,25 @@ def _run_backend(
     cases: list[Case], model: SharedModel, backend: BaseBackend, facts: dict[str, Any], task: Task, channel: Channel
 ) -> None:
     """One export or compilation serves the accuracy case and the performance case."""
-    settings, options = Settings.model_validate(task.settings), CaseOptions.of(cases[0], task.device)
+    settings = Settings.model_validate(task.settings)
+    options = settings.options(cases[0], task.device)
     channel.working_on(cases)
     # A session or a compiled graph keeps the thread count that it was made with.
     threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
     torch.set_num_threads(threads if backend.uses_torch_threads else task.shared_threads)
     workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
+    workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS)
     outcome = pipeline.run_check(model, backend, options, workspace)
     if model.loaded and model.loaded.samples:
+        parts = replace(workspace, steps=workspace.steps.quiet(), folder=task.scratch / "part")
         outcome = samples.attribute(
-            outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, workspace)
+            outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, parts)
         )
     # The plan knows an existing file, but not the files of weights that it names.
     files = outcome.prepared.files[1:] if outcome.prepared else ()
     facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if not f.is_relative_to(workspace.folder)}
     if settings.keep_exports and any(workspace.folder.glob("*")):
-        kept = f"{store.EXPORTS}/{safe_name(cases[0].case_id)}"
+        kept = folders.exports_name(cases[0].case_id)
         shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
         facts["data"] = facts["data"].updated(CheckData(exports=kept))
     for case in sorted(cases, key=lambda case: case.scenario):

@@ -134,7 +134,7 @@ class Runs:
             return outcome.result(case, weights=model.weights)
         inputs, prepared = model.sizes.inputs(case.batch_size), outcome.prepared
         assert prepared
-        with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings():
+        with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings(), prepared.edits():
             step = model.step.to_time(lambda: inputs, prepared.call)
             step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
             start = time.perf_counter()

@@ -55,7 +55,7 @@ def run(task: Task, channel: Channel) -> None:
     def deliver(result: Result) -> None:
         forecast = forecasts[result.case_id]
         data = shared.updated(_predicted(forecast) if isinstance(forecast, Forecast) else shared).updated(result.data)
-        channel.deliver(result.model_copy(update={"data": data, "sources": source.local_files()}))
+        channel.deliver(result.model_copy(update={"data": data}))
 
     to_run: list[tuple[Case, Forecast]] = []
     for case in task.cases:
@@ -116,6 +116,8 @@ def _check_length(source: Source) -> None:
 
 
 def _not_run(case: Case, source: Source, forecast: Forecast, limit: int) -> Result | None:
+    if source.backend and (reason := skip_reason(source.backend.resolve(), source.options)):
+        return case.result(Status.SKIPPED, Stage.PLAN, reason)
     if (peak := forecast.trace.peak) > limit:
         why = f"it needs {size_text(peak)}, and the memory budget is {size_text(limit)}"
         return case.result(Status.PREDICTED, Stage.PREDICT, f"not run: {why}")
@@ -123,8 +125,6 @@ def _not_run(case: Case, source: Source, forecast: Forecast, limit: int) -> Resu
         return case.result(
             Status.PREDICTED, Stage.PREDICT, "not run: --predict-only", data=SweepData(predict_only=True)
         )
-    if source.backend and (reason := skip_reason(source.backend.resolve(), source.options)):
-        return case.result(Status.SKIPPED, Stage.PLAN, reason)
     return None
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
+from torchparity import provenance
 from torchparity.backends.base import BaseBackend
 from torchparity.experiments.check import pipeline
 from torchparity.experiments.sweep.plan import Settings, library
 from torchparity.measure import fake
 from torchparity.measure.step import Step
-from torchparity.models import dynamic, loading, sweep_models
+from torchparity.models import dynamic, sweep_models
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Inputs
@@ -58,22 +59,19 @@ class Source:
         batch = dynamic.bind(declared.get(dynamic.BATCH) or dynamic.batch_axis(example), example)
         return batch, dynamic.bind(declared[SEQUENCE], example) if SEQUENCE in declared else None
 
-    def local_files(self) -> dict[str, str]:
-        """Hashes of the user's files that building the model has imported."""
-        return loading.local_sources(self.modules_before) if self.is_users else {}
-
     def load(self) -> "SweepModel":
         """The model with real weights, on its device."""
         if self.is_users and fake.any_left():
             # A cache in the user's code may hold tensors without values, so that code is imported afresh.
-            files = {str(Path(name).absolute()) for name in self.local_files()}
             for name in set(sys.modules) - self.modules_before:
-                if sys.modules[name] and vars(sys.modules[name]).get("__file__") in files:
+                file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+                if file and Path(file).is_file() and provenance.is_users(file):
                     del sys.modules[name]
         built = sweep_models.build(self.name, self.options)
         # Each point has one size, so no axis is dynamic.
         target = replace(self.settings.target(self.case.model).applied_to(built.target), dynamic_axes=())
         ready = pipeline.load(replace(built, target=target), self.backend or BaseBackend(base=""), self.options)
+        ready = replace(ready, search="off")  # At a large batch it would take the time of the sweep itself.
         batch, sequence = self.axes(built.target, ready.example)
         if sequence and (length := self.options.seq_len):
             example, *more = (sequence.resize(inputs, length) for inputs in (ready.example, *ready.more_inputs))

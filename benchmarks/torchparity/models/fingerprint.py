@@ -1,0 +1,44 @@
+"""Hashes that change when a model or its inputs do."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from torchparity.models import tree
+from torchparity.models.target import Target
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's values, for hashing."""
+    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return dense.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def of_values(values: Iterable[Any]) -> str:
+    total = hashlib.sha256()
+    for value in values:
+        with suppress(RuntimeError, TypeError, ValueError):  # a lazy weight, or a subclass without storage
+            text = value if isinstance(value, bytes | torch.Tensor) else repr(value).encode()
+            total.update(raw_bytes(text) if isinstance(text, torch.Tensor) else text)
+    return total.hexdigest()[:16]
+
+
+def _is_setting(value: Any) -> bool:
+    """A path is left out, because it differs between two checkouts of the same model."""
+    if isinstance(value, tuple | list):
+        return all(map(_is_setting, value))
+    return isinstance(value, bool | int | float | None) or (isinstance(value, str) and "/" not in value)
+
+
+def of_target(target: Target, *, with_inputs: bool) -> str:
+    """The layers with their settings and weights, as the target function returned them."""
+    values: list[Any] = [*tree.leaves(target.module.state_dict(), "").values(), *target.module.buffers()]
+    for layer in target.module.modules():
+        values += [type(layer).__name__, *(value for key, value in vars(layer).items() if not key.startswith("__"))]
+    if with_inputs:
+        values += tree.leaves([target.args, target.kwargs, list(target.more_inputs)], "").values()
+        values.append(repr([target.dynamic_axes, target.tolerance, target.probes, target.feedback]).replace("/", ""))
+    return of_values(value for value in values if isinstance(value, torch.Tensor) or _is_setting(value))
