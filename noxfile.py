@@ -49,6 +49,8 @@ def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: l
             failed += run_job(session, python, JOBS[other], other, [])
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))}
     launcher = [python]
+    if job.tools and session.venv_backend != "none":
+        session.run(python, "ci/system_tools.py", *job.tools, external=True)
     if job.covered:
         data = ROOT / "reports" / (owner or name) / "coverage"
         if not owner:
@@ -68,6 +70,10 @@ def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: l
 
 def register(job: Any, name: str) -> None:
     def run(session: nox.Session) -> None:
+        if sys.platform == "win32":
+            session.error("The sessions fork their workers, which Windows cannot. Use WSL, or a Linux container.")
+        if sys.platform != "linux":
+            session.warn("The sessions and their expectations are for Linux. If they fail here, use a Linux container.")
         if session.posargs and not job.run:
             session.warn(f"{name} takes no arguments, so those after -- do not reach it.")
         if failed := run_job(session, interpreter(session), job, name, list(session.posargs)):

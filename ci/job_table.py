@@ -28,6 +28,7 @@ class Job:
     covered: bool = False
     also: list[str] = field(default_factory=list)
     completes: list[str] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)
     seconds: float = 0
 
     @property

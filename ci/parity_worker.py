@@ -13,8 +13,9 @@ from torchparity import devices
 from torchparity.backends import registry
 from torchparity.errors import describe
 from torchparity.experiments.check import worker
-from torchparity.experiments.check.pipeline import Outcome, Workspace, run_check
+from torchparity.experiments.check.pipeline import Outcome, run_check
 from torchparity.experiments.check.settings import Settings
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.models import conditioning, loading, names, operator_samples
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target

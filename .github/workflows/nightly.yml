@@ -80,6 +80,24 @@ jobs:
       - run: pip install --constraint ci/requirements.txt nox
       - run: nox -s tests
 
+  # An early warning. The gate does not wait for it.
+  newest-packages:
+    name: tests on the newest packages
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    continue-on-error: true
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
+        with:
+          python-version: "3.11"
+      - run: pip install --constraint ci/requirements.txt nox
+      - run: nox -s newest
+
   # It always runs, so that a shard that never started is named as missing.
   gate:
     name: Nightly gate

@@ -17,7 +17,8 @@ from torchparity.backends.protocol import Backend
 from torchparity.backends.registry import DEFAULT_BACKENDS
 from torchparity.errors import UsageError
 from torchparity.experiments.check import config
-from torchparity.experiments.check.pipeline import Outcome, Workspace, run_check
+from torchparity.experiments.check.pipeline import Outcome, run_check
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import CASTS, as_target, device_of

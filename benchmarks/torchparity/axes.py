@@ -17,6 +17,7 @@ MODES: tuple[str, ...] = get_args(Mode)
 SCENARIOS: tuple[str, ...] = get_args(Scenario)
 SHAPES: tuple[str, ...] = get_args(Shapes)
 
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 MAX_BATCH_SIZE = 2**24
 
 _MODE_ALIASES = {"eval": "inference", "train": "training"}

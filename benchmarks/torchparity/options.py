@@ -72,6 +72,9 @@ class Variant(Options):
 
     seq_len: SeqLen = None
     freezing: Annotated[bool, Option("--freezing", help="Let inductor fold the weights in, for inference.")] = False
+    compile_mode: Annotated[
+        str | None, Option(metavar="MODE", help="torch.compile's mode for inductor, such as max-autotune.")
+    ] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last memory format.")] = False
     reduced: Annotated[bool, Option("--reduced", help="Build a library's model with few layers.")] = False
     pretrained: Annotated[bool, Option("--pretrained", help="Download real weights in place of seeded ones.")] = False

@@ -90,3 +90,10 @@ def test_a_crash_takes_one_test_and_a_broken_translation_fails(checkout):
 def test_running_no_example_is_a_failure(checkout):
     checkout.write("bare.py", "def function():\n    'No example.'")
     assert "no example ran" in checkout(checkout.folder / "bare.py", program=["ci/doctests.py"], code=1).stdout
+
+
+def test_a_missing_tool_is_a_skip_with_advice_but_never_in_ci(checkout):
+    checkout.write("tests/unit/test_it.py", "import pytest\n@pytest.mark.needs('browser')\ndef test_page(): ...")
+    pytest_ = {"program": ["-m", "pytest", "tests/unit"]}
+    assert "apt-get install chromium" in checkout(env={"PATH": "", "CI": ""}, code=0, **pytest_).stdout
+    assert "browser is missing" in checkout(env={"PATH": "", "CI": "true"}, code=1, **pytest_).stdout

@@ -57,7 +57,10 @@ def test_the_printed_command_repeats_the_failure(module_cli, checked):
 
 
 def test_known_failures_are_green_once_recorded(module_cli, checked):
-    module_cli("merge", "all", "--out", "first", "--expected", "known.csv", "--update-expected", code=0)
+    update = ["merge", "all", "--out", "first", "--expected", "known.csv", "--update-expected"]
+    assert "not recorded" in module_cli(*update, code=1).stdout
+    assert "model_fail_to_load" not in (module_cli.folder / "known.csv").read_text()
+    module_cli(*update, "--record-load-failures", code=0)
     assert "(4 known)" in module_cli("merge", "first", "--out", "second", code=0).stdout
     known = module_cli.folder / "known.csv"
     known.write_text(known.read_text().replace(",pass,", ",crash,"))
@@ -83,7 +86,7 @@ def test_operator_shards_merge_and_a_missing_one_fails(cli):
     details = {result["model"]: result["detail"] for result in cli.results("merged")}
     assert details["abs"] == ""
     assert details["argmax"].startswith("only on 0-d or empty tensors; sample 1 ")
-    assert details["permute"].startswith("sample 1 (float32[1, 2, 3, 4], (0, -2, -1, 1))")
+    assert "the rest are right; sample 1 (float32[1, 2, 3, 4], (0, -2, -1, 1))" in details["permute"]
     assert details["searchsorted"].startswith("unsupported: ")
     assert details["floor_divide"].startswith("sample ")
     alone = cli("merge", "s1", "--out", "half", "--expected", "known.csv", code=1).stdout
@@ -92,6 +95,7 @@ def test_operator_shards_merge_and_a_missing_one_fails(cli):
 
 def test_training_is_timed_and_exporters_are_skipped(cli):
     bench = "bench --suite torchbench --model squeezenet1_1 --reduced --training --performance -n 2 --channels-last"
+    bench += " --search off"
     cli(*bench.split(), "--backend", "aot_eager", "--backend", "torchscript-onnx", "--inductor-log", "log", code=0)
     results = cli.results("reports/bench")
     assert [(r["backend"], r["status"]) for r in results] == [("torchscript-onnx", "skipped")] * 2 + [
@@ -114,13 +118,19 @@ def test_a_model_that_cannot_fit_is_never_built(cli):
 def test_parallel_entry_points_add_up_in_one_file(cli, repository):
     script = [repository / "benchmarks/dynamo/torchbench.py"]
     flags = "--accuracy --float32 -dcpu -n5 --no-skip --dashboard --inference --torchscript-onnx --batch-size 1"
-    flags += " -k squeezenet -k shufflenet --output=out/x.csv --output-directory=. --total-partitions 2 --partition-id"
+    flags += " --ci --timing --explain --print-compilation-time --no-translation-validation --disable-cudagraphs"
+    flags += " --cold-start-latency --exclude-exact resnet18 -k ^resnet18$ -k no_such_model"
+    flags += " --batch-size-file sizes.txt"
+    cli.write("sizes.txt", "# sizes\nsqueezenet1_1, 2\n")
+    flags += " -k dcgan -k squeezenet -k shufflenet --output=out/x.csv"
+    flags += " --output-directory=. --total-partitions 2 --partition-id"
     processes = [cli.start(*flags.split(), index, program=script) for index in (0, 1)]
     assert [(process.communicate()[1], process.returncode)[1] for process in processes] == [0, 0]
     table = rows(cli.folder / "out/x.csv")
-    assert sorted((row["name"], row["accuracy"]) for row in table) == [
-        ("shufflenet_v2_x1_0", "pass"),
-        ("squeezenet1_1", "pass"),
+    assert sorted((row["name"], row["batch_size"], row["accuracy"]) for row in table) == [
+        ("dcgan", "1", "skipped"),
+        ("shufflenet_v2_x1_0", "1", "pass"),
+        ("squeezenet1_1", "2", "pass"),
     ]
     assert not (cli.folder / "out/x.log").exists()
 
@@ -128,7 +138,7 @@ def test_parallel_entry_points_add_up_in_one_file(cli, repository):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--accuracy --inference --cold-start-latency", "--cold-start-latency is not supported"),
+        ("--accuracy --inference --cosine", "--cosine is not supported"),
         ("--accuracy --inference --only lcnet_05", "Did you mean 'lcnet_050'"),
         ("--accuracy --inference --total-partitions 2 --partition-id 2", "counts from 0"),
         ("--accuracy --inference --amp", "INDUCTOR_AMP_DT"),
@@ -230,3 +240,44 @@ def test_the_command_and_the_api_agree_on_a_float16_file_with_a_tolerance(cli):
     cli.write("half.onnx", "")
     cli(program=["half.py"], code=0)
     cli("check", "half.py:build", "--backend", "shipped", code=0)
+
+
+def test_a_usage_error_cannot_start_a_workflow_command(cli):
+    error = cli("check", "x\n::error::y.py:build", env={"GITHUB_ACTIONS": "true"}, code=2).stderr
+    assert not any(line.startswith("::") for line in error.splitlines())
+
+
+def test_a_sweep_that_can_check_nothing_fails(cli):
+    sweep = "sweep --model squeezenet --batch-size 1 --backend torchscript-onnx --mode train"
+    assert "nothing was checked" in cli(*sweep.split(), code=1).stdout
+
+
+def test_what_a_pass_left_unchecked_is_shown_everywhere_and_fails_when_strict(cli):
+    cli.write(
+        "m.py",
+        """
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return {"good": x.sin(), "lost": x * float("nan")}
+
+        def build():
+            return Net(), (torch.randn(8),)
+        """,
+    )
+    check, words = ["check", "m.py:build", "--backend", "torchscript-onnx", "--out", "out"], "has no finite value"
+    assert words in cli(*check, code=0).stdout
+    assert all(words in (cli.folder / "out" / name).read_text() for name in ("summary.md", "junit.xml"))
+    cli(*check, "--strict", code=1)
+    assert cli.results("out")[0]["status"] == "inconclusive"
+
+
+def test_a_generated_input_is_saved_and_repeats_the_failure(cli, repository):
+    target = f"{repository}/tests/faults/hidden/long_input_branch.py:build"
+    cli("check", target, "--backend", "torchscript-onnx", "--out", "out", code=1)
+    (first,) = cli.results("out")
+    assert "torchparity generated this input" in first["detail"] and "narrow the Axis" in first["detail"]
+    assert f"--input {first['accuracy']['saved_input']}" in first["explain"]
+    cli(*shlex.split(first["repeat"])[1:], "--out", "again", code=1)
+    assert cli.results("again")[0]["detail"] == first["detail"].replace("out/inputs", "again/inputs")

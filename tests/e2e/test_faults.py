@@ -8,11 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchparity.results.expectations import Expectation
+from torchparity.runner import machine
+
 FAULTS = Path(__file__).parents[1] / "faults"
+HERE = machine.environment(threads=1)
 ROWS = [
     row | {"file": str((table.parent / row["file"]).relative_to(FAULTS))}
     for table in sorted(FAULTS.rglob("expected.csv"))
     for row in csv.DictReader(table.read_text().splitlines())
+    if Expectation("", versions=row.get("versions", ""), processor=row.get("processor", "")).holds_in(HERE)
 ]
 
 
@@ -20,6 +25,10 @@ def group(row):
     """The rows of a group come from one run. A package takes a quarter of a minute to build, so most are nightly."""
     is_nightly = row["backend"] == "aot-inductor" and row["status"] != "fail_accuracy"
     return row["flag"], "onnx" if row["backend"].endswith("onnx") else row["backend"], is_nightly
+
+
+def marks(row):
+    return [pytest.mark.nightly] * group(row)[-1] + [pytest.mark.needs("g++")] * ("inductor" in row["backend"])
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +56,7 @@ def gradients_really_differ(file):
 
 @pytest.mark.parametrize(
     "row",
-    [pytest.param(row, marks=[pytest.mark.nightly] if group(row)[-1] else []) for row in ROWS],
+    [pytest.param(row, marks=marks(row)) for row in ROWS],
     ids=lambda row: f"{row['file']}-{row['backend']}{row['flag']}",
 )
 def test_fault(results, row):

@@ -1,9 +1,10 @@
-import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
+
+import system_tools
 
 
 def test_the_generated_session_checks_the_example(cli):
@@ -11,7 +12,7 @@ def test_the_generated_session_checks_the_example(cli):
     cli("--no-venv", "-s", "parity", "--", "--backend", "serving", program=["-m", "nox"], code=0)
     results = cli.results("reports/check")
     assert [(r["model"], r["backend"], r["status"]) for r in results] == [("example", "serving", "pass")] * 2
-    assert results[0]["accuracy"]["dynamic_axes"] == {"batch": [8, 11, 1]}
+    assert {1, 8, 11} < set(results[0]["accuracy"]["dynamic_axes"]["batch"])
 
 
 def test_the_wheel_that_it_writes_installs(cli):
@@ -34,10 +35,13 @@ def test_it_overwrites_nothing(cli):
     assert {path: path.read_bytes() for path in cli.folder.rglob("*") if path.is_file()} == before
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
+@pytest.mark.needs("actionlint")
 def test_the_workflows_pass_actionlint_and_zizmor(cli, repository):
     cli("init", code=0)
     workflows = [*repository.glob(".github/workflows/*.yml"), cli.folder / ".github/workflows/parity.yml"]
-    for command in (["actionlint"], [sys.executable, repository / "ci/tool.py", "zizmor", "--offline"]):
+    for command in (
+        [system_tools.find("actionlint")],
+        [sys.executable, repository / "ci/tool.py", "zizmor", "--offline"],
+    ):
         finished = subprocess.run([*command, *workflows], capture_output=True, text=True, check=False)
         assert finished.returncode == 0, finished.stdout + finished.stderr

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+import system_tools
 from torchparity.report import publish
 from torchparity.results import gate
 from torchparity.results.expectations import Expectation, Expectations
@@ -54,10 +55,8 @@ def runs(module_cli):
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert program, "these tests need Chromium on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=system_tools.find("browser"), args=OFFLINE)
 
 
 @pytest.fixture
@@ -93,6 +92,7 @@ def test_a_run_ends_by_naming_its_report_and_tells_actions(module_cli, runs):
     assert (module_cli.folder / "new.md").read_text() == (module_cli.folder / "new/summary.md").read_text()
 
 
+@pytest.mark.needs("browser")
 def test_sort_filter_and_open_a_failure(module_cli, runs, visit):
     with visit(module_cli.folder / "new/report.html") as page:
         assert page.locator("#verdict").inner_text() == "RED"
@@ -123,6 +123,7 @@ def test_sort_filter_and_open_a_failure(module_cli, runs, visit):
         assert "onnxruntime" in column(page.locator("#environment"))
 
 
+@pytest.mark.needs("browser")
 def test_compare_catches_arithmetic_that_eager_and_the_export_share(module_cli, runs, visit):
     for out in ("old", "new"):
         assert {r["status"] for r in module_cli.results(out) if r["model"] == "models.py:net"} == {"pass"}
@@ -143,6 +144,7 @@ def test_reading_results_imports_no_torch(module_cli, runs):
         assert not imported & {"torch", "plotly", "onnxruntime"}
 
 
+@pytest.mark.needs("browser")
 def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, monkeypatch):
     def result(status=Status.PASS, detail="", more=None, **axes):
         axes = {"experiment": "bench", "model": HOSTILE, "backend": HOSTILE} | axes

@@ -1,5 +1,6 @@
 """The runner under stress. Its workers here do without torch, so that each run starts at once."""
 
+import contextlib
 import json
 import os
 import random
@@ -13,6 +14,7 @@ import pytest
 # What a case does is its name, up to the first dash. A job is a comma-separated list of cases.
 PROGRAM = """
 import ctypes, os, signal, subprocess, sys, time
+from dataclasses import replace
 from pathlib import Path
 from torchparity.results.record import Case, Stage, Status
 
@@ -75,6 +77,7 @@ def main():
     experiment = Experiment("stress", jobs, "stress:work", lambda case: [case.model])
     timeout = float(os.environ.get("TIMEOUT", 300))
     flags = RunFlags(out=Path("out dir é"), jobs=2, threads=1, timeout=timeout, resume="--resume" in sys.argv)
+    flags = replace(flags, expected=Path(os.environ["EXPECTED"])) if "EXPECTED" in os.environ else flags
     sys.exit(running.run(experiment, flags))
 
 if __name__ == "__main__":
@@ -205,7 +208,7 @@ def test_a_full_disk_is_a_clear_message_and_resume_finishes(cli):
 
 
 def test_a_disk_that_runs_full_in_a_worker_is_no_result_of_its_case(cli):
-    assert "a disk ran full during stress/export/" in cli("ok-1,export,ok-2", code=1, **STRESS).stderr
+    assert "reached its size limit, during stress/export/" in cli("ok-1,export,ok-2", code=1, **STRESS).stderr
     assert statuses(cli) == {"ok-1": "pass"} and not survivors(cli)
     (cli.folder / "hold").unlink()
     cli("ok-1,export,ok-2", "--resume", code=0, **STRESS)
@@ -222,3 +225,43 @@ def test_old_results_are_moved_aside_or_refused_but_never_reused(cli):
     assert "moved the earlier results" in cli("ok-2", code=0, **STRESS).stderr
     assert statuses(cli) == {"ok-2": "pass"}
     assert len(list((cli.folder / OUT).glob("previous/*/results.jsonl"))) == 1
+
+
+def test_resume_runs_again_what_the_machine_ended(cli):
+    jobs = ["ok,killed", "segfault", "hang"]
+    cli(*jobs, env={"TIMEOUT": "2"}, code=1, **STRESS)
+    (cli.folder / "hold").unlink()
+    assert "running 2 case(s) again" in cli(*jobs, "--resume", code=1, **STRESS).stderr
+    assert statuses(cli) == {"ok": "pass", "killed": "crash", "segfault": "crash", "hang": "pass"}
+
+
+def test_a_signal_to_every_process_is_an_interruption(cli):
+    process = cli.start("hang", start_new_session=True, **STRESS)
+    wait_until(lambda: len(pids(cli)) == 4)
+    for pid in (*pids(cli), process.pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    assert process.wait() == 143
+
+
+def test_an_interrupted_run_has_its_expectations(cli):
+    cli.write("known.csv", "case_id,status\nstress/segfault/b/accuracy/inference/float32/cpu,crash\n")
+    process = cli.start("segfault,hang", env={"EXPECTED": "known.csv"}, **STRESS)
+    wait_until(lambda: len(pids(cli)) == 6)
+    process.kill()
+    process.wait()
+    assert "1 crash (1 known)" in cli("report", OUT, code=1).stdout
+
+
+@pytest.mark.parametrize("name", ["summary.md", "junit.xml", "report.html", "expected-statuses.csv", "results.jsonl"])
+def test_a_file_of_the_users_is_never_replaced(cli, name):
+    mine = cli.write(f"{OUT}/{name}", "mine")
+    assert f"has {name}, which torchparity did not write" in cli("ok", code=2, **STRESS).stderr
+    assert mine.read_text() == "mine" and [path.name for path in mine.parent.iterdir()] == [name]
+
+
+def test_a_second_run_moves_only_its_own_files_aside(cli):
+    mine = [cli.write(f"{OUT}/{name}", "mine") for name in ("logs/train.log", "exports/model.onnx", "table.csv")]
+    for _ in range(2):
+        cli("ok", code=0, **STRESS)
+    assert [path.read_text() for path in mine] == ["mine"] * 3

@@ -96,8 +96,8 @@ def test_strided_arguments(parity):
 def test_dynamic_batch_compiles_once(parity):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Flatten(0))
     outcome = parity(model, randn(3, 8), shapes="dynamic_batch")
-    assert outcome.accuracy.dynamic_axes == {"batch": [3, 6]}
-    assert outcome.compilation.stats["unique_graphs"] == 1
+    assert {1, 3, 6} < set(outcome.accuracy.dynamic_axes["batch"])
+    assert outcome.compilation.stats["unique_graphs"] == 2  # torch.compile always compiles size 1 apart.
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])

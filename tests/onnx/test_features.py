@@ -25,7 +25,7 @@ def operators(outcome):
 def test_dynamic_batch(parity, backend):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(64, 5))
     outcome = parity(model, randn(2, 3, 6, 6), backend=backend, shapes="dynamic_batch")
-    assert outcome.accuracy.dynamic_axes == {"batch": [2, 5, 1]}
+    assert {1, 2, 5, 512} < set(outcome.accuracy.dynamic_axes["batch"])
 
 
 def test_dynamic_image_size(parity, backend):
@@ -70,7 +70,7 @@ def branch_and_loop(x):
 
 
 def test_scripted_branch_and_loop(parity, backend):
-    scripted = torch.jit.script(branch_and_loop)
+    scripted = torch.jit._script.script(branch_and_loop)
     assert {"If", "Loop"} <= operators(parity(lambda x: scripted(x), randn(3, 4), backend=backend))
 
 

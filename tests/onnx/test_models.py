@@ -30,7 +30,8 @@ def test_transformer(parity, architecture, backend):
     entry = Entry(library="hf", architecture=architecture, config=TRANSFORMERS[architecture], seq_len=16)
     target = loading.builder("hf").build(entry, CaseOptions(batch_size=2, shapes="dynamic")).target
     outcome = parity(target, backend=backend, shapes="dynamic_batch")
-    assert outcome.accuracy.dynamic_axes == {"batch": [2, 5, 1], "sequence": [16, 13, 8]}
+    sizes = outcome.accuracy.dynamic_axes
+    assert {1, 2, 5} < set(sizes["batch"]) and min(sizes["sequence"]) == 8 and max(sizes["sequence"]) >= 512
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])

@@ -70,3 +70,21 @@ def test_assert_parity_refuses_inputs_beside_a_target():
 def test_assert_parity_trains_under_no_grad():
     with torch.no_grad():
         assert_parity(nn.Linear(2, 2), randn(3, 2), backend="aot_eager", training=True)
+
+
+def test_the_callers_compiled_code_is_kept():
+    graphs, model, x = [], nn.Linear(4, 4).eval(), randn(3, 4)
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    compiled(x)
+    assert_parity(model, (x,), backend="aot_eager")
+    compiled(x)
+    assert len(graphs) == 1
+
+
+def test_what_went_unchecked_is_a_warning_and_fails_when_strict():
+    model = nn.Identity()
+    model.forward = lambda x: (x.sin(), x * float("nan"))
+    with pytest.warns(UserWarning, match="has no finite value"):
+        assert_parity(model, randn(8), backend="torchscript-onnx")
+    with pytest.raises(AssertionError, match="inconclusive"):
+        assert_parity(model, randn(8), backend="torchscript-onnx", strict=True)

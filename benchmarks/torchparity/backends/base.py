@@ -45,6 +45,7 @@ class BaseBackend(BaseModel):
 
     supports_training: ClassVar[bool] = False
     supports_freezing: ClassVar[bool] = False
+    takes_compile_mode: ClassVar[bool] = False
     side_effects: ClassVar[Sequence[Kind]] = ()  # those that it must have as eager does
     device_types: ClassVar[Sequence[str]] = ()  # those that it runs on; none named means any
     follows_decisions: ClassVar[bool] = False  # It follows a branch on a tensor's value, or refuses the model.

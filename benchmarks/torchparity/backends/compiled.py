@@ -51,11 +51,11 @@ class Compiled(BaseBackend):
 
     def _arguments(self, request: Request | None = None) -> dict[str, Any]:
         dynamic = bool(request and request._options.shapes == "dynamic")
-        given = {"mode": self.mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
+        mode = (request and request._options.compile_mode) or self.mode
+        given = {"mode": mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
         return {key: value for key, value in given.items() if value}
 
     def prepare(self, request: Request) -> Prepared:
-
         from torchparity.backends import dynamo_state
 
         request._enter(Stage.COMPILE)
@@ -108,6 +108,8 @@ class Compiled(BaseBackend):
 
 
 class Inductor(Compiled):
+    takes_compile_mode = True
+
     def preflight(self, device: "torch.device") -> None:
         require_compiler(self.base, device.type)
         super().preflight(device)

@@ -2,14 +2,16 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
-from torchparity.axes import MAX_BATCH_SIZE
+from torchparity.axes import COMPILE_MODES, MAX_BATCH_SIZE
 from torchparity.backends import registry
 from torchparity.cli import running
 from torchparity.cli.command import DEFAULT_TIMEOUT, RunFlags
@@ -18,10 +20,22 @@ from torchparity.errors import UsageError, nearest
 from torchparity.experiments.check import config
 from torchparity.experiments.check.options import CheckOptions
 from torchparity.experiments.check.plan import Planner
-from torchparity.results import pytorch_csv
+from torchparity.report import terminal
+from torchparity.results import folders, pytorch_csv
+from torchparity.runner import execute
+from torchparity.tables import read_table
 
 EXPECTED_VARIABLE = "TORCHPARITY_EXPECTED"
 _AMP = {"float16": "amp_fp16", "bfloat16": "amp_bf16"}
+_WITHOUT_EFFECT = {
+    "--no-skip": "every model that can be built is run",
+    "--dashboard": "it widens a skip list, and there is none here",
+    "--ci": "the verdict is the same everywhere",
+    "--timing": "it adds to that runner's log; times are in the report",
+    "--explain": "it adds to that runner's log; graphs and graph breaks are in the CSV file",
+    "--print-compilation-time": "it adds to that runner's log; the time is in the table and the CSV file",
+    "--no-translation-validation": "translation validation is never turned on here",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,6 +64,8 @@ def _parser(suite: str) -> _Parser:
         group = parser.add_mutually_exclusive_group(required=required)
         for value in values:
             group.add_argument(f"--{value}", dest=name, action="store_const", const=value)
+    group.add_argument("--export", dest="backend", action="store_const", const="export")
+    group.add_argument("--export-aot-inductor", dest="backend", action="store_const", const="aot-inductor")
     group.add_argument("--backend", help="default: inductor")
     add = parser.add_argument
     add("--amp-dtype", choices=_AMP, help="default: $INDUCTOR_AMP_DT, else float16 on cuda and bfloat16 elsewhere")
@@ -60,9 +76,16 @@ def _parser(suite: str) -> _Parser:
     add("--batch-size", "--batch_size", type=_positive)
     add("-k", "--filter", action="append", default=[], metavar="REGEX")
     add("-x", "--exclude", action="append", default=[], metavar="REGEX")
-    add("--only", metavar="NAME")
-    add("--no-skip", action="store_true", help="changes nothing: no model is ever skipped here")
-    add("--dashboard", action="store_true", help="changes nothing: it widens a skip list, and there is none here")
+    add("--exclude-exact", action="append", default=[], metavar="NAME")
+    add("--only", metavar="NAME[,NAME]")
+    add("--batch-size-file", type=Path, metavar="FILE", help="a line of NAME,SIZE for each model that has its own")
+    add("--inductor-compile-mode", choices=COMPILE_MODES)
+    add("--disable-cudagraphs", action="store_true", help="without it, inductor uses CUDA graphs on cuda")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--cold-start-latency", "--cold_start_latency", action="store_true", help="compile with empty caches")
+    start("--warm-start-latency", "--warm_start_latency", action="store_true", help="run twice; the second counts")
+    for flag, why in _WITHOUT_EFFECT.items():
+        add(flag, action="store_true", help=f"changes nothing: {why}")
     for flag in ("--freezing", "--channels-last", "--dynamic-shapes", "--dynamic-batch-only"):
         add(flag, action="store_true")
     add("--total-partitions", type=_positive, default=1)
@@ -91,6 +114,31 @@ def _parse(suite: str, arguments: Sequence[str]) -> argparse.Namespace:
     return args
 
 
+def compile_mode(asked: str | None, *, cuda_graphs: bool) -> str | None:
+    """That runner uses CUDA graphs on CUDA unless it is told not to.
+
+    Example:
+        >>> compile_mode(None, cuda_graphs=True), compile_mode("max-autotune", cuda_graphs=False)
+        ('reduce-overhead', 'max-autotune-no-cudagraphs')
+    """
+    if asked == "max-autotune" and not cuda_graphs:
+        return "max-autotune-no-cudagraphs"
+    if asked in (None, "default", "reduce-overhead"):
+        return "reduce-overhead" if cuda_graphs else None
+    return asked
+
+
+def _batch_sizes(path: Path) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for row in (row for row in read_table(path, lambda cells: False).rows if not row.is_comment):
+        name, *size = row.cells if len(row.cells) > 1 else row.cells[0].split()
+        try:
+            sizes |= {name: _positive(size[0])} if size else {}
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"{path}, line {row.line}: {error}") from None
+    return sizes
+
+
 def _options(suite: str, args: argparse.Namespace) -> CheckOptions:
     device = args.device if args.device_index is None else f"{args.device}:{args.device_index}"
     dtype, backend = args.dtype or "float32", args.backend or registry.DEFAULT_COMPILER
@@ -104,11 +152,14 @@ def _options(suite: str, args: argparse.Namespace) -> CheckOptions:
     freezing = args.freezing and args.mode == "inference" and config.read().backend(backend).supports_freezing
     if args.freezing and not freezing:
         print("--freezing applies only to inference on a compiler, so not to this run", file=sys.stderr)
+    cuda_graphs = device.startswith("cuda") and not args.disable_cudagraphs
+    takes_mode = config.read().backend(backend).takes_compile_mode or args.inductor_compile_mode
     return CheckOptions(
         suite=[suite],
-        model=[args.only] if args.only else [],
+        model=args.only.split(",") if args.only else [],
+        compile_mode=compile_mode(args.inductor_compile_mode, cuda_graphs=cuda_graphs) if takes_mode else None,
         filter=args.filter,
-        exclude=args.exclude,
+        exclude=[*args.exclude, *(f"^{re.escape(name)}$" for name in args.exclude_exact)],
         backend=[backend],
         dtype=[dtype],
         device=[device],
@@ -124,7 +175,8 @@ def _options(suite: str, args: argparse.Namespace) -> CheckOptions:
 
 def _run(suite: str, arguments: Sequence[str]) -> NoReturn:
     args = _parse(suite, arguments)
-    experiment = Planner(_options(suite, args)).experiment()
+    batch_sizes = _batch_sizes(args.batch_size_file) if args.batch_size_file else {}
+    experiment = Planner(_options(suite, args), batch_sizes=batch_sizes).experiment()
     if not experiment.jobs:
         raise UsageError("the selection is empty: there is no case to run")
     table = args.output_directory / (args.output or pytorch_csv.file_name(experiment.cases[0]))
@@ -138,6 +190,12 @@ def _run(suite: str, arguments: Sequence[str]) -> NoReturn:
     out.chmod(records.stat().st_mode)
     shard = f"{args.partition_id + 1}/{args.total_partitions}" if args.total_partitions > 1 else None
     run_flags = RunFlags(out=out, threads=args.threads, timeout=args.timeout, shard=shard, expected=expected)
+    if args.cold_start_latency:
+        os.environ["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+    if args.warm_start_latency:
+        with folders.locked(out), closing(terminal.Progress()) as progress:
+            progress.note("a first run, which only fills the caches")
+            execute.execute(experiment, running.run_options(run_flags), progress)
     sys.exit(running.run(experiment, run_flags, on_result=lambda result: pytorch_csv.add_rows(table, [result])))
 
 

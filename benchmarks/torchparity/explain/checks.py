@@ -9,7 +9,8 @@ from typing import Any
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import Rerun
 from torchparity.backends.protocol import Prepared
-from torchparity.experiments.check.pipeline import SharedModel, Workspace, run_check
+from torchparity.experiments.check.pipeline import SharedModel, run_check
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.explain import frames
 from torchparity.explain.journal import Journal, Outcome
 from torchparity.explain.parts import Part

@@ -16,8 +16,9 @@ from torchparity import devices
 from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.errors import describe
 from torchparity.experiments.check import worker
-from torchparity.experiments.check.pipeline import SharedModel, Workspace, request_for
+from torchparity.experiments.check.pipeline import SharedModel, request_for
 from torchparity.experiments.check.settings import Settings
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.explain import frames, lifting, segments, submodules, tape
 from torchparity.explain.checks import Checks
 from torchparity.explain.journal import Journal, Outcome

@@ -235,8 +235,10 @@ def extreme(example: Inputs, watch: Watch, *, overlapping: bool) -> Iterator[Can
 
 def _extreme_floats(x: torch.Tensor) -> Iterator[Change]:
     largest, places = torch.finfo(x.dtype).max, dict.fromkeys([x.numel() // 2, 0, x.numel() - 1, 1 % x.numel()])
+    # Only in float16 do real data reach values whose square overflows. Elsewhere kernels rightly differ on them.
+    large = (2 * largest**0.5, -largest / 2) if x.dtype == torch.float16 else (1e4, -1e12)
     for place in places:
-        for value in (float("nan"), float("inf"), float("-inf"), 2 * largest**0.5, -largest / 2):
+        for value in (float("nan"), float("inf"), float("-inf"), *large):
             yield f"with {value:.3g} at element {place}", functools.partial(_set_flat, x, place, value)
         if place == x.numel() // 2:
             factors = (

@@ -1,6 +1,6 @@
 """What a suite or a library's builder gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +22,9 @@ class Samples(Protocol):
 
     def is_degenerate(self, index: int) -> bool:
         """Whether the sample has a 0-d or empty tensor."""
+
+    def kind(self, index: int) -> Hashable:
+        """Equal for samples that need the same operators in the same dtypes."""
 
     def pack(self, indices: Sequence[int]) -> "Built": ...
 

@@ -29,9 +29,20 @@ class Entry(BaseModel):
 
 
 @functools.cache
+def _table(name: str) -> dict[str, Any]:
+    return tomllib.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+@functools.cache
+def unavailable(name: str) -> dict[str, str]:
+    """The names that other runners know and that cannot be built here, each with the reason."""
+    return {model: group["reason"] for group in _table(name).get("unavailable", []) for model in group["models"]}
+
+
+@functools.cache
 def entries(name: str) -> dict[str, Entry]:
     """A row gets what it leaves out from ``[libraries.NAME]``, and then from ``[defaults]``."""
-    table = tomllib.loads((FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    table = _table(name)
 
     def entry(model: str, row: dict[str, Any]) -> Entry:
         usual = table.get("defaults", {}) | table.get("libraries", {}).get(row.get("library"), {})

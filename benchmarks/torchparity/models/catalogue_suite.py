@@ -8,7 +8,7 @@ from typing import Any
 from torchparity.models import names
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.catalogue import FOLDER, entries
+from torchparity.models.catalogue import FOLDER, entries, unavailable
 from torchparity.models.suites import Cost, Suite
 
 COSTS = FOLDER / "costs.json"  # written by tools/record_costs.py
@@ -27,7 +27,10 @@ class CatalogueSuite(Suite):
     """The models of ``catalogues/NAME.toml``."""
 
     def models(self) -> Sequence[str]:
-        return list(entries(self.name))
+        return [*entries(self.name), *unavailable(self.name)]
+
+    def skip_reason(self, model: str) -> str:
+        return unavailable(self.name).get(model, "")
 
     def load(self, model: str, options: CaseOptions) -> Built:
         from torchparity.models import loading
@@ -36,6 +39,8 @@ class CatalogueSuite(Suite):
 
     def cost(self, model: str, options: CaseOptions) -> Cost:
         """A model's other size gives the seconds when this one was never run."""
+        if self.skip_reason(model):
+            return Cost(0, base_bytes=0)
         sizes = (options.reduced, not options.reduced)
         own, other = (_costs().get(cost_key(self.name, model, reduced), {}) for reduced in sizes)
         return Cost(**{key: value for key, value in other.items() if key == "seconds"} | own)
@@ -46,4 +51,4 @@ class CatalogueSuite(Suite):
         return self.cost(model, options).parameters or loading.count_parameters(entries(self.name)[model], options)
 
     def preload(self, model: str) -> Sequence[str]:
-        return names.LIBRARIES[entries(self.name)[model].library]
+        return () if self.skip_reason(model) else names.LIBRARIES[entries(self.name)[model].library]

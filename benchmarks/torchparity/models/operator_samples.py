@@ -4,14 +4,13 @@ import functools
 import itertools
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchparity import devices, private_api
-from torchparity.errors import UsageError
 from torchparity.models import tree
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
@@ -168,6 +167,22 @@ class OperatorSamples:
     def is_degenerate(self, index: int) -> bool:
         return self.samples[index].is_degenerate
 
+    def kind(self, index: int) -> Hashable:
+        sample, operators = self.samples[index], set()
+
+        class Listing(private_api.get("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
+            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                operators.add(func)
+                return func(*args, **kwargs or {})
+
+        given = sample.inputs.clone()
+        with Listing():
+            database()[self.operator].op(*given.args, **given.kwargs)
+        leaves = sample.inputs.leaves().values()
+        settings = (leaf if isinstance(leaf, str | bool | torch.dtype) else type(leaf) for leaf in leaves)
+        dtypes = (tensor.dtype for tensor in sample.inputs.tensors().values())
+        return frozenset({*operators, *settings, *dtypes}), sample.is_degenerate
+
     def pack(self, indices: Sequence[int]) -> Built:
         def arguments(calls: Sequence[Inputs]) -> tuple[list[list[torch.Tensor]]]:
             # Copied one by one, because samples share tensors and some operators write to theirs.
@@ -184,7 +199,7 @@ class OperatorSamples:
 
 def load(name: str, options: CaseOptions) -> Built:
     if name not in database():
-        raise UsageError(f"torch {torch.__version__} has no OpInfo entry named {name}")
+        raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"torch {torch.__version__} has no OpInfo entry named {name}")
     dtype, device = "float32" if options.dtype in AUTOCASTS else options.dtype, options.device or "cpu"
     if not (chosen := samples(name, getattr(torch, dtype), device, options.seed)):
         raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"eager runs no sample in {options.dtype} on {device}")

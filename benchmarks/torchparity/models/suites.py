@@ -53,6 +53,10 @@ class Suite(ABC):
         """The dtypes in which the model gets a case, given the values of --dtype and --tier."""
         return [choose("dtype", text, DTYPES) for text in asked or ["float32"]]
 
+    def skip_reason(self, model: str) -> str:
+        """Why a model that the suite lists cannot be built, if so."""
+        return ""
+
     def check_options(self, options: "CaseOptions") -> None:  # noqa: B027
         """Raise ``UsageError`` for options that do not apply."""
 

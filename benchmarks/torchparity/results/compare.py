@@ -76,7 +76,7 @@ def load(path: Path, suites: Sequence[str] = ()) -> Run:
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     folder = path.parent if path.name == folders.RESULTS else path
-    if folders.has_run(folder):
+    if (folder / folders.RESULTS).exists() or folders.has_run(folder):
         return store.load(folder)
     run = pytorch_import.load(path, suites)
     if not run.results:

@@ -54,6 +54,7 @@ def execute(
     on_result: Callable[[Result], None] = lambda result: None,
 ) -> Run:
     """Run an experiment into ``options.out``, which the caller has locked, and read the run back."""
+    machine.refuse_unsupported()
     plan = make_plan(experiment, options.shard)
     chosen = jobs.select(experiment.jobs, options.shard)
     cores = machine.cores()

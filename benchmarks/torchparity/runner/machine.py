@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from torchparity import __version__
+from torchparity.errors import UsageError
 from torchparity.results.plan import Environment
 
 _PACKAGES = (
@@ -39,6 +41,17 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (CGROUP_ROOT / controllers / level for level in (group, *group.parents))
+
+
+def refuse_unsupported(system: str = sys.platform) -> None:
+    if system == "win32":
+        raise UsageError("cases run in forked workers, which Windows does not have. Use WSL, or a Linux container")
+    if system != "linux":
+        print(
+            f"torchparity is tested only on Linux. On {system} peak memory is not measured, and a forked worker may "
+            "crash; if one does, use a Linux container, or assert_parity, which does not fork.",
+            file=sys.stderr,
+        )
 
 
 def cores() -> int:

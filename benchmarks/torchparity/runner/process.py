@@ -14,8 +14,9 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-DUMP_STACK = signal.SIGUSR1
-INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Windows lacks two of these, and must get as far as the message that says what to use there.
+DUMP_STACK = getattr(signal, "SIGUSR1", signal.SIGTERM)
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM))
 
 
 def _prctl(option: int, value: int) -> None:

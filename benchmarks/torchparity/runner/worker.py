@@ -21,7 +21,7 @@ from torchparity.runner.logs import CaseLog
 
 _DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _DISK_FULL += [b"File size limit exceeded", b"file write failed"]  # as a compiler and torch.save report it
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU, signal.SIGXFSZ)
+_FROM_OUTSIDE = [getattr(signal, f"SIG{name}", None) for name in ("KILL", "TERM", "INT", "HUP", "XCPU", "XFSZ")]
 
 
 class State(Enum):

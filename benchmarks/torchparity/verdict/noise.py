@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchparity import devices
-from torchparity.inputs.flow import Monitor
+from torchparity.inputs.flow import Monitor, name_of
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.verdict import state
@@ -83,6 +83,30 @@ def perturbed(
     """
     with state.swapped(loaded.module, _perturber(size / 2, draw)):
         return observe(loaded.module, loaded, calls.map_values(_perturber(size, draw + 1000)), grad_inputs, monitor)
+
+
+class Centring(Monitor):
+    """Perturbs what a normalisation gets, and each mean.
+
+    A generated input, such as zeros, can make a layer's values all equal. Subtracting their mean then leaves nothing
+    but rounding, which no perturbation of inputs and weights shows, and which the normalisation magnifies.
+    """
+
+    def __init__(self, size: float) -> None:
+        super().__init__()
+        self._size = size
+
+    def _moved(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided):
+            return value
+        places = torch.arange(value.numel()) % _PATTERN_LENGTH
+        return value * (1 + self._size * _pattern()[places].view(value.shape)).to(value)
+
+    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
+        if args and name in ("batch_norm", "layer_norm", "group_norm", "instance_norm"):
+            args = (self._moved(args[0]), *args[1:])
+        return self._moved(func(*args, **kwargs)) if name == "mean" else func(*args, **kwargs)
 
 
 @functools.cache

@@ -21,6 +21,10 @@ from torchparity.verdict.tolerance import as_tensor, margin
 Chosen = Mapping[int, torch.Tensor]  # indices as rows, by the operator's place among the orderings of the calls
 Rule = Callable[[int, torch.Tensor], torch.Tensor]  # From that place and the keys, the order of each row
 _RANDOM_ORDERS = 6
+_ORDERINGS: dict[str, tuple[str, ...]] = {"topk": ("input", "k", "dim", "largest", "sorted")}  # with their parameters
+_ORDERINGS |= dict.fromkeys(("sort", "argsort"), ("input", "dim", "descending"))
+# Of equal values these return the first, as a user's own input may show. A generated one has ties by its own making.
+_WINNERS: dict[str, tuple[str, ...]] = dict.fromkeys(("argmax", "argmin", "max", "min"), ("input", "dim"))
 
 
 @dataclass
@@ -48,29 +52,36 @@ def _typical(keys: torch.Tensor) -> float:
 class _Orders(Monitor):
     """Records each ordering, and gives it the chosen indices, or else those of the rule."""
 
-    def __init__(self, chosen: Chosen, rule: Rule | None = None) -> None:
+    def __init__(self, chosen: Chosen, rule: Rule | None = None, *, with_winners: bool) -> None:
         super().__init__()
         self.seen: list[_Ordering] = []
         self._chosen, self._rule = chosen, rule
+        self._names = _ORDERINGS | _WINNERS if with_winners else _ORDERINGS
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, result = name_of(func), func(*args, **kwargs)
-        if name not in ("topk", "sort", "argsort") or kwargs.get("stable"):
+        if name not in self._names or kwargs.get("stable"):
             return result
-        names = ("input", "k", "dim", "largest", "sorted") if name == "topk" else ("input", "dim", "descending")
-        given = dict(zip(names, args, strict=False)) | kwargs
-        values, dim, indices = given["input"], given.get("dim", -1), result if name == "argsort" else result[1]
-        if not values.dim() or not indices.numel():
+        given, only_indices = dict(zip(self._names[name], args, strict=False)) | kwargs, name.startswith("arg")
+        values, dim = given["input"], given.get("dim", None if name in _WINNERS else -1)
+        if name in _WINNERS and (not (only_indices or isinstance(dim, int)) or values.isnan().any()):
             return result
-        descending = given.get("largest", given.get("descending", name == "topk"))
-        keys, rows = _rows(values, dim).double() * (-1 if descending else 1), _rows(indices, dim)
+        values, dim = (values.reshape(-1), 0) if dim is None else (values, dim)
+        own = result if only_indices else result[1]
+        if not values.dim() or not own.numel():
+            return result
+        indices = own if name in _ORDERINGS else own.reshape(values.narrow(dim, 0, 1).shape)
+        descending = given.get("largest", given.get("descending", name in ("topk", "max", "argmax")))
+        numbers = _rows(values, dim).double()  # Torch orders NaN above everything.
+        keys, rows = numbers.where(~numbers.isnan(), torch.inf) * (-1 if descending else 1), _rows(indices, dim)
         chosen = self._chosen.get(len(self.seen))
-        if chosen is None and self._rule and not keys.isnan().any():
+        if chosen is None and self._rule:
             chosen = self._rule(len(self.seen), keys)[:, : rows.shape[1]]
         if chosen is not None and chosen.shape == rows.shape and int(chosen.max()) < keys.shape[1]:
             rows = chosen
             indices = rows.reshape(indices.movedim(dim, -1).shape).movedim(-1, dim).to(values.device).contiguous()
-            result = indices if name == "argsort" else type(result)((values.gather(dim, indices), indices))
+            picked = values.gather(dim, indices).view(own.shape), indices.view(own.shape)
+            result = picked[1] if only_indices else type(result)(picked)
         is_sorted = bool(given.get("sorted", True))
         self.seen.append(_Ordering(keys, rows, indices.cpu(), dim, is_sorted, not values.is_floating_point()))
         return result
@@ -112,9 +123,12 @@ class Ties:
     def gave_up(self) -> bool:
         return self._runs <= 0
 
+    def _orders(self, chosen: Chosen, rule: Rule | None = None) -> _Orders:
+        return _Orders(chosen, rule, with_winners=self._answer.is_generated)
+
     def _run(self, chosen: Chosen, rule: Rule | None = None) -> _Run:
         self._runs -= 1
-        orders = _Orders(chosen, rule)
+        orders = self._orders(chosen, rule)
         seen = self._reference.observe(self._reference.loaded.module, self._answer.calls, orders)
         return _Run(seen, orders.seen, sum(float(mask.sum()) for mask in self._differing(seen, self._got).values()))
 
@@ -132,10 +146,10 @@ class Ties:
     def _tolerances(self) -> list[torch.Tensor]:
         """For each value that is ordered: its rounding, or how far it moves under the usual perturbation."""
         reference, precision, widths = self._reference, self._answer.precision, []
-        size, moved = margin(precision) * torch.finfo(precision).eps, _Orders(self._eager.chosen)
+        size, moved = margin(precision) * torch.finfo(precision).eps, self._orders(self._eager.chosen)
         with suppress(Exception):  # Perturbed out of the model's domain, which can only narrow the tolerance.
             noise.perturbed(reference.loaded, self._answer.calls, reference.grad_inputs, size, 0, moved)
-        usual = _Orders({})
+        usual = self._orders({})
         if self._answer.is_generated:  # As for outputs: it may push all values into a tail that is never used.
             reference.observe(reference.loaded.module, reference.loaded.example, usual)
         for number, ordering in enumerate(self._eager.orderings):
@@ -166,7 +180,7 @@ class Ties:
         picked, widths = ordering.keys.gather(1, indices), self._width(number, ordering.keys).gather(1, indices)
         picked = picked if ordering.is_sorted else picked.sort().values
         right = ordering.keys.sort().values[:, : indices.shape[1]]
-        return bool((((picked - right).abs() <= widths) | (picked == right) | (picked.isnan() & right.isnan())).all())
+        return bool((((picked - right).abs() <= widths) | (picked == right)).all())
 
     def _read_off(self) -> dict[int, torch.Tensor]:
         """Where the model returns the indices themselves, the back end's choice is plain to see."""
@@ -206,7 +220,7 @@ class Ties:
         answer, chosen = self._answer, best.chosen
         found = answers.derive(
             self._reference, answer.name, answer.calls, best.seen, is_generated=answer.is_generated,
-            monitor=lambda: _Orders(chosen),
+            monitor=lambda: self._orders(chosen),
         )  # fmt: skip
         found.resized = answer.resized
         return found

@@ -3,6 +3,7 @@ import torch
 from torch import nn, randn
 
 from torchparity.backends import registry, user
+from torchparity.backends.compiled import require_compiler
 from torchparity.errors import UsageError
 
 
@@ -57,3 +58,9 @@ def test_inductor_without_a_compiler_is_refused(monkeypatch, backend):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UsageError, match=r"needs a C\+\+ compiler"):
         registry.preflight(registry.create(backend), torch.device("cpu"))
+
+
+def test_triton_needs_a_c_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    with pytest.raises(UsageError, match="needs a C compiler on cuda"):
+        require_compiler("inductor", "cuda")

@@ -20,13 +20,15 @@ class Mixed(nn.Module):
         return {"scores": self.layer(x) * batch["scale"], "best": x.argmax(1), "rows": x.shape[0]}
 
 
-@pytest.mark.parametrize("backend", ["export", "aot-inductor", "openvino"])
+@pytest.mark.parametrize(
+    "backend", ["export", pytest.param("aot-inductor", marks=pytest.mark.needs("g++")), "openvino"]
+)
 def test_nested_arguments_pass_at_several_sizes(check, backend):
     axes = [Axis("rows", {"x": 0}, min=2, max=9)]
     outcome = check(
         Target(Mixed(), (randn(3, 4), randn(2)), {"batch": {"scale": randn(4)}}, dynamic_axes=axes), backend=backend
     )
-    assert (outcome.status, outcome.accuracy.dynamic_axes) == ("pass", {"rows": [3, 6, 2, 9]}), outcome.detail
+    assert (outcome.status, sorted(outcome.accuracy.dynamic_axes["rows"])) == ("pass", [*range(2, 10)]), outcome.detail
     assert outcome.prepared.files and all(path.stat().st_size for path in outcome.prepared.files)
 
 

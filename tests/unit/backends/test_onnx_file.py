@@ -35,7 +35,7 @@ def test_a_file_is_matched_by_name_or_order(check, tmp_path):
     assert check(other, *args, backend=by_order).status == "fail_accuracy"
     by_name = check(model, *args, backend=shipped(tmp_path / "b.onnx", Reordered(model), ["shift", "x"], ["scores"]))
     assert by_name.status == "pass"
-    assert by_name.accuracy.notes == ["not in the file, so not compared: out.doubled"]
+    assert by_name.accuracy.unchecked == ["not in the file, so not compared: out.doubled"]
     unmatched = check(model, *args, backend=shipped(tmp_path / "c.onnx", Reordered(model), ["shift", "x"], ["y"]))
     assert "cannot match the file's outputs (y) to the model's (scores, doubled)" in unmatched.detail
 

@@ -21,7 +21,7 @@ def package(program, path):
     torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 
-@pytest.mark.parametrize("save", [torch.export.save, package])
+@pytest.mark.parametrize("save", [torch.export.save, pytest.param(package, marks=pytest.mark.needs("g++"))])
 def test_a_file_passes_for_its_model_and_fails_for_another(check, tmp_path, save):
     model, other, x, shift = TwoHeads(), TwoHeads(), randn(3, 4), randn(3, 4)
     save(torch.export.export(model, (x,), {"shift": shift}), tmp_path / "m.pt2")

@@ -25,6 +25,6 @@ class Branching(nn.Module):
 
 
 def test_a_scripted_module_keeps_its_branches(check):
-    scripted = torch.jit.script(Branching())
+    scripted = torch.jit._script.script(Branching())
     assert check(scripted, randn(4), backend="torchscript-onnx").status == "pass"
     assert "takes no scripted module" in check(scripted, randn(4), backend="dynamo-onnx").detail

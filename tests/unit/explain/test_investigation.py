@@ -272,7 +272,7 @@ def test_a_back_end_of_the_users_is_one_stage(explain, tmp_path):
     class Backend:
         def prepare(self, request):
             flat = request.flatten()
-            program = torch.jit.trace(flat, flat.inputs, check_trace=False)
+            program = torch.jit._trace.trace(flat, flat.inputs, check_trace=False)
             gain = 2 if "aten::sin" in str(program.inlined_graph) else 1
             return flat.restore(lambda *inputs: [gain * output for output in program(*inputs)])
     """

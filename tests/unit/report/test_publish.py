@@ -125,7 +125,13 @@ def test_junit_fails_for_what_the_gate_fails_for(tmp_path):
         "skipped": ["skipped"],
         "lost": ["error"],
     }
-    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["6", "2", "1", "2"]
+    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == [
+        "6",
+        "2",
+        "1",
+        None,
+    ]  # as Jenkins requires
+    assert root[0].get("skipped") == "2"
     assert "repeat: torchparity check new" in root.find(".//failure").text
 
 
@@ -235,9 +241,10 @@ def test_any_layout_of_a_plan_reads_alike(tmp_path):
 
 
 def test_gathering_a_doubled_log_leaves_both_shards_as_they_were(tmp_path):
-    shards = [run_of(tmp_path / name, [passed("a")]) for name in ("one", "two")]
+    log = folders.log_name("a")
+    shards = [run_of(tmp_path / name, [passed("a").model_copy(update={"log": log})]) for name in ("one", "two")]
     for shard in shards:
         (shard.folder / "logs").mkdir()
-        (shard.folder / "logs/a.log").write_text(shard.folder.name)
+        (shard.folder / log).write_text(shard.folder.name)
     merge.gather(shards, tmp_path)
-    assert [(tmp_path / name / "logs/a.log").read_text() for name in ("one", "two", ".")] == ["one", "two", "two"]
+    assert [(tmp_path / name / log).read_text() for name in ("one", "two", ".")] == ["one", "two", "two"]

@@ -251,7 +251,7 @@ def test_pytorchs_statuses_and_a_file_that_was_appended_to(tmp_path):
     imported = load(path, list(SUITES))
     assert [(r.case_id, r.status, r.graph_breaks) for r in imported.results] == [
         ("huggingface/a/inductor/accuracy/training/amp_fp16/cuda/batch=4", Status.CRASH, 0),
-        ("huggingface/b/inductor/accuracy/training/amp_fp16/cuda/batch=4", Status.PASS, 2),
+        ("huggingface/b/inductor/accuracy/training/amp_fp16/cuda/batch=4", Status.SKIPPED, 2),
     ]
     assert "line 5: a has an earlier row" in imported.warnings[0]
     assert "line 6 is cut short" in imported.warnings[1]
@@ -344,3 +344,13 @@ def test_a_timing_from_a_busy_machine_is_said_to_be_so():
     assert (cases.caveats(idle), cases.caveats(busy)) == ([], [cases.BUSY])
     (warning,) = compare(run(idle), run(busy)).warnings
     assert "of NEW were timed on a busy machine" in warning
+
+
+def test_a_loud_failure_that_turns_silent_is_worse_and_int64_files_read_back(tmp_path):
+    for name, status in (("old", "fail_to_run"), ("new", "fail_accuracy")):
+        (tmp_path / name).mkdir()
+        path = tmp_path / name / "dynamo-onnx_operators_int64_inference_cpu_accuracy.csv"
+        path.write_text(f"dev,name,batch_size,accuracy\ncpu,abs,0,{status}\n")
+    old, new = (load(tmp_path / name, list(SUITES)) for name in ("old", "new"))
+    assert old.results[0].case_id == "operators/abs/dynamo-onnx/accuracy/inference/int64/cpu"
+    assert not compare(old, new, 0.1, []).passed and compare(new, old, 0.1, []).passed

@@ -4,7 +4,8 @@ import pytest
 
 from torchparity.errors import UsageError
 from torchparity.results import expectations_file
-from torchparity.results.expectations import Expectation, Expectations
+from torchparity.results.expectations import Expectation
+from torchparity.results.plan import Environment
 from torchparity.results.record import Case, Compilation, Stage, Status
 
 
@@ -49,7 +50,7 @@ def test_an_expected_file_reads_the_same_however_it_was_saved(data, tmp_path):
         ("a,b\n1,2\n", "no header"),
         ('case_id,status,reason\n\nx,crash,"slow\ny,crash,why\n', "line 3: a cell begins with a quote that is not"),
         ('case_id,status,reason\nx,crash,"slow\ny,crash,5 inch"\n', "line 2: a cell begins with a quote that is not"),
-        ("# torchparity expectations, format 2\ncase_id,status\n", "upgrade"),
+        ("# torchparity expectations, format 3\ncase_id,status\n", "upgrade"),
         ("PK\0\0", "not a text file"),
     ],
 )
@@ -62,7 +63,7 @@ def test_a_bad_expected_file_is_refused(text, words, tmp_path):
 def test_an_update_rewrites_only_what_ran_and_keeps_reasons(tmp_path):
     path = tmp_path / "e.csv"
     rows = [Expectation(Status.CRASH, case(model).case_id, Stage.RUN, reason="by hand") for model in "abc"]
-    Expectations(rows).write(path)
+    expectations_file.write(path, rows)
     expectations_file.update(path, [result("a", "crash", "run"), result("b", breaks=2)])
     assert list(expectations_file.read(path)) == [
         rows[0],
@@ -87,9 +88,30 @@ def test_pytorchs_and_intels_files_are_imported(tmp_path):
     )
     intel.write_text("name,float32,bfloat16,float16,amp_bf16,amp_fp16\n# why\na,pass,fail_accuracy,pass,pass,OOM\n")
     row = expectations_file.read(pytorch).find(case("b"))
-    assert (row.status, row.graph_breaks, row.imported_from) == (Status.CRASH, 4, "pytorch")
+    assert (row.status, row.graph_breaks, row.imported_from) == (Status.CRASH, None, "pytorch")
     assert expectations_file.read(intel).find(case("a", dtype="bfloat16")).status == Status.FAIL_ACCURACY
     backup = expectations_file.update(pytorch, [result("b")])
     assert backup.read_text() == original
     assert expectations_file.read(pytorch).find(case("a")).imported_from == "pytorch"
     assert expectations_file.read(pytorch).find(case("b")).status == Status.PASS
+
+
+def test_an_update_keeps_the_users_columns_and_comments(tmp_path):
+    path, name = tmp_path / "e.csv", case("a").case_id
+    path.write_text(f"# ours\ncase_id;status;owner;ticket\n# flaky?\n{name};crash;vision team;T-1\n# the end\n")
+    expectations_file.update(path, [result("a"), result("b")])
+    lines = path.read_text().splitlines()
+    assert [line for line in lines if line[0] == "#"][1:] == ["# ours", "# flaky?", "# the end"]
+    assert f"{name};pass;vision team;T-1" in lines
+
+
+@pytest.mark.parametrize(
+    ("torch", "platform", "status"),
+    [("2.14.1", "Linux x86_64", "crash"), ("2.17.0a0+git1", "Linux x86_64", "OOM"), ("2.16.0", "Linux arm64", "pass")],
+)
+def test_a_row_may_hold_for_some_versions_or_processors(tmp_path, torch, platform, status):
+    rows = ["pass,,", "crash,torch<2.15,", "OOM,torch>=2.15,x86_64"]
+    text = "case_id,status,versions,processor\n" + "".join(f"{case().case_id},{row}\n" for row in rows)
+    (tmp_path / "e.csv").write_text(text)
+    here = Environment(packages={"torch": torch}, machine={"platform": platform})
+    assert expectations_file.read(tmp_path / "e.csv").find(case(), here).status == status

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from torchparity.results import gate, merge, store
-from torchparity.results.expectations import Expectation
+from torchparity.results.expectations import Expectation, Expectations
 from torchparity.results.plan import Environment, Plan
-from torchparity.results.record import Case, Compilation, Stage, Status
+from torchparity.results.record import Case, Cause, Compilation, Stage, Status
 
 
 def case(model="m", **axes):
@@ -84,3 +86,39 @@ def test_merge_is_red_for_shards_that_imported_other_code(tmp_path):
     results = [result(model).model_copy(update={"sources": {"net.py": model, "same.py": "x"}}) for model in "ab"]
     shards = [run(tmp_path, [each], shard=(index, 2)) for index, each in enumerate(results, 1)]
     assert merge.merge(shards, tmp_path).problems == ["net.py differs between the shards"]
+
+
+def failure(**cause):
+    status = Status.FAIL_ACCURACY if "differences" in cause else Status.FAIL_TO_RUN
+    case = Case(experiment="check", model="m", backend="b")
+    return case.result(status, Stage.RUN, cause=Cause(kind="error" if "message" in cause else "wrong_output", **cause))
+
+
+SMALL, UNSUPPORTED = {"out.aux": "1e-04"}, {"error_type": "DispatchError", "message": "No function for aten::foo"}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now", "is_new"),
+    [
+        ({"differences": SMALL}, {"differences": {"out.aux": "1e-03"}}, False),
+        ({"differences": SMALL}, {"differences": {"out.aux": "1e+00"}}, True),
+        ({"differences": SMALL}, {"differences": SMALL | {"out.logits": "1e+00"}}, True),
+        (UNSUPPORTED, UNSUPPORTED, False),
+        (UNSUPPORTED, UNSUPPORTED | {"message": "No function for aten::bar"}, True),
+        (UNSUPPORTED, {"error_type": "KeyError", "message": "'x'"}, True),
+    ],
+)
+def test_a_known_failure_hides_no_new_one(recorded, now, is_new):
+    row = Expectations().row_for(failure(**recorded), None)
+    assert bool(gate.surprise(failure(**now), row)) == is_new
+    assert gate.surprise(failure(**now), replace(row, signature="")) is None
+
+
+def test_shards_may_differ_in_pythons_patch_release(tmp_path):
+    def merged(python):
+        plan = Plan(experiment="check", cases=[])
+        versions = [Environment(packages={"python": version}, machine={}) for version in ("3.11.7", python)]
+        return merge.merge([store.Run(tmp_path, plan, each, []) for each in versions], tmp_path)
+
+    assert merged("3.11.9").warnings and not merged("3.11.9").problems
+    assert merged("3.12.1").problems

@@ -33,7 +33,7 @@ def test_a_damaged_line_costs_only_itself(tmp_path):
 def test_moving_aside_takes_only_the_run(tmp_path):
     for _ in range(2):
         store.save(run(tmp_path, [result("a")]))
-        folders.claim(tmp_path, pytorch_csv.write_all(store.load(tmp_path)))
+        pytorch_csv.write_all(store.load(tmp_path))
         (tmp_path / "notes.csv").write_text("mine")
         aside = folders.move_aside(tmp_path)
         assert store.load(aside).results == [result("a")]

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from torchparity.errors import UsageError
 from torchparity.runner import machine
 
 MIB = 2**20
@@ -69,3 +70,10 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
     for name, text in limits.items():
         (tmp_path / name).write_text(text + "\n")
     assert (machine.cores(), machine.free_memory()) == (1, 4100)
+
+
+def test_other_systems_are_told_what_to_use(capsys):
+    with pytest.raises(UsageError, match="Use WSL"):
+        machine.refuse_unsupported("win32")
+    machine.refuse_unsupported("darwin")
+    assert "use a Linux container" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import itertools
 from collections import deque
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ def test_an_error_of_the_recorded_sensitivity_is_caught_anywhere(check, place, s
         (lambda x: (x / (x != x[0, 0]), x > 0, "a", 3), "NaN or infinite"),
         (lambda x: (x, x > 0.5, "a", 3), "out[1]: "),
         (lambda x: (x, x > 0, "b", 3), "out[2] is 'b', but 'a'"),
-        (lambda x: (x, x > 0, "a", 4), "it is 4, not 3"),
+        (lambda x: (x, x > 0, "a", 4), "it is 4, but 3 in eager"),
         (lambda x: (x, x > 0, None, 3), "is NoneType, but str"),
     ],
 )
@@ -152,7 +153,7 @@ def test_a_flip_within_rounding_is_a_tie(check, as_float):
         (lambda x: x * 0, "no output depends on the input"),
         (lambda x: x * float("nan"), "every output is NaN"),
         (lambda x: (x / 100 + 1e5) - 1e5, "noise is as large"),
-        (lambda x: None, "returns no numbers"),
+        (lambda x: None, "all outputs are empty"),
     ],
 )
 def test_an_insensitive_check_is_inconclusive(check, model, words):
@@ -170,7 +171,7 @@ def test_an_insensitive_output_is_listed_and_still_compared(check):
 def test_a_size_that_was_asked_for_and_cannot_run_is_named(check):
     target = Target(nn.Identity(), (randn(5),), dynamic_axes=[Axis("length", {0: 0}, sizes=[4, 32])])
     target.module.forward = lambda x: x + torch.ones(8)[: len(x)]
-    assert "not checked at length 32" in check(target).accuracy.notes[0]
+    assert "not checked at length 32" in check(target).accuracy.unchecked[0]
 
 
 def test_a_model_that_cannot_run_in_float64_still_can_fail(check):
@@ -180,17 +181,10 @@ def test_a_model_that_cannot_run_in_float64_still_can_fail(check):
     assert check(lambda x: x @ weights, randn(4, 8), backend=lambda x: x @ weights * 1.001).status == "fail_accuracy"
 
 
-class Counting(nn.Module):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x + self.calls
-
-
-@pytest.mark.parametrize("model", [lambda x: x + torch.rand(3), Counting()])
-def test_eager_must_agree_with_itself(check, model):
-    assert check(model, randn(3)).status == "eager_two_runs_differ"
+def test_eager_must_agree_with_itself(check):
+    calls, generator = itertools.count(), np.random.default_rng(0)
+    for model in (lambda x: x + next(calls), lambda x: x + generator.random()):
+        assert check(model, randn(3)).status == "eager_two_runs_differ"
 
 
 def test_errors_belong_to_the_side_that_raised(check):
@@ -209,7 +203,8 @@ def test_axes_are_run_at_their_ends_and_keep_their_offsets(check):
     axes = [Axis("past", {0: 1, 1: 1}, min=2, max=20)]
     target = Target(nn.Identity(), (randn(2, 5), randn(2, 6)), dynamic_axes=axes)
     target.module.forward = lambda past, total: past + total[:, 1:]
-    assert check(target).accuracy.dynamic_axes == {"past": [5, 8, 2, 20]}
+    assert check(target).accuracy.dynamic_axes.keys() == {"past"}
+    assert sorted(check(target).accuracy.dynamic_axes["past"]) == list(range(2, 21))
 
 
 def test_a_tolerance_is_applied_and_recorded(check):

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.inputs import derived
 from torchparity.models.inputs import Calls
 from torchparity.results.failure import CaseFailed
@@ -17,9 +17,6 @@ from torchparity.verdict.quantity import Kind
 from torchparity.verdict.reference import EXAMPLE, Reference
 from torchparity.verdict.search import Reach, Search, looks_right
 from torchparity.verdict.tolerance import as_tensor
-
-if TYPE_CHECKING:
-    from torchparity.experiments.check.pipeline import Workspace
 
 _MOST_ERRORS = 3
 _MOST_NEW_GRAPHS = 12  # that the search may make a compiler build
@@ -47,7 +44,7 @@ class BackendCalls:
     backend: BaseBackend
     prepared: Prepared
     prepare_again: Callable[[], Prepared]
-    workspace: "Workspace"
+    workspace: Workspace
     errors: list[Error] = field(default_factory=list)
     first_call_seconds: float = 0.0  # where that call compiles
 

@@ -134,6 +134,7 @@ class CheckOptions(o.Variant):
             tier=None,
             device=o.parse_devices(self.device)[1][:1],
             freezing="freezing" in case.variant,
+            compile_mode=self.compile_mode if "compile_mode" in case.variant else None,
             performance=False,
             repeat=self.repeat if case.scenario == "performance" else None,
             keep_exports=False,

@@ -1,15 +1,13 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.experiments.check.calls import BackendCalls
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.files import near
 from torchparity.inputs import saved
 from torchparity.models import loaded as loaded_models
@@ -24,20 +22,6 @@ from torchparity.verdict import eager, state
 from torchparity.verdict.quantity import Quantity
 from torchparity.verdict.reference import Reference
 from torchparity.verdict.search import Search
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """Where and how a check runs. Nothing here changes what is checked."""
-
-    folder: Path  # for the back end's files
-    threads: int = 1
-    steps: Steps = field(default_factory=Steps)
-    clock: Callable[[], float] = time.perf_counter
-    # Given an input with its name, and the back end's function, the function to call in its place.
-    wrap_call: Callable[[str, Calls, Callable[..., Any]], Callable[..., Any]] = lambda name, calls, call: call
-    saved_inputs: Callable[[], Path] | None = None  # gives the folder for a generated input that fails
-    shares_process: bool = False  # The process is the caller's, whose compiled code must be left alone.
 
 
 @dataclass

@@ -3,12 +3,12 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchparity.axes import SEARCH_LEVELS, choose
+from torchparity.axes import COMPILE_MODES, SEARCH_LEVELS, choose
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
 from torchparity.errors import UsageError, nearest, unknown
@@ -31,8 +31,11 @@ _BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
 
 
 class Planner:
-    def __init__(self, options: CheckOptions, config: Config | None = None) -> None:
-        self.options, self.config = options, config or configs.read()
+    def __init__(
+        self, options: CheckOptions, config: Config | None = None, batch_sizes: Mapping[str, int] | None = None
+    ) -> None:
+        """``batch_sizes`` gives single models a size of their own."""
+        self.options, self.config, self._batch_sizes = options, config or configs.read(), batch_sizes or {}
         self._device, self._accelerators = parse_devices(options.device)
         self.backends: dict[str, BaseBackend] = {}
         models = [*self._targets(), *self._suite_models()]
@@ -43,6 +46,8 @@ class Planner:
             raise UsageError("--input is an input of one model, so name exactly one")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
+        if options.compile_mode and self.cases and not any("compile_mode" in case.variant for case in self.cases):
+            raise UsageError("--compile-mode applies to inductor, and no such case is selected")
 
     def _targets(self) -> Iterator[tuple[None, str]]:
         """TARGETs and names from the config. Given neither these nor a suite, every target of the config."""
@@ -81,10 +86,9 @@ class Planner:
             if name not in valid:
                 raise unknown("model", name, valid)
         wanted, unwanted = ([_pattern(text) for text in group] for group in (options.filter, options.exclude))
-        for text, pattern in zip(options.filter, wanted, strict=True):
-            if not any(map(pattern.search, valid)):
-                hint = f" Did you mean {match!r}?" if (match := nearest(text, valid)) else ""
-                raise UsageError(f"-k {text!r} matches no model.{hint}")
+        if wanted and not any(pattern.search(model) for pattern in wanted for model in valid):
+            hint = f" Did you mean {match!r}?" if (match := nearest(options.filter[0], valid)) else ""
+            raise UsageError(f"-k {options.filter[0]!r} matches no model.{hint}")
         return [
             (suite, model)
             for suite, model in candidates
@@ -105,6 +109,8 @@ class Planner:
         points = itertools.product(options.mode, dtypes, options.shapes, options.backend, options.scenario)
         for mode, dtype, shapes, backend, scenario in points:
             freezing = self._backend(backend).supports_freezing and options.freezing and mode == "inference"
+            compile_mode = options.compile_mode if self._backend(backend).takes_compile_mode else None
+            compile_mode = compile_mode and choose("compile mode", compile_mode, COMPILE_MODES)
             usual_size = (
                 default_batch_size(mode == "training", shapes) if suite_name and suite.takes_batch_size else None
             )
@@ -115,8 +121,8 @@ class Planner:
                 model=model,
                 backend=backend,
                 device=self._device,
-                batch_size=options.batch_size or usual_size,
-                variant=replace(options, freezing=freezing).variant(),
+                batch_size=self._batch_sizes.get(model) or options.batch_size or usual_size,
+                variant=replace(options, freezing=freezing, compile_mode=compile_mode).variant(),
                 **axes,
             )
             suite.check_options(CaseOptions.of(case))
@@ -140,6 +146,7 @@ class Planner:
 
     def narrowed(self, case: Case) -> CheckOptions:
         options = self.options.narrowed(case, self._configured(case.suite, case.model))
+        options = replace(options, batch_size=self._batch_sizes.get(case.model) or options.batch_size)
         saved = isinstance(case, Result) and case.accuracy and case.accuracy.saved_input
         return replace(options, input=Path(saved)) if saved else options
 
@@ -211,7 +218,7 @@ def _pattern(text: str) -> re.Pattern[str]:
 def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     """Equal for cases that can use one loaded model and one reference, which a tolerance changes."""
     alone = (backend.precision, backend.tolerance) if backend.shares_model else case.backend
-    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False), alone
+    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False, compile_mode=None), alone
 
 
 def _job(members: list[Case], settings: Settings) -> Job:

@@ -1,7 +1,7 @@
 """For a model that packs many samples into one graph: which samples fail, without one hiding another."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from torchparity.experiments.check.pipeline import Outcome
@@ -14,8 +14,13 @@ _INDEX = re.compile(r"\[(\d+)\]")  # The first index in the path of an output or
 def attribute(whole: Outcome, samples: Samples, check: Callable[[Built], Outcome]) -> Outcome:
     """The outcome of all samples. Where they do not run together, each one that does run is still compared."""
 
+    unsupported: dict[Hashable, Outcome] = {}  # What the back end lacks for one sample, it lacks for its like.
+
     def run(indices: Sequence[int]) -> list[tuple[Sequence[int], Outcome]]:
-        outcome = check(samples.pack(indices))
+        kind = samples.kind(indices[0]) if len(indices) == 1 else None
+        outcome = unsupported.get(kind) or check(samples.pack(indices))
+        if kind and outcome.status == Status.FAIL_TO_RUN and outcome.cause and outcome.cause.lacking:
+            unsupported[kind] = outcome
         if _raised(outcome) and len(indices) > 1:
             return [part for index in indices for part in run([index])]
         return [(indices, _named(outcome, samples, indices))]

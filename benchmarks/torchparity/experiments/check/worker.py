@@ -13,8 +13,9 @@ from torchparity import devices
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
 from torchparity.experiments.check import performance, pipeline, samples
-from torchparity.experiments.check.pipeline import SharedModel, Workspace
+from torchparity.experiments.check.pipeline import SharedModel
 from torchparity.experiments.check.settings import Settings
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.files import digest, safe_name
 from torchparity.models import loading, suites
 from torchparity.models.case_options import CaseOptions
@@ -70,7 +71,8 @@ def run(task: Task, channel: Channel) -> None:
     backends = {case.backend: settings.backends[case.backend].resolve() for case in task.cases}
     cases = []
     for case in task.cases:
-        if reason := pipeline.skip_reason(backends[case.backend], CaseOptions.of(case)):
+        reason = suites.get(case.suite).skip_reason(case.model)
+        if reason := reason or pipeline.skip_reason(backends[case.backend], CaseOptions.of(case)) or "":
             channel.deliver(case.result(Status.SKIPPED, Stage.PLAN, reason))
         else:
             cases.append(case)

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from torchparity.backends.base import BaseBackend
-from torchparity.experiments.check.pipeline import SharedModel, Workspace, run_check
+from torchparity.experiments.check.pipeline import SharedModel, run_check
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.experiments.sweep import budget
 from torchparity.experiments.sweep.workload import Source, SweepModel
 from torchparity.measure import memory, timing

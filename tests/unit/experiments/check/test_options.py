@@ -92,3 +92,9 @@ def test_only_the_cases_that_freeze_repeat_with_freezing():
     planner = Planner(CheckOptions(targets=["wide"], freezing=True, dtype=["float32"], scenario=["accuracy"]))
     frozen = [(case.backend, case.mode) for case in planner.cases if "--freezing" in planner.narrowed(case).flags()]
     assert frozen == [("inductor", "inference")]
+
+
+def test_an_existing_file_changes_no_other_back_ends_inputs(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(b"")
+    options = CheckOptions(targets=["hf:BertModel"], backend=["dynamo-onnx"], onnx=[tmp_path / "m.onnx"])
+    assert [len(job.cases) for job in Planner(options).experiment().jobs] == [1, 1]

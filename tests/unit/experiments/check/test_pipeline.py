@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from torchparity.backends import user
-from torchparity.experiments.check.pipeline import SharedModel, Workspace, run_check
+from torchparity.experiments.check.pipeline import SharedModel, run_check
+from torchparity.experiments.check.workspace import Workspace
 from torchparity.models import loaded, suites
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.suites import QUICK_MODELS
@@ -49,3 +50,35 @@ def test_planted_fault(suite, model, fault, tmp_path):
     outcome = run_check(shared(suite, model), user.adopt(Faulty()), CaseOptions(), Workspace(tmp_path))
     assert outcome.status == ("pass" if fault == "none" else "fail_accuracy")
     assert outcome.accuracy.reference == "float64"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: setattr(model[1], "negative_slope", 0.5),
+        lambda model: model[0].weight.data.mul_(1.01),
+        lambda model: model.__setitem__(1, torch.nn.ReLU()),
+        lambda model: model[0].register_forward_hook(lambda layer, args, out: out + 0.01),
+    ],
+)
+def test_a_back_ends_edits_in_place_are_checked_and_then_undone(check, edit):
+    class Editing:
+        def prepare(self, request):
+            edit(request.module)
+            return request.module
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU()), torch.randn(8, 4)
+    before = model(x)
+    assert check(model, x, backend=Editing()).status == "fail_accuracy"
+    assert torch.equal(model(x), before)
+
+
+def test_precision_follows_what_an_output_was_computed_with(check):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    model.register_buffer("unused", torch.ones(2, dtype=torch.bfloat16))
+    assert check(model, x, backend=lambda x: model(x) * 1.002).status == "fail_accuracy"
+    assert check(model, x).accuracy.precision == "float32"
+
+
+def test_a_python_boolean_among_the_outputs_exports(check):
+    assert check(lambda x: {"y": x.relu(), "done": True}, torch.randn(9), backend="torchscript-onnx").status == "pass"

@@ -269,7 +269,8 @@ def test_the_report_answers_both_questions(sweep, tmp_path, capsys):
         data = results[index].data.model_copy(update={"throughput": throughput})
         results[index] = results[index].model_copy(update={"data": data})
     run = Run(tmp_path, None, None, results[::-1])
-    points, summary = (list(csv.DictReader(path.read_text().splitlines())) for path in report.write_csv(run))
+    report.write_all(run)
+    points, summary = (list(csv.DictReader((tmp_path / n).read_text().splitlines())) for n in report.file_names([]))
     assert [(row["batch_size"], row["status"]) for row in points] == list(
         zip(["1", "2", "64", "1000000"], ["skipped", "pass", "pass", "predicted"], strict=True)
     )
