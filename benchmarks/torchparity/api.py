@@ -3,7 +3,7 @@
 import copy
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torchparity import devices
 from torchparity.axes import DTYPES, SEARCH_LEVELS, choose
 from torchparity.backends import registry, user
 from torchparity.backends.protocol import Backend
-from torchparity.backends.registry import DEFAULT_BACKENDS
+from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS
 from torchparity.errors import UsageError
 from torchparity.experiments.check import config
 from torchparity.experiments.check.pipeline import Outcome, run_check
@@ -24,6 +24,7 @@ from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import CASTS, as_target, device_of
 from torchparity.models.target import Target
 from torchparity.results.record import Status
+from torchparity.verdict import requirement
 
 
 def assert_parity(
@@ -37,6 +38,10 @@ def assert_parity(
     dynamic_batch: bool = False,
     search: str = "normal",
     strict: bool = False,
+    onnx: str | Path | Sequence[str | Path] = (),
+    data: str | Path | Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
+    require: str | Sequence[str] = (),
+    output: str | Sequence[str] = (),
 ) -> None:
     """Raise ``AssertionError`` unless the model passes on each back end, as in ``torchparity check``.
 
@@ -54,6 +59,10 @@ def assert_parity(
         dynamic_batch: Export once, and run at several batch sizes.
         search: How far to look for a failing input: ``"off"``, ``"normal"`` or ``"extreme"``.
         strict: Fail, where it would otherwise warn, if an output, a size or a branch went unchecked.
+        onnx: Existing ONNX files to check, in place of the default back ends.
+        data: Real inputs: what ``--data`` takes, or inputs like ``more_inputs``, or a function that gives them.
+        require: For a lossy model, what ``--require`` takes, such as ``"cosine>=0.98"``.
+        output: The outputs that the requirements are about.
 
     Raises:
         ValueError: The call itself is wrong, such as an unknown back end.
@@ -64,7 +73,9 @@ def assert_parity(
         >>> assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend="torchscript-onnx")
     """
     __tracebackhide__ = True
-    wanted = list(backend) if isinstance(backend, list | tuple) else [backend]
+    wanted: list[Any] = [Path(file) for file in _listed(onnx)]
+    wanted += [] if wanted and backend is DEFAULT_BACKENDS else _listed(backend)
+    data = list(data) if isinstance(data, Iterator) else data  # It is read once for each back end.
     if isinstance(module, Target) and (kwargs or not isinstance(args, tuple) or args):
         raise ValueError("a Target has its own args and kwargs; put further inputs into its more_inputs")
     try:
@@ -73,6 +84,11 @@ def assert_parity(
             target = replace(target, module=copy.deepcopy(target.module))
         options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
         options = replace(options, search=choose("search", search, SEARCH_LEVELS), strict=strict)
+        options = replace(options, data=data, require=tuple(_listed(require)), outputs=tuple(_listed(output)))
+        for text in options.require:
+            requirement.parse(text)
+        if isinstance(data, str | Path) and not Path(data).exists() and ":" not in str(data):
+            raise UsageError(f"data: there is no file {data}")
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
             with devices.settings_restored(), torch.inference_mode(False), torch.enable_grad():
@@ -94,19 +110,26 @@ def assert_parity(
             warnings.warn(f"{name} passed, but {what}", stacklevel=2)
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _kept_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="torchparity-input-"))
 
 
 def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outcome]:
-    if isinstance(wanted, str):
+    if is_named := isinstance(wanted, str | Path):
         known = config.read()
+        named = (
+            known.backend(wanted) if isinstance(wanted, str) else registry.create(FILE_FLAGS["onnx"], file=str(wanted))
+        )
         example = Inputs.of(target.module, target.args, target.kwargs)
-        registry.preflight(known.backend(wanted), device_of(target.module, example), list(known.backends))
-    backend = known.backend(wanted).resolve() if isinstance(wanted, str) else user.adopt(wanted)
+        registry.preflight(named, device_of(target.module, example), list(known.backends))
+    backend = named.resolve() if is_named else user.adopt(wanted)
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
         workspace = Workspace(Path(folder), torch.get_num_threads(), shares_process=True, saved_inputs=_kept_folder)
         outcome = run_check(target, backend, options, workspace)
     if outcome.status == Status.MODEL_FAIL_TO_LOAD and outcome.error:  # The call itself is wrong.
         raise outcome.error
-    return wanted if isinstance(wanted, str) else backend.base, outcome
+    return str(wanted) if is_named else backend.base, outcome

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchparity.errors import UsageError
@@ -30,6 +30,22 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if "\0" in text:
         raise UsageError(f"{path} is not a text file; save it as CSV or plain text in UTF-8")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """As ``read_text``, for a file of any size: each line with its number. Its beginning tells the encoding."""
+    import chardet
+
+    try:
+        with path.open("rb") as file:
+            found = chardet.detect(file.read(2**20) + file.readline(2**16), include_encodings=_ENCODINGS)["encoding"]
+        with path.open(encoding="utf-8" if found in (None, "ascii") else found, errors="surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                if re.search("[\0\udc80-\udcff]", line):
+                    raise UsageError(f"{path}, line {number} is not text in the file's encoding; save it as UTF-8")
+                yield number, line.removesuffix("\x1a")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:

@@ -10,6 +10,8 @@ from typer import Option
 from torchparity.axes import DTYPES, MAX_BATCH_SIZE
 from torchparity.errors import UsageError
 
+NEW_TOKENS = 32
+
 
 def repeatable() -> Any:
     """The default of a flag that may be given several times."""
@@ -78,6 +80,12 @@ class Variant(Options):
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last memory format.")] = False
     reduced: Annotated[bool, Option("--reduced", help="Build a library's model with few layers.")] = False
     pretrained: Annotated[bool, Option("--pretrained", help="Download real weights in place of seeded ones.")] = False
+    generate: Annotated[bool, Option("--generate", help="Check generation with a key-value cache, step by step.")] = (
+        False
+    )
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, max=2**14, metavar="N", help=f"Steps of --generate. [default: {NEW_TOKENS}]")
+    ] = None
     seed: Seed = 0
 
     def variant(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The base class of the built-in back ends: their options, and what each says about itself."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torchparity.backends.diagnosis import FaultStage, Rerun, Script
 from torchparity.backends.protocol import Request
 from torchparity.errors import UsageError
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target, Tolerance
 from torchparity.results.record import Cause, Stage
 from torchparity.verdict.quantity import Kind
@@ -54,6 +55,8 @@ class BaseBackend(BaseModel):
     private_apis: ClassVar[Sequence[str]] = ()  # those of torch that it needs, which are looked up before any case runs
     compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
     uses_torch_threads: ClassVar[bool] = False  # Its code keeps the thread count that torch had when it was built.
+    # It cannot export parts of the model: it returns a whole `Decoder` under --generate, and `explain` looks into it.
+    is_existing_file: ClassVar[bool] = False
     shares_model: ClassVar[bool] = True  # Other back ends may use the same loaded model.
     extra: ClassVar[str] = ""  # the extra of torchparity that installs the package of the same name
     seconds: ClassVar[float] = 0.0  # what it adds to a model's recorded cost
@@ -89,6 +92,13 @@ class BaseBackend(BaseModel):
     def input_names(self) -> Sequence[str]:
         """The inputs that it needs by name. A library's model gets its optional inputs only if they are here."""
         return ()
+
+    def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
+        """Of an existing file's inputs. None stands for any size."""
+        return None
+
+    def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
+        """Refuse, in a worker and before any case runs, a kind of check that it cannot serve."""
 
     def unsupported(self, cause: Cause) -> str | None:
         """What it lacks, if an error says that it has no translation or kernel for an operator."""

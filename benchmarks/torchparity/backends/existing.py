@@ -7,6 +7,7 @@ from typing import ClassVar
 from torchparity.backends.base import BaseBackend
 from torchparity.errors import UsageError, unknown
 from torchparity.files import digest
+from torchparity.models.case_options import CaseOptions
 
 
 class FileBackend(BaseBackend):
@@ -16,8 +17,10 @@ class FileBackend(BaseBackend):
 
     format_name: ClassVar[str]
     flag: ClassVar[str]
+    takes_folder: ClassVar[bool] = False
+    is_existing_file = True
     shares_model = False  # The inputs that the file takes must not change those of other back ends.
-    cannot_explain = "it is an existing file, and explain has to export the model's parts itself"
+    cannot_explain = "the values inside such a file cannot be read; explain the back end that made it"
 
     @property
     def path(self) -> Path:
@@ -27,11 +30,16 @@ class FileBackend(BaseBackend):
         super().validate_for(device_type)
         if not self.file:
             raise UsageError(f"{self.base} needs a file; use --{self.flag} FILE")
-        if not self.path.is_file():
+        if not self.path.is_file() and not (self.takes_folder and self.path.is_dir()):
             raise unknown(f"{self.format_name} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
 
+    def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
+        if options.generate and is_library_model:
+            raise UsageError(f"--generate cannot run a {self.format_name} file, for which there is no usual layout")
+
     def sources(self) -> dict[str, str]:
-        return {self.file or "": digest(self.path)}
+        """Those in a folder are known once it has run."""
+        return {self.file or "": digest(self.path)} if self.path.is_file() else {}
 
 
 def match(what: str, in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:

@@ -106,13 +106,13 @@ class Session:
         self._device = device if device.type == "cuda" else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
         self._binds = self._device.type == "cuda" or any(v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs))
-        self._last_call: tuple[Mapping[str, torch.Tensor], Sequence[str]] | None = None
+        self.last_call: tuple[Mapping[str, torch.Tensor], Sequence[str]] | None = None
 
     def run(
         self, feeds: Mapping[str, torch.Tensor], outputs: Sequence[str], options: ort.RunOptions | None = None
     ) -> list[Any]:
         """``feeds`` may hold more than the graph takes: exporters drop inputs that go unused."""
-        self._last_call = (feeds, outputs)
+        self.last_call = (feeds, outputs)
         tensors = {value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs}
         if not self._binds:
             arrays = self._session.run(outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options)
@@ -134,12 +134,12 @@ class Session:
 
     def release_memory(self) -> None:
         """Hand back the arena, so that the next run has to take what it needs again."""
-        if self._last_call:
+        if self.last_call:
             options = ort.RunOptions()
             place = "cpu:0" if self._device.type == "cpu" else f"gpu:{self._device.index or 0}"
             if self._session.get_session_options().enable_cpu_mem_arena:
                 options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
-            self.run(*self._last_call, options)
+            self.run(*self.last_call, options)
 
 
 def _left_to_others(session: ort.InferenceSession, provider: str) -> list[str]:

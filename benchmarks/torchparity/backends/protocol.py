@@ -46,6 +46,7 @@ class Request:
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
     _shares_process: bool = False
+    _generation: Any = None  # for a back end that runs the whole loop from files of its own
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
     @property
@@ -104,6 +105,8 @@ class Prepared:
     weight_bytes: int | None = None  # where they differ from the module's
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()  # what a reader must know to weigh the result
+    sessions: Mapping[Path, Any] = field(default_factory=dict)  # of existing ONNX files, for `explain` to look into
+    is_quantised: bool = False
     lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
     lost_effects: Sequence[Kind] = ()  # those of the back end's side effects that it is not meant to have here
     size_limits: Mapping[str, Sequence[int]] = field(

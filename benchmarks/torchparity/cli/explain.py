@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from torchparity.backends.registry import FILE_FLAGS
 from torchparity.cli.command import SCHEDULING, RunFlags, Without
 from torchparity.errors import UsageError
 from torchparity.experiments.check.options import CheckOptions
@@ -21,12 +20,13 @@ if TYPE_CHECKING:
 # `explain` and `bisect` are about one case, so they take each flag once.
 OneCase = Annotated[
     CheckOptions,
-    Without({"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", *FILE_FLAGS}),
+    Without({"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", "pt2"}),
 ]
 OneRun = Annotated[
     RunFlags, Without({*SCHEDULING, "expected", "update_expected", "record_load_failures"} - {"threads", "timeout"})
 ]
 
+_SHOWN_LAYERS = 10
 _STAGES = {
     "capture": "capture of the model",
     "serialization": "saving and loading the exported program",
@@ -42,6 +42,7 @@ _STAGES = {
 def explain(options: OneCase, flags: OneRun) -> None:
     """Find the stage, submodule, operator and line of a fault, and write a reproducer.
 
+    With --onnx it looks into that file, and for a quantised one ranks the layers by the error that each adds.
     It is about one case, so it takes each flag once, and --timeout limits the whole search. Exits with 0 when
     the model is correct on this back end, and with 1 when it is not.
     """
@@ -58,7 +59,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     check, worker = planner.experiment([case]), "torchparity.explain.worker"
     experiment = replace(check, name="explain", worker=f"{worker}:run", preload=[*check.preload, worker])
     run_options = running.run_options(flags.writing_to("explain"))
-    folder, files = run_options.out, [record.FILE, record.SCRIPT, record.DATA, record.GRAPH]
+    folder, files = run_options.out, [record.FILE, record.SCRIPT, record.DATA, record.GRAPH, record.EXCLUSIONS]
     folders.refuse_collisions(folder, [*folders.RUN_FILES, *files], map(Path, experiment.sources))
 
     class Progress(terminal.Progress):
@@ -91,7 +92,7 @@ def one_case(options: CheckOptions, command: str) -> tuple["Planner", "Case"]:
     counts = len(options.targets) + len(options.target), len(options.suite), len(options.model)
     if counts not in ((1, 0, 0), (0, 1, 1)):
         raise UsageError(f"{command} takes a TARGET, such as model.py:build, or else --suite with --model")
-    for flag in ("backend", "dtype", "device", "mode", "shapes"):
+    for flag in ("backend", "onnx", "dtype", "device", "mode", "shapes"):
         if len(set(getattr(options, flag))) > 1:
             raise UsageError(f"{command} is about one case, so it takes one --{flag}")
     planner = Planner(replace(options, scenario=["accuracy"]))
@@ -104,19 +105,21 @@ def one_case(options: CheckOptions, command: str) -> tuple["Planner", "Case"]:
 
 
 def show(found: "Explanation", case: "Case", file: Path) -> None:
-    from torchparity.report.terminal import say
+    from torchparity.explain.record import EXCLUSIONS
+    from torchparity.report.terminal import say, table
 
-    if found.status == "pass":
+    if found.status == "pass" and not found.layers:
         say(f"pass: {found.case_id} agrees with eager, so there is nothing to explain", "green")
         return
-    say(f"{found.status}: {found.detail}", "bold red")
-    if found.complete and found.module is None:
+    say(f"{found.status}: {found.detail or 'it meets the requirements'}", "bold red" if found.detail else "green")
+    if found.complete and found.module is None and not found.notes:
         say("The back end was not found at fault, so there is nothing to locate.")
     stage = _STAGES.get(found.stage or "", found.stage)
     direction = f", {found.direction}" if case.mode == "training" else ""
     in_onnx = f" (in ONNX: {', '.join(found.onnx_operators[:8])})" if found.onnx_operators else ""
     needs = f" (needs {', '.join(found.reproducer_needs)})" if found.reproducer_needs else ""
     lines = [
+        ("step", found.step),
         ("stage", stage and f"{stage}{direction}: {found.stage_evidence}"),
         ("module", found.module is not None and f"{found.module or 'the model itself'} ({found.module_class})"),
         ("operator", found.operator and found.operator + in_onnx),
@@ -124,8 +127,25 @@ def show(found: "Explanation", case: "Case", file: Path) -> None:
         ("by itself", found.part_detail != found.detail and found.part_detail),
         *(("note", note) for note in found.notes),
         ("reproducer", found.reproducer and near(Path(found.reproducer)) + needs),
+        (
+            "exclude",
+            found.nodes_to_exclude
+            and f"{len(found.nodes_to_exclude)} nodes, for the quantiser's nodes_to_exclude, are in {file.with_name(EXCLUSIONS)}",
+        ),
         ("details", str(file)),
     ]
+    if found.layers:
+        rows = [
+            (
+                each.module or "the model itself",
+                each.module_class,
+                each.bits,
+                f"{each.error:.2%}",
+                each.explained and f"{each.explained:.2%}",
+            )
+            for each in found.layers[:_SHOWN_LAYERS]
+        ]
+        table(["module", "class", "bits", "its own error", "rounding explains"], rows, left=2)
     for label, text in lines:
         if text:
             say(f"  {label + ':':<11} {text}")

@@ -19,7 +19,8 @@ from torchparity.experiments.check import worker
 from torchparity.experiments.check.pipeline import SharedModel, request_for
 from torchparity.experiments.check.settings import Settings
 from torchparity.experiments.check.workspace import Workspace
-from torchparity.explain import frames, lifting, segments, submodules, tape
+from torchparity.explain import existing, frames, lifting, segments, submodules, tape
+from torchparity.explain import steps as generation_steps
 from torchparity.explain.checks import Checks
 from torchparity.explain.journal import Journal, Outcome
 from torchparity.explain.parts import Part
@@ -31,7 +32,7 @@ from torchparity.files import write_text
 from torchparity.inputs import saved
 from torchparity.results import folders
 from torchparity.results.failure import Steps
-from torchparity.results.record import Record
+from torchparity.results.record import Record, Stage
 from torchparity.runner.channel import Task
 from torchparity.verdict import reference as references
 
@@ -72,7 +73,9 @@ class Investigation:
         keep = self._task.out / folders.INPUTS
         whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep)[0])
         self._record(status=whole.status, detail=whole.detail)
-        if whole.is_fault:
+        if self._backend.is_existing_file:
+            self._explain_file(whole)
+        elif whole.is_fault:
             self._explain(whole)
         self._record(complete=True)
 
@@ -98,10 +101,37 @@ class Investigation:
         del self._model
         return Part(WHOLE, loaded.module, inputs, loaded)
 
+    def _failing_step(self, whole: Outcome) -> tuple[Part, Outcome]:
+        """The first call of a graph that fails by itself, given eager's cache."""
+        reference = self._model.reference(Steps())
+        inputs, step = existing.failing_inputs(reference, whole), whole.output.call if whole.output else 2
+        parts = generation_steps.parts(reference.loaded, inputs, step)
+        for part in parts:
+            if (outcome := self._checks.of(part)).is_like(whole):
+                self._record(f"the search goes on from {part.name}, with eager's cache", step=step)
+                return part, outcome
+        self._record("no single step fails when it is given eager's cache, so the error builds up", step=step)
+        return parts[0], whole
+
+    def _explain_file(self, whole: Outcome) -> None:
+        """Also for a file that passes, if it is quantised."""
+        if whole.stage != Stage.COMPARE:
+            return
+        reference, checks = self._model.reference(Steps()), self._checks
+        workspace = Workspace(self._task.scratch / "file", checks.threads)
+        findings, notes = existing.investigate(
+            reference, self._backend, checks.options, workspace, whole, self._task.out
+        )
+        self._record(**findings)
+        for note in notes:
+            self._record(note)
+
     def _explain(self, whole: Outcome) -> None:
-        part, fault = self._root(whole), whole
-        modules = dict(part.module.named_modules())
-        self._paths = {id(module): path for path, module in modules.items()}
+        generation = self._model.loaded and self._model.loaded.generation
+        part, whole = self._failing_step(whole) if generation else (self._root(whole), whole)
+        fault = whole
+        modules = dict(generation.model.named_modules() if generation else part.module.named_modules())
+        self._paths = {id(part.module): ""} | {id(module): path for path, module in modules.items()}
 
         def blame(path: str) -> None:
             self._record(module=path, module_class=type(modules[path]).__name__)

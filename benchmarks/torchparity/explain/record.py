@@ -11,6 +11,19 @@ from torchparity.results.record import Record, Status
 
 FILE = "explain.json"
 SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
+EXCLUSIONS = "nodes_to_exclude.json"
+
+
+class LayerError(Record):
+    """What one layer of an existing file adds itself, given the file's own input to it."""
+
+    module: str
+    module_class: str
+    error: float  # as a share of the norm of its output
+    explained: float | None = None  # the error that rounding to its bit width would give
+    bits: int | None = None
+    is_suspect: bool = False  # Its error is far above that.
+    nodes: list[str] = []  # its quantised nodes, under their names in the float file
 
 
 class Explanation(Record):
@@ -32,6 +45,9 @@ class Explanation(Record):
     part_detail: str = ""  # how the smallest failing part fails
     reproducer: str | None = None
     reproducer_needs: list[str] = []  # packages beyond torch and the runtime
+    step: int | None = None  # of a generated sequence
+    layers: list[LayerError] = []  # of a quantised file, the largest error first
+    nodes_to_exclude: list[str] = []
     notes: list[str] = []
     versions: dict[str, str] = {}
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from torchparity.results.record import Performance
+from torchparity.results.record import Estimate, GenerationSpeed, Performance
 
 CONFIDENCE = 0.95
 
@@ -40,3 +40,15 @@ def paired(eager: list[float], backend: list[float], threads: int, contention: f
         speedup=ratio,
         speedup_interval=interval,
     )
+
+
+def generation_speed(first_ms: Sequence[float], whole_ms: Sequence[float], count: int) -> GenerationSpeed:
+    """From the times to the first token and to the last."""
+
+    def estimate(values: Sequence[float]) -> Estimate:
+        value, interval = speedup(values, [1.0] * len(values))
+        return Estimate(value=value, interval=interval)
+
+    later = [each - statistics.median(first_ms) for each in whole_ms]
+    rate = estimate([1000 * (count - 1) / each for each in later]) if count > 1 and min(later) > 0 else None
+    return GenerationSpeed(first_token_ms=estimate(first_ms), tokens_per_second=rate)

@@ -1,10 +1,14 @@
 """What a suite or a library's builder gives back."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
+from torchparity.models.data import Preprocess
 from torchparity.models.target import Target
+
+if TYPE_CHECKING:
+    from torchparity.models.decoding import Generation
 
 # Beside the example, the number of inputs that a library's model is checked on.
 MORE_INPUTS = 2
@@ -36,3 +40,9 @@ class Built:
     samples: Samples | None = None
     has_varied_inputs: bool = False  # Its further inputs take the place of those derived from the example.
     constants_count: bool = False  # A constant output is an answer too, as that of `eye` is.
+    generation: "Generation | None" = None
+    notes: Sequence[str] = ()  # what a reader must know to weigh a result
+    # For real data
+    preprocess: Preprocess | None = None
+    classes: Mapping[str, int] = field(default_factory=dict)  # the number of each label
+    own_examples: Callable[[], Iterable[tuple[str, Any]]] | None = None  # each with its text, where there is no data

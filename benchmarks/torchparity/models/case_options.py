@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torchparity.options import Variant
+from torchparity.options import NEW_TOKENS, Variant
 from torchparity.results.record import Case
 
 
@@ -22,7 +22,17 @@ class CaseOptions(Variant):
     strict: bool = False
     search: str = "normal"
     saved_input: str | None = None  # the file of an input to check in place of the search
+    data: Any = None  # a path, `file.py:function`, or from `assert_parity` any iterable of inputs
+    columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    data_batch_size: int | None = None
+    require: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()  # those that the metrics are of
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
+
+    @property
+    def new_tokens(self) -> int:
+        return self.max_new_tokens or NEW_TOKENS
 
     @classmethod
     def of(cls, case: Case, device: str | None = None) -> "CaseOptions":

@@ -46,6 +46,7 @@ def entries(name: str) -> dict[str, Entry]:
 
     def entry(model: str, row: dict[str, Any]) -> Entry:
         usual = table.get("defaults", {}) | table.get("libraries", {}).get(row.get("library"), {})
-        return Entry(**{"architecture": model} | usual | row)
+        config = usual.get("config", {}) | row.get("config", {})
+        return Entry(**{"architecture": model} | usual | row | {"config": config})
 
     return {model: entry(model, row) for model, row in table["models"].items()}

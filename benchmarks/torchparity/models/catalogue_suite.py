@@ -52,3 +52,9 @@ class CatalogueSuite(Suite):
 
     def preload(self, model: str) -> Sequence[str]:
         return () if self.skip_reason(model) else names.LIBRARIES[entries(self.name)[model].library]
+
+
+class GenerationSuite(CatalogueSuite):
+    item = "generation"
+    takes_batch_size = False
+    generates = True

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from torchparity.errors import UsageError, describe, unknown
-from torchparity.models import conditioning
+from torchparity.models import conditioning, hf_generation, preprocessing
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -21,6 +21,7 @@ _LONG_TEXT = 1024  # tokens; `--seq-len` asks for more
 _AUDIO_SAMPLES = 16_000
 _FIRST_ORDINARY_TOKEN = 5
 _MOST_SEEDED_LAYERS = 4  # a head, and perhaps a pooler
+_ONE_PASS = "only one forward pass was checked; --generate checks generation with a cache"
 
 
 def is_class_name(name: str) -> bool:
@@ -51,7 +52,7 @@ def construct(entry: Entry, options: CaseOptions) -> Any:
     """The architecture as transformers initialises it."""
     kind = getattr(transformers, entry.architecture)
     config = kind.config_class(**entry.config | (entry.reduced if options.reduced else {}))
-    config.use_cache = False
+    config.use_cache = options.generate
     if options.reduced:
         for key, value in list(vars(config).items()):
             if key in _LAYER_COUNTS and isinstance(value, int):
@@ -90,6 +91,8 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     else:
         module, weights = construct(entry, options), "seeded"
         conditioning.randomise_constants(module, generator)
+    if options.generate:
+        return hf_generation.build(module, weights, options)
     length = seq_len(entry, options, module.config)
     batches = [inputs(module, options, length, generator, number) for number in range(1 + MORE_INPUTS)]
     axes = []
@@ -98,7 +101,10 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         longest = min(_longest(module) or _LONG_TEXT, _LONG_TEXT)
         axes.append(Axis("sequence", sequences, min=min(entry.min_seq_len, length - 1), max=max(longest, length)))
     target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes)
-    return Built(target, weights, has_varied_inputs=True)
+    notes = [_ONE_PASS] if module.can_generate() and options.pretrained and not options.training else []
+    preprocess = preprocessing.for_transformers(module, _longest(module), batches[0])
+    classes = {str(name): int(number) for number, name in (module.config.id2label or {}).items()}
+    return Built(target, weights, has_varied_inputs=True, notes=notes, preprocess=preprocess, classes=classes)
 
 
 def _longest(module: Any) -> int | None:

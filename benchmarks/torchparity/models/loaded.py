@@ -1,6 +1,6 @@
 """A target made ready for one case: on its device, in its dtype and mode, with its axes bound."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,8 @@ from torchparity.errors import UsageError
 from torchparity.models import dynamic
 from torchparity.models.built import Built, Samples
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.data import Dataset
+from torchparity.models.decoding import Generation
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Calls, Feedback, Inputs, feeding
 from torchparity.models.target import Target, Tolerance
@@ -40,7 +42,13 @@ class LoadedModel:
     saved_input: str | None = None
     valid: Callable[..., Any] | None = None
     feedback: Feedback | None = None
+    feedback_calls: int | None = None
+    convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
+    data: Dataset | None = None
+    is_statistical: bool = False  # Requirements on metrics take the place of the element-wise rule.
     # As in Built:
+    generation: Generation | None = None
+    notes: Sequence[str] = ()
     weights: str | None = "user"
     samples: Samples | None = None
     constants_count: bool = False
@@ -121,8 +129,14 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         return inputs
 
     example, more = convert(example), [convert(inputs) for inputs in more]
+    sequences = {}
+    if built.generation:
+        with torch.no_grad(), torch.autocast(device_of(module, example).type, AUTOCASTS.get(dtype), dtype in AUTOCASTS):
+            prompts = built.generation.inputs(lambda prompt: convert(Inputs((), dict(prompt), ())).kwargs)
+        sequences = {name: Calls.single(Inputs((), kwargs, ())) for name, kwargs in prompts.items()}
+        example = sequences.pop(next(iter(sequences))).inputs[0]
     declared = list(target.dynamic_axes)
-    if options.shapes != "static" and all(axis.name != dynamic.BATCH for axis in declared):
+    if options.shapes != "static" and not built.generation and all(axis.name != dynamic.BATCH for axis in declared):
         declared.insert(0, dynamic.batch_axis(example))
     axes = [dynamic.bind(axis, example) for axis in declared]
     for bound in axes:
@@ -148,9 +162,15 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         saved_input=options.saved_input,
         valid=target.valid,
         feedback=feeding(target.feedback, example) if target.feedback else None,
+        feedback_calls=options.max_new_tokens,
+        sequences=sequences,
+        convert=convert,
+        is_statistical=bool(options.require),
+        generation=built.generation,
+        notes=built.notes,
         seed=options.seed,
         grad_inputs=grad_inputs,
-        states_loss=bool(precision or target.tolerance),
+        states_loss=bool(precision or target.tolerance or options.require),
         weights=built.weights,
         samples=built.samples,
         constants_count=built.constants_count,

@@ -14,6 +14,7 @@ from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
 from torchparity.models.loaded import as_target
+from torchparity.models.target import Target
 
 
 def seed_everything(seed: int) -> None:
@@ -64,6 +65,7 @@ def load(model: str, options: CaseOptions) -> Built:
     entry, options = locate(model, options)
     if entry is not None:
         built = build(entry, options)
+        hashed = Target(built.generation.model) if built.generation else built.target
     else:
         seed_everything(options.seed)
         with provenance.users_code():
@@ -71,10 +73,14 @@ def load(model: str, options: CaseOptions) -> Built:
             if not callable(function) or isinstance(function, torch.nn.Module):
                 raise UsageError(f"{model} must be a function that returns (module, args)")
             seed_everything(options.seed)
-            built = Built(as_target(function()))
+            built = Built(hashed := as_target(function()))
+        if options.generate and not built.target.feedback:
+            from torchparity.models import hf_generation
+
+            built = hf_generation.build(built.target.module, "user", options)
     # Seeded weights follow from the packages' versions.
     if provenance.is_recording() and built.weights != "seeded" and not (entry and options.reduced):
-        provenance.note(provenance.MODEL + model, fingerprint.of_target(built.target, with_inputs=entry is None))
+        provenance.note(provenance.MODEL + model, fingerprint.of_target(hashed, with_inputs=entry is None))
     return built
 
 

@@ -17,6 +17,7 @@ SUITES = {
     "huggingface": "catalogue_suite:CatalogueSuite",
     "timm_models": "catalogue_suite:CatalogueSuite",
     "torchbench": "catalogue_suite:CatalogueSuite",
+    "generation": "catalogue_suite:GenerationSuite",
     "operators": "operator_suite:OperatorSuite",
 }
 QUICK_MODELS = (("huggingface", "ElectraForQuestionAnswering"), ("timm_models", "lcnet_050"))
@@ -40,6 +41,7 @@ class Suite(ABC):
     item: ClassVar[str] = "model"  # Reports give each other kind of item a section of its own.
     tiers: ClassVar[Sequence[str]] = ()  # the values that --tier takes
     takes_batch_size: ClassVar[bool] = True
+    generates: ClassVar[bool] = False  # Its cases are always those of --generate.
     cannot_explain: ClassVar[str] = ""  # the reason, if `explain` has nothing to add
 
     @abstractmethod

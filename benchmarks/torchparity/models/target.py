@@ -66,7 +66,8 @@ class Target:
 
     ``valid`` is called as the model is, and says whether the model is meant for those inputs. Only such
     inputs are generated. ``feedback`` is for a recurrent model: it maps an argument's name to the output that
-    is passed there in the next call, such as ``{"hidden": "out[1]"}``.
+    is passed there in the next call, such as ``{"hidden": "out[1]"}``. ``preprocess`` is for ``--data``: it
+    makes one input, in the form of ``more_inputs``, from a list of texts, images or sounds.
 
     Example:
         >>> import torch
@@ -91,6 +92,7 @@ class Target:
     probes: bool = True
     valid: Callable[..., Any] | None = None
     feedback: Mapping[str, str | int] = field(default_factory=dict)
+    preprocess: Callable[[list[Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, Tolerance | None):

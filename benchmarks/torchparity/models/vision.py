@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchparity.errors import UsageError, describe, unknown
-from torchparity.models import conditioning
+from torchparity.models import conditioning, preprocessing
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -77,6 +77,8 @@ def image_shape(entry: Entry, module: nn.Module) -> tuple[int, ...]:
 
 
 def build(entry: Entry, options: CaseOptions) -> Built:
+    if options.generate:
+        raise UsageError(f"--generate needs a generative model of transformers, which {entry.architecture} is not")
     module, generator = construct(entry, options), torch.Generator().manual_seed(options.seed)
     shape = image_shape(entry, module)
     if not options.pretrained:
@@ -86,4 +88,18 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
     target = Target(module, batches[0], more_inputs=batches[1:])
-    return Built(target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True)
+    preprocess = preprocessing.for_images(lambda: _transform(entry, module))
+    return Built(
+        target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True, preprocess=preprocess
+    )
+
+
+def _transform(entry: Entry, module: nn.Module) -> Any:
+    """What the model's published weights were evaluated with."""
+    if entry.library == "timm":
+        import timm
+
+        return timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+    import torchvision
+
+    return torchvision.models.get_model_weights(entry.architecture).DEFAULT.transforms()

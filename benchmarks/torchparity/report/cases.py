@@ -90,6 +90,12 @@ def size_ranges(sizes: Iterable[int]) -> str:
     return f"{count} of {ordered[0]} to {ordered[-1]}"
 
 
+def input_count(accuracy: Accuracy) -> int:
+    """Under requirements, which leave no sensitivity, only the real examples count."""
+    real = accuracy.quality.examples if accuracy.quality else 0
+    return real if real and accuracy.sensitivity is None else real + len(accuracy.inputs) + accuracy.searched
+
+
 def tried_sizes(accuracy: Accuracy) -> str:
     return "; ".join(f"{name}: {size_ranges(sizes)}" for name, sizes in accuracy.dynamic_axes.items())
 

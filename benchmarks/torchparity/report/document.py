@@ -15,6 +15,7 @@ class Cell(NamedTuple):
     tone: Tone = ""
     aside: str = ""  # lesser text after it
     details: Sequence[int] = ()  # the entries of Document.details that a click opens
+    picture: str = ""  # a JPEG in base 64
 
 
 @dataclass

@@ -93,3 +93,19 @@ def lines(
         x_axis["type"] = y_axis["type"] = "log"
         y_axis["minorloglabels"] = "complete"
     return {"data": traces, "layout": {"height": 360, "xaxis": x_axis, "yaxis": y_axis, "hovermode": "x unified"}}
+
+
+def with_limit(figure: Figure, limit: float) -> Figure:
+    """On a logarithmic scale, with a line at ``limit``."""
+    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
+    figure["layout"]["shapes"] = [line | {"line": {"color": "#888", "dash": "dot", "width": 1.5}}]
+    figure["layout"]["yaxis"] |= {"type": "log", "exponentformat": "e", "autorangeoptions": {"include": 2 * limit}}
+    return figure
+
+
+def points(series: Mapping[str, Iterable[tuple[float, object]]], x_title: str, y_title: str) -> Figure:
+    figure = lines(series, x_title, _text(y_title))
+    assert figure
+    figure["data"] = [trace | {"mode": "markers", "marker": {"size": 12}} for trace in figure["data"]]
+    figure["layout"] |= {"xaxis": {"title": {"text": x_title}, "rangemode": "tozero"}, "hovermode": "closest"}
+    return figure

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchparity.models import suites
-from torchparity.report import cases, measurements
+from torchparity.report import cases, measurements, quality
 from torchparity.report.cases import UNSUPPORTED, Entry
 from torchparity.report.document import SEVERITY, Alert, Cell, Document, Section, Table, Tone, count, shorten
 from torchparity.results.gate import Gate
@@ -27,6 +27,9 @@ def describe(run: Run, gate: Gate) -> Document:
     item = "test" if experiment == "tests" else "model"
     sections = [
         Section("Results", _legend(models), [_totals(models), _grid(models, item)]),
+        quality.quality(entries),
+        quality.worst_examples(entries),
+        quality.generation(entries),
         measurements.speedups(entries),
         measurements.compile_times(models if experiment != "tests" else []),
         *(

@@ -13,14 +13,15 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from torchparity.report import cases
-from torchparity.report.document import shorten
+from torchparity.report import cases, quality
+from torchparity.report.document import shorten, text_of
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.results.store import Run
 
 MAX_ROWS, MAX_FINDINGS = 200, 30
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_MOST_WITH_EXAMPLES = 4
 _UNBOUNDED = 10_000
 _HEADERS = (
     "model", "back end", "", "status", "sensitivity", "inputs", "sizes", "build s", "eager ms", "back end ms",
@@ -111,13 +112,14 @@ def parity_table(run: Run, gate: Gate) -> None:
     rows = []
     for (_, model, backend, *axes), results in pairs.items():
         worst = next((result for result in results if result.status != Status.PASS), results[-1])
-        accuracy, compiled, timed = worst.accuracy, worst.compilation, worst.performance
+        accuracy, compiled = worst.accuracy, worst.compilation
+        timed = worst.performance if worst.status == Status.PASS else None
         sensitivity = accuracy.sensitivity if accuracy and worst.status == Status.PASS else None
         row: list[object] = [model, backend, " ".join(axis for axis in axes if axis not in common)]
         row += [status_text(worst.status, worst.case_id in gate.known_failures)]
         row += ["" if sensitivity is None else f"{sensitivity:.0e}" if sensitivity else "exact"]
         passed = accuracy if worst.status == Status.PASS else None
-        row += [len(passed.inputs) + passed.searched, cases.tried_sizes(passed)] if passed else ["", ""]
+        row += [cases.input_count(passed), cases.tried_sizes(passed)] if passed else ["", ""]
         row += [f"{compiled.seconds:.1f}" if compiled else ""]
         if timed and timed.speedup:
             interval = " ({:.2f}-{:.2f})".format(*timed.speedup_interval) if timed.speedup_interval else ""
@@ -136,6 +138,16 @@ def parity_table(run: Run, gate: Gate) -> None:
     say()
     say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
     table(_HEADERS, rows, left=4)
+    entries = cases.entries(run, gate)
+    worst = [quality.worst_examples(entries)] if len(pairs) <= _MOST_WITH_EXAMPLES else []
+    for section in (quality.quality(entries), *worst, quality.generation(entries)):
+        for each in section.tables:
+            say()
+            table(
+                each.headers,
+                [[shorten(text_of(cell), 70) for cell in row] for row in each.rows],
+                left=len(each.headers),
+            )
     for line in dict.fromkeys(f"{r.model}, {r.backend}: {line}" for r in run.results for line in cases.caveats(r)):
         say(line, "dim")
 

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from torchparity.errors import UsageError
 from torchparity.results import signature
 from torchparity.results.plan import Environment
-from torchparity.results.record import GENERATED, Case, Result, Stage, Status
+from torchparity.results.record import GENERATED, QUANTISED, Case, Result, Stage, Status
 
 _ARCHITECTURES = {"arm64": "aarch64", "arm": "aarch64", "amd64": "x86_64", "x86": "x86_64", "x86-64": "x86_64"}
 
@@ -125,6 +125,6 @@ class Expectations:
 
 def _generated_reason(detail: str) -> str:
     """A result's detail without what differs from run to run: folders and addresses."""
-    detail = detail.partition(GENERATED)[0]
+    detail = detail.partition(GENERATED)[0].partition(QUANTISED)[0]
     text = re.sub(r"(?<![\w./\]])(?:/[\w.+-]+)+/([\w+-]+\.\w+)", r"\1", detail)
     return " ".join(re.sub(r"\b0x[0-9a-f]{6,}", "0x", text).split())[:300]

@@ -27,6 +27,7 @@ class Payload(BaseModel):
 class CheckData(Payload):
     batch_size: int | None = None  # of the example
     samples: int | None = None  # packed into the one graph
+    file_bytes: int | None = None  # of an existing file, with its weights
     exports: str | None = None  # the folder of the kept files, relative to the run's
 
 

@@ -11,6 +11,7 @@ from torchparity.results.payloads import PAYLOADS, Payload
 
 SCHEMA = 1
 GENERATED = ". torchparity generated this input from the example"  # In a detail, advice follows from here.
+QUANTISED = ". The file is quantised"  # Likewise.
 _MOST_CONTENTION = 0.2
 
 
@@ -108,6 +109,31 @@ class OutputSample(Record):
     bound: float
 
 
+class Metric(Record):
+    """A mean over examples, with its confidence interval."""
+
+    name: str
+    output: str
+    value: float
+    interval: tuple[float, float]
+    requirements: dict[str, bool | None] = {}  # whether each is met; None where the interval does not decide it
+
+
+class WorstExample(Record):
+    where: str
+    value: float
+    text: str = ""
+    picture: str = ""  # a small JPEG in base 64
+
+
+class Quality(Record):
+    """How close a back end is to eager on real data."""
+
+    examples: int
+    metrics: list[Metric] = []
+    worst: list[WorstExample] = []  # by the first metric
+
+
 class Accuracy(Record):
     """What the verdict looked at, and how sensitive it was."""
 
@@ -131,6 +157,8 @@ class Accuracy(Record):
     unchecked: list[str] = []  # what was asked for and not checked; --strict makes the case inconclusive for it
     searched: int = 0  # further inputs that the search tried, beyond `inputs`
     saved_input: str | None = None  # the file of a generated input that failed
+    step_errors: dict[str, list[float]] = {}  # by input, the worst error at each step or call, as in `worst_error`
+    quality: Quality | None = None
 
 
 class CauseKind(StrEnum):
@@ -178,6 +206,16 @@ class Compilation(Record):
     stats: dict[str, int] = {}
 
 
+class Estimate(Record):
+    value: float
+    interval: tuple[float, float] | None = None
+
+
+class GenerationSpeed(Record):
+    first_token_ms: Estimate
+    tokens_per_second: Estimate | None = None  # after the first, of one sequence
+
+
 class Performance(Record):
     """Latencies are medians of the raw samples. Sample ``i`` of both sides was taken in one round."""
 
@@ -191,6 +229,8 @@ class Performance(Record):
     eager_peak_bytes: int | None = None
     backend_peak_bytes: int | None = None
     contention: float | None = None  # the share of their time that the timed threads waited for a core
+    eager_generation: GenerationSpeed | None = None
+    backend_generation: GenerationSpeed | None = None
 
     @property
     def disturbed(self) -> bool:

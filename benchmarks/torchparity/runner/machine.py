@@ -14,6 +14,7 @@ import psutil
 
 from torchparity import __version__
 from torchparity.errors import UsageError
+from torchparity.processor import cpu_features, cpu_name
 from torchparity.results.plan import Environment
 
 _PACKAGES = (
@@ -21,8 +22,6 @@ _PACKAGES = (
     "onnxruntime-gpu", "onnxruntime-openvino", "onnxscript", "onnx-ir", "transformers", "timm", "accelerate",
     "datasets", "numpy", "openvino",
 )  # fmt: skip
-# The instructions that decide which kernels run, and so how they round or saturate
-_CAPABILITIES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_tile", "asimddp", "i8mm", "sve")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -87,26 +86,15 @@ def _counters(path: Path) -> dict[str, int]:
     return {key: int(value) for key, value in (line.split()[:2] for line in _read(path).splitlines())}
 
 
-def _cpu_name() -> str:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def environment(threads: int, seed: int = 0, **more: str | int) -> Environment:
     packages = {"python": platform.python_version(), "torchparity": __version__}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
-    flags = next(
-        (line for line in _read(Path("/proc/cpuinfo")).splitlines() if line.startswith(("flags", "Features"))), ""
-    )
-    more = {"cpu_features": " ".join(name for name in _CAPABILITIES if name in flags.split()) or "basic"} | more
+    more = {"cpu_features": " ".join(cpu_features()) or "basic"} | more
     return Environment(
         packages=packages,
-        machine={"platform": f"{platform.system()} {platform.machine()}", "cpu": _cpu_name(), "threads": threads}
-        | more,
+        machine={"platform": f"{platform.system()} {platform.machine()}", "cpu": cpu_name(), "threads": threads} | more,
         seed=seed,
         started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
     )

@@ -15,7 +15,7 @@ from torchparity.verdict.reference import Answer, Reference
 from torchparity.verdict.ties import Ties
 from torchparity.verdict.tolerance import Deviation, Expected
 
-_SAMPLED_OUTPUTS, _SAMPLED_VALUES, _LISTED_INSENSITIVE = 4, 16, 32
+_SAMPLED_OUTPUTS, _SAMPLED_VALUES, _LISTED_INSENSITIVE, _MOST_CURVES = 4, 16, 32, 8
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Comparison:
     same_draws: bool = True  # Its random outputs have so far been eager's, value for value.
     notes: dict[str, None] = field(default_factory=dict)
     unchecked: dict[str, None] = field(default_factory=dict)
+    step_errors: dict[str, list[float]] = field(default_factory=dict)  # for each input of several calls
     least_sensitivity: float = 0.0  # where an allowance has widened a tolerance
 
     def __post_init__(self) -> None:
@@ -58,8 +59,19 @@ class Comparison:
             deviations = self._with_allowances(answer, got, deviations)
         self.record(answer, deviations)
 
+    def differs(self, answer: Answer, got: Observation) -> bool:
+        return bool(_wrong(self._deviations(answer, got)))
+
+    def add_plainly(self, answer: Answer, got: Observation) -> None:
+        """Without a second look at what differs."""
+        self.record(answer, self._deviations(answer, got))
+
     def record(self, answer: Answer, deviations: dict[Quantity, Deviation]) -> None:
         self.worst = max([self.worst, *(deviation.ratio for deviation in deviations.values())])
+        if (steps := max((name.call for name in deviations), default=1)) > 1 and len(self.step_errors) < _MOST_CURVES:
+            errors = self.step_errors[answer.name] = [0.0] * steps
+            for name, deviation in deviations.items():
+                errors[name.call - 1] = max(errors[name.call - 1], float(f"{deviation.ratio:.3g}"))
         if wrong := _wrong(deviations):
             self.first = self.first or Mismatch(answer, wrong)
             self.differences = {name: deviation.kind for name, deviation in wrong.items()} | self.differences
@@ -180,6 +192,7 @@ class Comparison:
             tolerance_reason=loaded.tolerance.reason if loaded.tolerance else None,
             fingerprint=reference.fingerprint,
             sample=_sample(first),
+            step_errors={} if loaded.is_statistical else self.step_errors,
             notes=[*reference.notes, *self.notes],
             unchecked=[*self._unchecked_outputs(), *reference.unchecked, *self.unchecked][:_LISTED_INSENSITIVE],
         )
@@ -190,10 +203,12 @@ class Comparison:
             if reference.state and (reference.is_stateful or failed.call > 1):
                 detail += f". The model keeps state between calls, in {', '.join(reference.state[:6])}"
             return Status.FAIL_ACCURACY, detail, accuracy
-        if not sensitive:
+        if loaded.is_statistical:  # The requirements decide.
+            accuracy = accuracy.model_copy(update={"sensitivity": None, "worst_error": None, "blind_outputs": []})
+        elif not sensitive:
             return Status.INCONCLUSIVE, self._why_insensitive(list(expected.values())), accuracy
         for axis, tried in self.sizes.items():
-            if len(tried) == 1:
+            if len(tried) == 1 and not loaded.is_statistical:
                 advice = "give sizes that it accepts with torchparity.Axis"
                 return (Status.INCONCLUSIVE, f"the model ran at no other size of axis {axis!r}; {advice}", accuracy)
         if strict and accuracy.unchecked:

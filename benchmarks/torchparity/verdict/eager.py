@@ -23,6 +23,9 @@ _STATEFUL_CALLS, _RECURRENT_CALLS = 4, 8
 def build(loaded: LoadedModel, steps: Steps) -> Reference:
     devices.true_float32()  # A model's own file often turns TF32 on, and its error would pass for rounding noise.
     reference, example = Reference(loaded, fingerprint=_fingerprint(loaded)), Calls.single(loaded.example)
+    reference.notes += loaded.notes
+    reference.unchecked += loaded.generation.unchecked if loaded.generation else []
+    reference.has_float64 = not loaded.is_statistical
     with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
         if not loaded.accepts(loaded.example):
             raise UsageError("the target's `valid` rejects the target's own example")
@@ -50,7 +53,7 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
         if loaded.probes:
             _derive_values(reference)
         _add_later_calls(reference)
-        for bound in loaded.axes:
+        for bound in () if loaded.is_statistical else loaded.axes:
             for size in bound.other_sizes(loaded.example):
                 resized, name = {bound.axis.name: size}, f"{bound.axis.name} {size}"
                 _derive(reference, name, sizes.resized(loaded, resized), resized)
@@ -80,7 +83,7 @@ def _first_run(reference: Reference) -> Observation:
     after = devices.random_state(loaded.device)
     devices.seed(loaded.seed)
     reference.random_state = None if after == devices.random_state(loaded.device) else after
-    reference.changed = first.changes[0]
+    reference.changed = next(iter(first.changes), [])
     return first
 
 
@@ -153,10 +156,10 @@ def in_a_row(reference: Reference, count: int) -> Calls:
 def _add_later_calls(reference: Reference) -> None:
     """For a model that is recurrent, keeps state or draws random numbers, one call does not tell enough."""
     loaded = reference.loaded
-    if not loaded.feedback and (loaded.training or loaded.sequences or not (reference.changed or reference.random)):
+    if not loaded.feedback and (loaded.training or loaded.generation or not (reference.changed or reference.random)):
         return
     why_not = ""
-    for count in range(_RECURRENT_CALLS if loaded.feedback else _STATEFUL_CALLS, 1, -2):
+    for count in range((loaded.feedback_calls or _RECURRENT_CALLS) if loaded.feedback else _STATEFUL_CALLS, 1, -2):
         seen, why_not = reference.try_eager(calls := in_a_row(reference, count))
         if seen is None:
             continue

@@ -104,6 +104,10 @@ def _observe(
         before_call = state.Snapshot(loaded.module) if with_changes else None
         with torch.set_grad_enabled(loaded.training):
             output = call_once(function, loaded, given, monitor)
+        if loaded.generation:  # Each step counts as a call.
+            for step, logits in enumerate(output.unbind(1), 1):
+                seen.record({"logits": logits}, Kind.OUTPUT, step)
+            return seen
         seen.record(output, Kind.OUTPUT, call)
         seen.aliases |= _aliases(output, given, loaded.module, call)
         seen.changes += [before_call.changes()] if before_call else []

@@ -35,7 +35,7 @@ class _Rounding(Flow):
 def of_quantities(loaded: LoadedModel, calls: Calls, names: list[Quantity]) -> dict[Quantity, torch.dtype]:
     """Gradients and side effects get the coarsest precision of any output."""
     is_opaque = any(isinstance(layer, torch.jit.ScriptModule) for layer in loaded.module.modules())
-    if not loaded.is_mixed or is_opaque:
+    if not loaded.is_mixed or is_opaque or loaded.generation:
         return dict.fromkeys(names, loaded.precision)
     observe(loaded.module, loaded, calls, monitor=(flow := _Rounding()))
     # An output that no float was computed for, such as an input that is passed on, is exact.

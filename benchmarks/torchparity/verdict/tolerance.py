@@ -42,6 +42,7 @@ class Deviation:
     ratio: float
     message: str = ""
     kind: str = "values"  # for the failure's signature; for floats, the error's size in its place
+    place: tuple[int, ...] = ()  # of the worst element
 
 
 @dataclass
@@ -134,7 +135,7 @@ class Expected:
         found = self._report(got, ratios > 1, ratios, "values are off")
         error = float((got - centre).reshape(-1)[ratios.argmax()].abs())
         message = f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed"
-        return Deviation(worst, message, signature.size(error / (self.size or 1)))
+        return Deviation(worst, message, signature.size(error / (self.size or 1)), found.place)
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
         # torch's own unravel_index imports sympy, which takes longer than a small case.
@@ -142,7 +143,7 @@ class Expected:
         spec = ".7g" if got.is_floating_point() else ""
         place = f"at {list(index)} it" if index else "it"
         example = f"{place} is {got[index].item():{spec}}, but {self.centre[index].item():{spec}} in eager"
-        return Deviation(float("inf"), f": {int(wrong.sum())} of {wrong.numel()} {what}; {example}")
+        return Deviation(float("inf"), f": {int(wrong.sum())} of {wrong.numel()} {what}; {example}", place=index)
 
     def tells_apart(self, other: "Expected") -> bool:
         """Whether the other input's answer would be rejected here."""

@@ -7,14 +7,16 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared
 from torchparity.experiments.check.workspace import Workspace
 from torchparity.inputs import derived
+from torchparity.models.decoding import Decoder
 from torchparity.models.inputs import Calls
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Stage, Status
-from torchparity.verdict import answers, sampling
+from torchparity.verdict import answers, generation, sampling
 from torchparity.verdict.comparison import Comparison
 from torchparity.verdict.observe import Observation
+from torchparity.verdict.quality import Tally
 from torchparity.verdict.quantity import Kind
-from torchparity.verdict.reference import EXAMPLE, Reference
+from torchparity.verdict.reference import EXAMPLE, Answer, Reference
 from torchparity.verdict.search import Reach, Search, looks_right
 from torchparity.verdict.tolerance import as_tensor
 
@@ -74,6 +76,8 @@ class BackendCalls:
                 self.first_call_seconds += workspace.clock() - start if compiling else 0
                 return got
         except CaseFailed as failure:
+            if isinstance(decoder := self.prepared.call, Decoder):
+                failure.detail = f"at step {decoder.step_number}{' ' if context else ': '}{failure.detail}"
             if name == EXAMPLE or failure.status != Status.FAIL_TO_RUN:
                 raise
             self.errors.append(Error(failure, name, calls, is_generated, is_resized))
@@ -90,7 +94,44 @@ class BackendCalls:
             )
             if got:
                 with self.workspace.steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN, "comparing the outputs"):
-                    self.comparison.add(answer, got)
+                    self._compare(answer, got)
+
+    def _compare(self, answer: Answer, got: Observation) -> None:
+        loaded, comparison = self.reference.loaded, self.comparison
+        if loaded.is_statistical:
+            return
+        if loaded.generation and not comparison.first and comparison.differs(answer, got):
+            answer = generation.answer_with_cache(comparison, answer)
+        comparison.add(answer, got)
+        is_right = loaded.generation and not comparison.first and not loaded.states_loss
+        if loaded.generation and is_right and (step := generation.first_tie(answer, got, loaded.generation.pad)):
+            comparison.notes[
+                f"on '{answer.name}' two tokens tie at step {step}, so the greedy texts may part there"
+            ] = None
+
+    def run_data(self, tally: Tally) -> None:
+        """Real examples get the element-wise rule, unless requirements take its place. All get metrics."""
+        reference, comparison, steps = self.reference, self.comparison, self.workspace.steps
+        assert reference.loaded.data
+        batches = reference.loaded.data.batches()
+        while not self.errors:
+            with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+                if (batch := next(batches, None)) is None:
+                    break
+            with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on {batch.name}"):
+                eager = reference.observe(reference.loaded.module, calls := Calls.single(batch.inputs))
+            if not (got := self._observe(batch.name, calls, is_generated=False, is_resized=False)):
+                break
+            with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):  # A label or an output's name may be wrong.
+                tally.add(batch, eager, got)
+            with steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN, "comparing the outputs"):
+                skipped = comparison.lacks | (set() if comparison.same_draws else reference.random)
+                if reference.loaded.is_statistical:
+                    comparison.add_plainly(tally.loose_answer(batch, eager), got)
+                elif not comparison.first and not looks_right(reference, eager, got, comparison.effects, skipped):
+                    self._compare(answers.derive(reference, batch.name, calls, eager), got)
+        comparison.notes |= dict.fromkeys(reference.loaded.data.notes())
+        comparison.unchecked |= dict.fromkeys(tally.unchecked)
 
     def compare_draws(self) -> None:
         """For a back end that draws other random numbers than eager."""
@@ -123,7 +164,8 @@ class BackendCalls:
 
     def run_search(self) -> None:
         reference, comparison, prepared = self.reference, self.comparison, self.prepared
-        if reference.loaded.search == "off" and not any(bound.axis.max for bound in reference.loaded.axes):
+        has_maximum = any(bound.axis.max for bound in reference.loaded.axes) and not reference.loaded.is_statistical
+        if reference.loaded.search == "off" and not has_maximum:
             return
         reset_work = _RELOAD_WORK * prepared.reloads if self.backend.can_reset else _PREPARE_WORK
         reach = Reach(

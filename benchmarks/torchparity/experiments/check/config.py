@@ -46,6 +46,8 @@ class TargetTable(TargetSpec):
     modes: list[str] = Field(default=["inference"], min_length=1)
     dynamic_batch: bool = False
     performance: bool = False
+    generate: bool = False
+    max_new_tokens: int | None = Field(default=None, ge=1, le=2**14)
     expected: list[KnownResult] = []
 
     def spec(self) -> TargetSpec:
@@ -53,7 +55,8 @@ class TargetTable(TargetSpec):
 
     def options(self) -> CheckOptions:
         axes = {"backend": self.backends, "dtype": self.dtypes, "mode": self.modes}
-        return CheckOptions(**axes, dynamic_batch=self.dynamic_batch, performance=self.performance)  # type: ignore[arg-type]
+        flags = self.model_dump(include={"dynamic_batch", "performance", "generate", "max_new_tokens"})
+        return CheckOptions(**axes, **flags)  # type: ignore[arg-type]
 
     def expectations(self, case: Case) -> list[Expectation]:
         return [

@@ -10,6 +10,7 @@ from torchparity import options as o
 from torchparity.axes import SCENARIOS, SHAPES, choose, parse_mode
 from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS, NAMES
 from torchparity.models.suites import SUITES
+from torchparity.verdict.requirement import METRICS
 
 if TYPE_CHECKING:
     from torchparity.results.record import Case
@@ -29,10 +30,39 @@ class CheckOptions(o.Variant):
             "Repeatable. [default: the first three]",
         ),
     ] = o.repeatable()
-    onnx: Annotated[Path | None, Option(metavar="FILE", help="Check this ONNX file against the TARGET.")] = None
+    onnx: Annotated[
+        list[Path],
+        Option(
+            metavar="FILE", help="Check this ONNX file against the TARGET; with --generate, a folder too. Repeatable."
+        ),
+    ] = o.repeatable()
     pt2: Annotated[
-        Path | None, Option(metavar="FILE", help="Check this exported program or AOTInductor package likewise.")
+        list[Path], Option(metavar="FILE", help="Check this exported program or AOTInductor package likewise.")
+    ] = o.repeatable()
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="PATH",
+            help="Real inputs: .txt, .csv, .jsonl, .parquet, .npz, .safetensors, a folder of images or WAV files, "
+            "or file.py:function.",
+        ),
     ] = None
+    column: Annotated[_Words, Option(metavar="NAME", help="The column of --data with the input. Twice for a pair.")] = (
+        o.repeatable()
+    )
+    label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the labels. [default: label]")] = (
+        None
+    )
+    require: Annotated[
+        _Words,
+        Option(
+            metavar="'METRIC>=X'",
+            help=f"For a lossy model, in place of the element-wise rule: {', '.join(METRICS)}. Repeatable.",
+        ),
+    ] = o.repeatable()
+    output: Annotated[_Words, Option(metavar="NAME", help="The output that the metrics are of. Repeatable.")] = (
+        o.repeatable()
+    )
     target: Annotated[_Words, Option("--target", metavar="TARGET", help="A TARGET that begins with a dash.")] = (
         o.repeatable()
     )
@@ -90,8 +120,9 @@ class CheckOptions(o.Variant):
 
     @property
     def files(self) -> dict[str, Path]:
-        """The existing files to check, by the name of their back end."""
-        return {name: path for flag, name in FILE_FLAGS.items() if (path := getattr(self, flag))}
+        """The existing files to check, by the name of their back end. Several of a kind are named ``BACKEND=FILE``."""
+        given = {name: list(dict.fromkeys(getattr(self, flag))) for flag, name in FILE_FLAGS.items()}
+        return {f"{n}={path}" if len(paths) > 1 else n: path for n, paths in given.items() for path in paths}
 
     def resolved(self, configured: "CheckOptions | None" = None) -> "CheckOptions":
         """With every axis as a list in its stored spelling. The config, then the defaults, fill what is not given.
@@ -109,6 +140,7 @@ class CheckOptions(o.Variant):
             "scenario": sorted({*(scenarios or ["accuracy"]), "performance"} if self.performance else scenarios),
         }
         axes: dict[str, Any] = {name: list(dict.fromkeys(given[name])) or getattr(usual, name) for name in AXES}
+        axes |= {name: getattr(self, name) or getattr(usual, name) for name in ("generate", "max_new_tokens")}
         return replace(self, **axes, training=False, dynamic_batch=False, performance=False)
 
     def narrowed(self, case: "Case", configured: "CheckOptions | None" = None) -> "CheckOptions":
@@ -118,7 +150,7 @@ class CheckOptions(o.Variant):
         axes: dict[str, Any] = {name: [getattr(case, name)] for name in AXES}
         axes = {name: [] if values == getattr(usual, name) else values for name, values in axes.items()}
         for flag, name in FILE_FLAGS.items():
-            axes[flag] = getattr(self, flag) if case.backend == name else None
+            axes[flag] = getattr(self, flag) if case.backend == name else []
             axes["backend"] = [] if axes[flag] else axes["backend"]
         for name, value in (("mode", "training"), ("shapes", "dynamic_batch")):
             axes[value] = axes[name] == [value]  # These have a shorter flag of their own.

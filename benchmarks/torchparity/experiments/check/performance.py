@@ -1,12 +1,16 @@
 """Timing a back end that has passed, against eager."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import torch
+
+from torchparity import devices
 from torchparity.backends.protocol import Prepared
 from torchparity.measure import memory, timing
-from torchparity.measure.statistics import paired
+from torchparity.measure.statistics import generation_speed, paired
 from torchparity.measure.step import Step
+from torchparity.models.decoding import TOKENS, Decoder
 from torchparity.results.record import Performance
 from torchparity.verdict import observe, state
 from torchparity.verdict.reference import Reference
@@ -22,6 +26,8 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
         step.to_time(lambda: observe.fresh(example, reference.grad_inputs)[0] if needs_copies else example, call)
         for call in (loaded.module, prepared.call)
     )
+    if loaded.generation:
+        eager, backend = _generating(reference, prepared, loaded.generation.count)
     inputs = memory.tensor_bytes(loaded.example.tensors().values())
     weights = memory.tensor_bytes(state.weights(loaded.module))
 
@@ -33,6 +39,13 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
     with state.restored(loaded.module), prepared.settings():
         contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave([eager, backend], repeat, settings=[nullcontext, edited])
+        speeds = {}
+        if loaded.generation:
+            firsts = timing.interleave(
+                _generating(reference, prepared, 1), len(eager_samples), settings=[nullcontext, edited]
+            )
+            for side, first, whole in zip(("eager", "backend"), firsts, (eager_samples, backend_samples), strict=True):
+                speeds[f"{side}_generation"] = generation_speed(first, whole, loaded.generation.count)
         waited = contention.share()
         eager_growth = memory.peak_growth(eager, loaded.device)
         prepared.release_memory()
@@ -43,4 +56,21 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
         "eager_peak_bytes": None if eager_growth is None else weights + inputs + eager_growth,
         "backend_peak_bytes": None if backend_growth is None else backend_weights + inputs + backend_growth,
     }
-    return paired(eager_samples, backend_samples, threads, waited).model_copy(update=peaks)
+    return paired(eager_samples, backend_samples, threads, waited).model_copy(update=peaks | speeds)
+
+
+def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], None]]:
+    """The library's own ``generate``, and the back end running free, on the example's prompt."""
+    loaded, decoder = reference.loaded, prepared.call
+    assert loaded.generation and isinstance(decoder, Decoder)
+    prompt = {name: value for name, value in loaded.example.kwargs.items() if name != TOKENS}
+
+    def timed(generate: Callable[..., object]) -> Callable[[], None]:
+        def call() -> None:
+            with torch.no_grad(), loaded.autocast():
+                generate(prompt, count)
+            devices.synchronize(loaded.device)
+
+        return call
+
+    return [timed(loaded.generation.generate), timed(decoder.run)]

@@ -1,24 +1,39 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
+import shlex
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
+from torchparity.backends import stepping
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.experiments.check.calls import BackendCalls
 from torchparity.experiments.check.workspace import Workspace
 from torchparity.files import near
-from torchparity.inputs import saved
+from torchparity.inputs import data, saved
 from torchparity.models import loaded as loaded_models
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.decoding import Decoder
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
-from torchparity.results.record import GENERATED, Accuracy, Case, Cause, CauseKind, Compilation, Result, Stage, Status
-from torchparity.verdict import eager, state
+from torchparity.results.record import (
+    GENERATED,
+    QUANTISED,
+    Accuracy,
+    Case,
+    Cause,
+    CauseKind,
+    Compilation,
+    Result,
+    Stage,
+    Status,
+)
+from torchparity.verdict import eager, generation, state
+from torchparity.verdict.quality import Tally
 from torchparity.verdict.quantity import Quantity
 from torchparity.verdict.reference import Reference
 from torchparity.verdict.search import Search
@@ -36,6 +51,7 @@ class Outcome:
     wrong: Quantity | None = None  # the first quantity that differs
     error: BaseException | None = None
     prepared: Prepared | None = None
+    is_measured: bool = False  # Its metrics are known, so its speed matters even if it misses a requirement.
 
     @classmethod
     def of(cls, failure: CaseFailed) -> "Outcome":
@@ -51,7 +67,9 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     built = model if isinstance(model, Built) else Built(model)
     if backend.tolerance:
         built = replace(built, target=backend.tolerance.applied_to(built.target))
-    return loaded_models.prepare(built, options, backend.precision)
+    loaded = loaded_models.prepare(built, options, backend.precision)
+    has_data = options.data is not None or options.require
+    return data.attach(built, loaded, options, backend.input_shapes()) if has_data else loaded
 
 
 class SharedModel:
@@ -148,7 +166,8 @@ def _prepare(backend: BaseBackend, reference: Reference, request: Request, steps
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
         start = state.Snapshot(request.module)
         try:
-            call = backend.prepare(request)
+            generative = reference.loaded.generation
+            call = stepping.prepare(backend, request, generative) if generative else backend.prepare(request)
         finally:
             start.restore(reference.changed if backend.may_edit_model else None)
         if not callable(call):
@@ -161,6 +180,9 @@ def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
     calls.run_reference()
     # The search makes a compiler build further graphs, which say nothing about the model as it was given.
     compilation, fallback = Compilation(seconds=0, stats=calls.prepared.stats()), calls.prepared.fallback()
+    tally = Tally(reference.loaded, options.require, options.outputs, calls.prepared.lacks)
+    if reference.loaded.data:
+        calls.run_data(tally)
     calls.compare_draws()
     calls.run_search()
     comparison.notes |= dict.fromkeys(calls.prepared.notes)
@@ -169,6 +191,7 @@ def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
         note = f"exported with {copies} as separate tensors; given one twice, an exporter may read it once"
         comparison.notes[note] = None
     status, detail, accuracy = comparison.verdict(strict=options.strict)
+    accuracy = accuracy.model_copy(update={"quality": tally.record()}) if tally.count else accuracy
     outcome = Outcome(status, Stage.COMPARE, detail, None, accuracy, compilation)
     causes = [_with_lacking(error.failure.cause, calls.backend) for error in calls.errors if error.failure.cause]
     errors = [text for cause in causes for text in cause.errors]
@@ -179,7 +202,12 @@ def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
             kind=CauseKind.WRONG_OUTPUT, outputs=outputs, differences=differences, other_errors=errors
         )
         outcome.wrong = next(iter(mismatch.wrong))
-        if answer.is_generated:
+        if isinstance(decoder := calls.prepared.call, Decoder) and not options.require:
+            with suppress(Exception), calls.prepared.edits(), calls.prepared.settings():  # Running free, it may raise.
+                outcome.detail = generation.describe(reference, mismatch, decoder)
+        if calls.prepared.is_quantised and not options.require:
+            outcome.detail += _quantised_advice(calls.workspace.command, options, accuracy)
+        elif answer.is_generated:
             _save_input(outcome, answer.name, answer.calls, bool(answer.resized), calls.workspace)
     elif calls.errors:
         error = calls.errors[0]
@@ -190,7 +218,21 @@ def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
             _save_input(outcome, error.name, error.calls, error.is_resized, calls.workspace)
     elif status == Status.PASS and fallback:
         outcome = Outcome(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback, accuracy, compilation)
+    elif options.require and accuracy.quality:
+        met, why, missed = tally.verdict(accuracy.quality)
+        if met != Status.PASS:
+            cause = Cause(kind=CauseKind.WRONG_OUTPUT, differences=missed) if missed else None
+            outcome = Outcome(met, Stage.COMPARE, why, cause, accuracy, compilation)
+        outcome.is_measured = True
     return outcome
+
+
+def _quantised_advice(command: str, options: CaseOptions, accuracy: Accuracy) -> str:
+    has_scores = options.generate or any("logits" in each.name for each in accuracy.sample)
+    asked = "kl<=0.01" if has_scores else "cosine>=0.98"
+    examples = shlex.quote(options.data) if isinstance(options.data, str) else "EXAMPLES"
+    how = f"{command} --data {examples} --require '{asked}'" if command else f"data=..., require='{asked}'"
+    return f"{QUANTISED}, so it cannot match element by element. Judge it on real data: {how}"
 
 
 def _save_input(outcome: Outcome, name: str, calls: Calls, is_resized: bool, workspace: Workspace) -> None:

@@ -15,16 +15,19 @@ from torchparity.errors import UsageError, nearest, unknown
 from torchparity.experiments.check import config as configs
 from torchparity.experiments.check.config import Config
 from torchparity.experiments.check.options import CheckOptions
-from torchparity.experiments.check.settings import Settings
+from torchparity.experiments.check.settings import DataSpec, Settings
 from torchparity.files import digest
+from torchparity.inputs import images
 from torchparity.models import names, suites
 from torchparity.models.case_options import CaseOptions, default_batch_size
 from torchparity.options import parse_devices
 from torchparity.results.expectations import Expectations
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.runner.jobs import Experiment, Job
+from torchparity.verdict import requirement
 
 _WORKER = "torchparity.experiments.check.worker"
+_FILE_PREFIXES = tuple(f"{name}=" for name in registry.FILE_FLAGS.values())
 _EXPLAINABLE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # A worker holds the weights, a float64 copy and the exporter's copies; in training, gradients of each too.
 _BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
@@ -44,6 +47,13 @@ class Planner:
             raise UsageError(f"--input: there is no file {options.input}")
         if options.input and len(models) != 1:
             raise UsageError("--input is an input of one model, so name exactly one")
+        configured_data = any(table.data or table.require for table in self.config.targets.values())
+        if options.given("column", "label_column", "output") and not (
+            options.data or options.require or configured_data
+        ):
+            raise UsageError("--column, --label-column and --output go with --data")
+        if options.require and any(case.mode == "training" for case in self.cases):
+            raise UsageError("--require judges a model's outputs in inference, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
         if options.compile_mode and self.cases and not any("compile_mode" in case.variant for case in self.cases):
@@ -65,7 +75,7 @@ class Planner:
                 raise unknown("target", text, configured)
             if names.check(configured[text].target if text in configured else text).library is None:
                 for flag in ("batch_size", "seq_len", "reduced", "pretrained"):
-                    if getattr(options, flag):
+                    if getattr(options, flag) and not (flag == "batch_size" and options.data):
                         raise UsageError(
                             f"--{flag.replace('_', '-')} does not apply to {text}, which builds its own inputs"
                         )
@@ -105,6 +115,12 @@ class Planner:
         tier = choose("tier", options.tier, suite.tiers) if options.tier and suite.tiers else None
         if options.batch_size and not suite.takes_batch_size:
             raise UsageError(f"the flags for sizes do not apply to {suite_name}, which has its own inputs")
+        options = replace(options, generate=options.generate or suite.generates)
+        is_library_model = bool(suite_name or (self._configured(None, model) is None and names.split(model).library))
+        if options.max_new_tokens and is_library_model and not options.generate:
+            raise UsageError("--max-new-tokens goes with --generate")
+        if options.generate and "training" in options.mode:
+            raise UsageError("generation is inference, so --training does not apply")
         dtypes = suite.dtypes(model, options.dtype, tier)
         points = itertools.product(options.mode, dtypes, options.shapes, options.backend, options.scenario)
         for mode, dtype, shapes, backend, scenario in points:
@@ -131,8 +147,10 @@ class Planner:
     def _backend(self, name: str) -> BaseBackend:
         if name not in self.backends:
             options = self.options
-            file = options.files.get(name)
-            backend = registry.create(name, file=str(file)) if file else self.config.backend(name)
+            base, _, file = (
+                name.partition("=") if name.startswith(_FILE_PREFIXES) else (name, "", options.files.get(name))
+            )
+            backend = registry.create(base, file=str(file)) if file else self.config.backend(name)
             backend.validate_for(self._device)
             stated: dict[str, Any] = {}
             if options.precision:
@@ -172,6 +190,13 @@ class Planner:
             strict=options.strict or self.config.strict,
             search=search or self.config.search,
             saved_input=options.input and str(options.input),
+            real_data=DataSpec(
+                data=options.data,
+                columns=options.column,
+                label_column=options.label_column,
+                require=options.require,
+                outputs=options.output,
+            ),
             backends={case.backend: self.backends[case.backend] for case in cases},
             targets={name: table.spec().model_copy(update=overridden) for name, table in tables.items()},
             backend_names=list(self.config.backends),
@@ -191,6 +216,8 @@ class Planner:
             sources |= backend.sources()
             preload += backend.preload
         sources |= {str(options.input): digest(options.input)} if options.input else {}
+        for spec in (settings.real_data, *settings.targets.values()):
+            sources |= _checked_data(spec)
         known = (row for case in cases if case.model in tables for row in tables[case.model].expectations(case))
         return Experiment(
             name=firsts[0].experiment if firsts else "check",
@@ -206,6 +233,20 @@ class Planner:
             accelerators=self._accelerators,
             seed=self.options.seed,
         )
+
+
+def _checked_data(spec: DataSpec) -> dict[str, str]:
+    """Refuse a bad requirement or missing data. Returns the data's hash."""
+    for text in spec.require:
+        requirement.parse(text)
+    if spec.data is None:
+        return {}
+    if (path := Path(spec.data)).exists():
+        return {spec.data: images.listing_digest(path) if path.is_dir() else digest(path)}
+    if ":" not in spec.data:
+        raise unknown("data file", spec.data, map(str, path.parent.glob(f"*{path.suffix}")))
+    names.check(spec.data)
+    return names.sources([spec.data])
 
 
 def _pattern(text: str) -> re.Pattern[str]:

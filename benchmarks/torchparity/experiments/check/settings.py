@@ -1,7 +1,7 @@
 """What the workers of ``check`` and ``bench`` need beyond their cases. It is stored in the plan."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
@@ -14,6 +14,7 @@ from torchparity.results.record import Case
 
 # The type of a field that holds a back end of any class.
 AnyBackend = Annotated[SerializeAsAny[BaseBackend], BeforeValidator(registry.parse)]
+_Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class AxisSpec(BaseModel):
@@ -27,7 +28,23 @@ class AxisSpec(BaseModel):
     sizes: list[int] = []
 
 
-class TargetSpec(BaseModel):
+class DataSpec(BaseModel):
+    """Real inputs, and the requirements of a statistical verdict."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    data: str | None = None
+    columns: _Texts = []
+    label_column: str | None = None
+    require: _Texts = []
+    outputs: _Texts = []
+
+    def given(self) -> dict[str, Any]:
+        values = ((name, getattr(self, name)) for name in DataSpec.model_fields)
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values if value}
+
+
+class TargetSpec(DataSpec):
     """A target that config has given a name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -65,8 +82,12 @@ class Settings(ConfiguredTargets):
     strict: bool = False
     search: str = "normal"
     saved_input: str | None = None
+    real_data: DataSpec = DataSpec()
 
     def options(self, case: Case, device: str) -> CaseOptions:
         own = TargetSpec(target=case.model) if case.suite else self.target(case.model)
         strict, search = self.strict if own.strict is None else own.strict, own.search or self.search
-        return replace(CaseOptions.of(case, device), strict=strict, search=search, saved_input=self.saved_input)
+        options = replace(CaseOptions.of(case, device), **own.given() | self.real_data.given())
+        return replace(
+            options, strict=strict, search=search, saved_input=self.saved_input, data_batch_size=case.batch_size
+        )

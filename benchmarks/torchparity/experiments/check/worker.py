@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import shlex
 import shutil
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +14,17 @@ import torch
 from torchparity import devices
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
+from torchparity.backends.existing import FileBackend
 from torchparity.experiments.check import performance, pipeline, samples
 from torchparity.experiments.check.pipeline import SharedModel
 from torchparity.experiments.check.settings import Settings
 from torchparity.experiments.check.workspace import Workspace
 from torchparity.files import digest, safe_name
-from torchparity.models import loading, suites
+from torchparity.inputs.readers import Source
+from torchparity.models import loading, names, suites
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import LoadedModel
+from torchparity.options import Variant
 from torchparity.results import folders
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import CheckData
@@ -37,6 +42,14 @@ def preflight(task: Task) -> dict[str, str | int]:
         registry.preflight(backend, torch.device(task.device), settings.backend_names)
     for model in dict.fromkeys(settings.model_name(case) for case in task.cases if not case.suite):
         loading.check_name(model)
+    for case in task.cases:
+        is_library_model = bool(case.suite or names.split(settings.model_name(case)).library)
+        settings.backends[case.backend].check_case(CaseOptions.of(case), is_library_model=is_library_model)
+    for spec in {
+        options.data: options for case in task.cases if (options := settings.options(case, task.device)).data
+    }.values():
+        if Path(spec.data).exists():
+            Source(Path(spec.data), spec.columns, spec.label_column).check()
     return facts
 
 
@@ -96,6 +109,15 @@ def run(task: Task, channel: Channel) -> None:
         gc.collect()
 
 
+def _command(case: Case, backend: BaseBackend) -> str:
+    chosen = (
+        [f"--{backend.flag}", str(backend.file)] if isinstance(backend, FileBackend) else ["--backend", case.backend]
+    )
+    model = ["--suite", case.suite, "--model", case.model] if case.suite else [case.model]
+    variant: dict[str, Any] = case.variant
+    return shlex.join(["torchparity", "check", *model, *chosen, *Variant(**variant).flags()])
+
+
 def _run_backend(
     cases: list[Case], model: SharedModel, backend: BaseBackend, facts: dict[str, Any], task: Task, channel: Channel
 ) -> None:
@@ -107,7 +129,7 @@ def _run_backend(
     threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
     torch.set_num_threads(threads if backend.uses_torch_threads else task.shared_threads)
     workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
-    workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS)
+    workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS, command=_command(cases[0], backend))
     outcome = pipeline.run_check(model, backend, options, workspace)
     if model.loaded and model.loaded.samples:
         parts = replace(workspace, steps=workspace.steps.quiet(), folder=task.scratch / "part")
@@ -115,14 +137,16 @@ def _run_backend(
             outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, parts)
         )
     # The plan knows an existing file, but not the files of weights that it names.
-    files = outcome.prepared.files[1:] if outcome.prepared else ()
-    facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if not f.is_relative_to(workspace.folder)}
+    files = [f for f in outcome.prepared.files if not f.is_relative_to(workspace.folder)] if outcome.prepared else []
+    facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if f != getattr(backend, "path", None)}
+    if files:
+        facts["data"] = facts["data"].updated(CheckData(file_bytes=sum(file.stat().st_size for file in files)))
     if settings.keep_exports and any(workspace.folder.glob("*")):
         kept = folders.exports_name(cases[0].case_id)
         shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
         facts["data"] = facts["data"].updated(CheckData(exports=kept))
     for case in sorted(cases, key=lambda case: case.scenario):
-        if case.scenario == "accuracy" or outcome.status != Status.PASS:
+        if case.scenario == "accuracy" or not (outcome.status == Status.PASS or outcome.is_measured):
             channel.deliver(outcome.result(case, **facts))
             continue
         assert outcome.prepared
@@ -132,7 +156,8 @@ def _run_backend(
                 timed = performance.measure(
                     model.reference(workspace.steps), outcome.prepared, settings.repeat, threads
                 )
-            channel.deliver(replace(outcome, stage=Stage.TIMING).result(case, performance=timed, **facts))
+            stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
+            channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))
         except CaseFailed as failure:
             channel.deliver(pipeline.Outcome.of(failure).result(case, **facts))
     shutil.rmtree(workspace.folder, ignore_errors=True)

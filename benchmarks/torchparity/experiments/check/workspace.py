@@ -22,3 +22,4 @@ class Workspace:
     wrap_call: Callable[[str, Calls, Callable[..., Any]], Callable[..., Any]] = lambda name, calls, call: call
     saved_inputs: Callable[[], Path] | None = None  # gives the folder for a generated input that fails
     shares_process: bool = False  # The process is the caller's, whose compiled code must be left alone.
+    command: str = ""  # that runs this check, for advice to add flags to

@@ -53,11 +53,12 @@
   });
 
   function parseCell(cell) {
-    const [text, order = null, tone = "", aside = "", opens = []] = typeof cell === "string" ? [cell] : cell;
-    return { text, order, tone, aside, opens };
+    const [text, order = null, tone = "", aside = "", opens = [], picture = ""] = typeof cell === "string" ? [cell] : cell;
+    return { text, order, tone, aside, opens, picture };
   }
 
-  function showCell({ text, tone, aside, opens }, className) {
+  function showCell({ text, tone, aside, opens, picture }, className) {
+    if (picture) return make("td", {}, make("img", { src: `data:image/jpeg;base64,${picture}`, alt: "the example" }));
     const look = tone ? `pill ${tone}` : "link";
     let content = tone ? make("span", { className: look }, text) : text;
     if (opens.length) content = make("button", { className: look, onclick: () => open(opens) }, text);
