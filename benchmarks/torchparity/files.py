@@ -38,7 +38,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
     try:
         with path.open("rb") as file:
-            found = chardet.detect(file.read(2**20) + file.readline(2**16), include_encodings=_ENCODINGS)["encoding"]
+            beginning = file.read(2**20) + file.readline(2**16)
+        found = chardet.detect(beginning, max_bytes=2**21, include_encodings=("ascii", *_ENCODINGS))["encoding"]
         with path.open(encoding="utf-8" if found in (None, "ascii") else found, errors="surrogateescape") as text:
             for number, line in enumerate(text, 1):
                 if re.search("[\0\udc80-\udcff]", line):

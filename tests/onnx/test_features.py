@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-import onnx
 import pytest
 import torch
 from torch import nn, randn
 
+import onnx
 from torchparity import Axis, Target
 from torchparity.backends.registry import EXPORTERS
 

@@ -88,7 +88,6 @@ class OnnxExporter(OnnxBackend):
 
     def prepare(self, request: Request) -> Prepared:
         import onnx
-
         from torchparity.backends import onnx_runtime
 
         flat, path = request.flatten(), request.folder / "model.onnx"
@@ -164,7 +163,6 @@ class OnnxExporter(OnnxBackend):
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         import onnx
-
         from torchparity.backends import onnx_runtime
 
         flat, path = request.flatten(), request.folder / "model.onnx"
@@ -204,7 +202,6 @@ class _Evaluated(BaseBackend):
 
     def prepare(self, request: Request) -> Callable[..., Any]:
         import onnx
-
         from torchparity.backends import onnx_runtime
 
         flat, path = request.flatten(), request.folder / "model.onnx"

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
 import onnx.parser
 import onnxruntime as ort
 import torch
 
+import onnx
 from torchparity.backends.flat import FlatModel
 from torchparity.errors import UsageError, describe, unknown
 

@@ -130,7 +130,7 @@ def show(found: "Explanation", case: "Case", file: Path) -> None:
         (
             "exclude",
             found.nodes_to_exclude
-            and f"{len(found.nodes_to_exclude)} nodes, for the quantiser's nodes_to_exclude, are in {file.with_name(EXCLUSIONS)}",
+            and f"{len(found.nodes_to_exclude)} nodes to leave unquantised are in {file.with_name(EXCLUSIONS)}",
         ),
         ("details", str(file)),
     ]

@@ -122,8 +122,8 @@ class Walk:
             ours.flatten()[some],
             torch.stack([v.tensor.reshape(-1)[some] for v in options]).nan_to_num(0, 0, 0),
         )
-        # A quantiser drops a ReLU, and clips the result of the layer before it instead.
-        clipped = [values.nodes[v.node].op_type.startswith(("QLinear", "QGemm")) for v in options]
+        # These operators may include the ReLU that follows them.
+        clipped = [values.nodes[v.node].op_type.startswith(("QLinear", "QGemm", "Fused")) for v in options]
         mine = mine.where(~(torch.tensor(clipped) & (theirs.amin(1) >= 0))[:, None], mine.relu())
         errors = (theirs - mine).norm(dim=1) / mine.norm(dim=1).clamp(min=1e-30)
         cosines = torch.cosine_similarity(theirs, mine, dim=1, eps=1e-30)

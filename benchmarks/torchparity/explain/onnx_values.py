@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import torch
 
+import onnx
 from torchparity.backends.onnx_layout import BRANCH
 
 # For operators whose result stays an integer: where its scale is among the inputs. Its zero point follows.
@@ -37,7 +37,8 @@ class Values:
     def __init__(self, path: Path, feeds: Mapping[str, torch.Tensor], folder: Path) -> None:
         model = onnx.load(path)
         _inline_branch(model.graph, feeds)
-        self.nodes = list(model.graph.node)
+        given = {name: tensor for name, tensor in feeds.items() if tensor.is_floating_point() and tensor.numel()}
+        self.nodes = [*(onnx.NodeProto(op_type="input", output=[name]) for name in given), *model.graph.node]
         self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._makers = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
         self.ancestors: list[int] = []  # for each node, a bit for itself and each node before it on some path
@@ -47,8 +48,9 @@ class Values:
             for maker in (self._makers[name] for name in node.input if self._makers.get(name, index) < index):
                 self.ancestors[index] |= self.ancestors[maker]
             varying |= set(node.output) if varying & set(node.input) else set()
-        names = [name for name in self._makers if name in varying]
-        self.values = [
+        names = [name for name in self._makers if name in varying and name not in given]
+        self.values = [Value(tensor.float().cpu(), self._makers[name], name) for name, tensor in given.items()]
+        self.values += [
             Value(tensor, self._makers[name], name)
             for name, array in zip(names, _run(model, names, feeds, folder), strict=True)
             if (tensor := self._as_floats(name, array)) is not None

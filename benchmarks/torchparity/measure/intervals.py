@@ -12,7 +12,9 @@ import numpy as np
 
 from torchparity.measure.statistics import CONFIDENCE
 
-_REACH = 3  # The added example lies this many times as far from the median as the farthest real one on its side.
+# The added example lies this many times as far from the median as the farthest real one on its side, and the second
+# number over the count of examples more. Both come from simulations on values as skewed as KL divergences.
+_REACH, _REACH_OF_FEW = 3, 150
 _MOST_EXAMPLES = 1e7
 
 
@@ -43,8 +45,9 @@ def of_mean(
     """
     values = np.asarray(sample, dtype=np.float64)
     middle, tail = float(np.median(values)), (1 - CONFIDENCE) / 2
+    reach = _REACH + _REACH_OF_FEW / (len(values) * copies)
     below, above = (
-        _REACH * max(abs(float(end) - middle), float(values.std()), step) for end in (values.min(), values.max())
+        reach * max(abs(float(end) - middle), float(values.std()), step) for end in (values.min(), values.max())
     )
     low = _quantile(values, max(bounds[0], middle - below), tail, copies)
     high = _quantile(values, min(bounds[1], middle + above), 1 - tail, copies)

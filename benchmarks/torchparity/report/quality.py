@@ -94,7 +94,7 @@ def _estimate(estimate: Estimate | None) -> Cell | str:
 
 def generation(entries: Sequence[Entry]) -> Section:
     rows: list[list[Cell | str]] = []
-    views = []
+    views: list[View] = []
     for entry, result in _one_for_each_build(entries):
         if (timed := result.performance) and timed.eager_generation and timed.backend_generation:
             sides = [("eager's generate", timed.eager_generation, timed.eager_peak_bytes)]

@@ -139,8 +139,8 @@ def parity_table(run: Run, gate: Gate) -> None:
     say(" ".join(axis for axis in next(iter(pairs), ())[3:] if axis in common), "dim")
     table(_HEADERS, rows, left=4)
     entries = cases.entries(run, gate)
-    worst = [quality.worst_examples(entries)] if len(pairs) <= _MOST_WITH_EXAMPLES else []
-    for section in (quality.quality(entries), *worst, quality.generation(entries)):
+    examples = [quality.worst_examples(entries)] if len(pairs) <= _MOST_WITH_EXAMPLES else []
+    for section in (quality.quality(entries), *examples, quality.generation(entries)):
         for each in section.tables:
             say()
             table(

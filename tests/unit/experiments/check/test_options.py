@@ -42,6 +42,7 @@ def _project(tmp_path, monkeypatch):
     for name in ("-dash.py", "it's here.py"):
         Path(name).write_text("def build(): ...")
     Path("-m.onnx").touch()
+    Path("a=b.onnx").touch()
     zipfile.ZipFile("m.pt2", "w").close()
 
 
@@ -51,7 +52,7 @@ def some(values):
 
 sizes = {"seq_len": st.none() | st.just(9), "batch_size": st.sampled_from([None, 1, 2]), "reduced": st.booleans()}
 shapes = {"shapes": some(SHAPES), "dynamic_batch": st.booleans()}
-files = {"onnx": st.none() | st.just(Path("-m.onnx")), "pt2": st.none() | st.just(Path("m.pt2"))}
+files = {"onnx": some([Path("-m.onnx"), Path("a=b.onnx")]), "pt2": some([Path("m.pt2")])}
 models = st.one_of(
     st.fixed_dictionaries({"targets": some(["wide", "unusual", "hf:BertModel"])} | sizes | shapes),
     st.fixed_dictionaries({"targets": st.sampled_from([["-dash.py:build"], ["it's here.py:build"], ["wide"]])} | files),
