@@ -38,6 +38,7 @@ def run(command: str, files: list[Path], flags: list[str]) -> Path:
     out = files[0].parent / f"{command}-{files[0].stem}"
     given = [word for file in files for word in ("--onnx", str(file))]
     arguments = [sys.executable, "-m", "torchparity", command, *flags, *given, "--out", str(out)]
+    arguments += ["--threads", "1"]
     out.with_suffix(".log").write_bytes(subprocess.run(arguments, capture_output=True, check=False).stdout)
     return out
 
@@ -106,7 +107,7 @@ def _text_model(folder: Path, model: Any, output: str) -> list[str]:
     torch.onnx.export(
         _FirstOutput(model), example, path, dynamo=False, input_names=names, output_names=[output], dynamic_axes=axes
     )
-    (folder / "data.txt").write_text("\n".join(sentences(256)), encoding="utf-8")
+    (folder / "data.txt").write_text("\n".join(sentences(64)), encoding="utf-8")
     quantization.quantize_dynamic(path, folder / "per_channel.onnx", per_channel=True)
     return [f"hf:{model.name_or_path}", "--data", str(folder / "data.txt")]
 

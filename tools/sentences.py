@@ -4,10 +4,10 @@ import random
 
 _SUBJECTS = "the film|this book|the new album|our dinner|the hotel room|her latest play"
 _VERBS = "was|seemed|turned out to be|felt|remains|is hardly|is really|was never"
-_WORDS = "wonderful|dull|charming|a mess|clever|far too long|moving|forgettable|fresh|predictable|honest|noisy"
+_WORDS = "wonderful|dull|charming|a mess|clever|far too long|moving|forgettable|fresh|predictable"
 _ENDINGS = (
     "|| although the ending drags| from the first minute to the last|, and I would gladly go again"
-    "| despite a thin plot| , but nobody in the room seemed to care| for anyone who grew up in the nineties| at this price"
+    "| despite a thin plot|, but nobody in the room seemed to care| for anyone who grew up in the nineties"
 )
 
 

@@ -28,8 +28,9 @@ from torchparity.verdict import state
 from torchparity.verdict.observe import call_once
 from torchparity.verdict.reference import Reference
 
-_SUSPECT = 4  # times the error that a layer's bit width explains
+_SUSPECT = 3  # times the error that a layer's bit width explains
 _MOST_DOUBTS, _BLOCK = 12, 128
+_LARGE = 0.2  # In a quantised file, a match with a larger error may be one of chance.
 _EXCLUDED_ERROR, _EXCLUDED_LAYERS = 0.8, 1 / 3  # the share of the squared errors to remove, with at most these layers
 
 
@@ -79,7 +80,7 @@ def investigate(
     folded = Walk(values, paths, real, (), follow=False).run(call).foldable()
     noise = 300 * torch.finfo(loaded.precision).eps if loaded.precision == torch.float32 else 0.02
     banned = _fused_away(walk(set(), follow=False), values, noise)
-    points = _without_chance_matches(walk, banned, 0.1 if prepared.is_quantised else noise)
+    points = _without_chance_matches(walk, banned, _LARGE if prepared.is_quantised else noise)
     layers = {path: layer for layer, path in paths.items()}
     if prepared.is_quantised:
         more, notes = _lossy(points, values, layers, out)
@@ -135,21 +136,32 @@ def _first_wrong(points: Sequence[Point], values: Values, noise: float) -> tuple
     return {}, [f"{why}. The fault may be in those optimizations, in a cache, or in an output that is no float"]
 
 
-def _rounded(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """With the coarsest scales in use: one for the tensor, or below 8 bits one for each block."""
-    blocks = values.reshape(-1, math.gcd(_BLOCK, values.shape[-1])) if bits < 8 else values.reshape(1, -1)
-    step = blocks.abs().amax(1, keepdim=True).clamp(min=1e-30) / (2 ** (bits - 1) - 1)
-    return ((blocks / step).round() * step).view(values.shape)
+def _rounded(values: torch.Tensor, bits: int, scales: int) -> torch.Tensor:
+    """Weights, with one scale for the tensor or for each channel. Below 8 bits there is one for each block."""
+    if bits < 8:
+        groups = values.reshape(-1, math.gcd(_BLOCK, values.shape[-1]))
+        largest = groups.abs().amax(1, keepdim=True).expand_as(groups).reshape(values.shape)
+    else:
+        channel = next((dim for dim, size in enumerate(values.shape) if size == scales), None)
+        largest = values.abs().amax([dim for dim in range(values.dim()) if dim != channel], keepdim=True)
+    step = largest.clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    return (values / step).round() * step
 
 
-def _explained(layer: nn.Module, given: torch.Tensor | None, bits: int) -> float | None:
+def _in_8_bits(values: torch.Tensor) -> torch.Tensor:
+    step = (values.max().clamp(min=0) - values.min().clamp(max=0)).clamp(min=1e-30) / 255
+    return (values / step).round() * step
+
+
+def _explained(layer: nn.Module, given: torch.Tensor | None, bits: int, scales: int) -> float | None:
+    """The error of the eager layer with its input, weights and output rounded as the file's may be."""
     if given is None:
         return None
     with torch.no_grad():
         exact = layer(given.clone()).float()
-        with state.swapped(layer, lambda weight: _rounded(weight, bits) if weight.dim() > 1 else weight):
-            rough = layer(_rounded(given, max(bits, 8)) if given.is_floating_point() else given).float()
-    return float((_rounded(rough, max(bits, 8)) - exact).norm() / exact.norm().clamp(min=1e-30))
+        with state.swapped(layer, lambda weight: _rounded(weight, bits, scales) if weight.dim() > 1 else weight):
+            rough = layer(_in_8_bits(given) if given.is_floating_point() and bits == 8 else given).float()
+    return float(((_in_8_bits(rough) if bits == 8 else rough) - exact).norm() / exact.norm().clamp(min=1e-30))
 
 
 def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.Module]) -> Iterator[LayerError]:
@@ -158,7 +170,8 @@ def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.
         assert point.value
         own, claimed = values.ancestors[point.value.node] & ~claimed, claimed | values.ancestors[point.value.node]
         bits = {n: width for n in range(point.value.node + 1) if own >> n & 1 and (width := values.weight_bits(n))}
-        explained = _explained(layers[point.owner], point.given, min(bits.values())) if bits else None
+        scales = max(map(values.scale_count, bits), default=1)
+        explained = _explained(layers[point.owner], point.given, min(bits.values()), scales) if bits else None
         yield LayerError(
             module=point.owner,
             module_class=type(layers[point.owner]).__name__,

@@ -17,7 +17,7 @@ from torchparity.explain.onnx_values import Value, Values
 from torchparity.inputs.flow import tensors_in
 from torchparity.verdict import state
 
-_CLOSE, _ALIKE, _SAMPLE = 0.3, 0.5, 4096  # a relative error; a cosine; the elements that the search looks at
+_CLOSE, _ALIKE = 0.3, 0.5  # a relative error, and a cosine
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 Key = tuple[str, int, str]  # the module, the number of its call, and "input" or "output"
 
@@ -110,17 +110,18 @@ class Walk:
     def _counterpart(self, ours: Tensor, path: str, after: Value | None) -> tuple[Value | None, float]:
         """The closest value. Failing that, one that has the module's name, or the same direction at another scale."""
         values = self._values
-        options = [v for v in values.by_size.get(ours.numel(), ()) if not after or values.follows(v.node, after.node)]
-        options = [v for v in options if v.tensor.dim() != ours.dim() or v.tensor.shape == ours.shape]
-        usable = ours.isfinite() & (ours.abs() < 1e4 * (1 + ours.nan_to_num(0, 0, 0).abs().median()))
+        alike, some, samples = values.like(ours.shape)
+        chosen = [n for n, v in enumerate(alike) if not after or values.follows(v.node, after.node)]
+        limit = 1e4 * (1 + float(ours.flatten()[some].nan_to_num(0, 0, 0).abs().median()))
+        usable = ours.abs() < limit  # That leaves out NaN, and the scores that a mask hides.
         if self._real is not None and ours.dim() == 3 and ours.shape[:2] == self._real.shape:
             usable &= self._real[..., None]
-        if not options or not len(places := usable.flatten().nonzero().flatten()):
+        if not chosen or not (counted := usable.flatten()[some]).any():
             return None, 0.0
-        some = places[torch.linspace(0, len(places) - 1, min(len(places), _SAMPLE), dtype=torch.float64).long()]
-        mine, theirs = (
-            ours.flatten()[some],
-            torch.stack([v.tensor.reshape(-1)[some] for v in options]).nan_to_num(0, 0, 0),
+        options, mine, theirs = (
+            [alike[n] for n in chosen],
+            ours.flatten()[some].where(counted, 0),
+            samples[chosen] * counted,
         )
         # These operators may include the ReLU that follows them.
         clipped = [values.nodes[v.node].op_type.startswith(("QLinear", "QGemm", "Fused")) for v in options]
@@ -137,7 +138,6 @@ class Walk:
             best = named[-1]
         else:
             return None, float(errors.min())
-        exact = ours.flatten()[places]
-        exact = exact.relu() if clipped[best] and theirs[best].min() >= 0 else exact
-        difference = (options[best].tensor.reshape(-1)[places] - exact).nan_to_num(1e9, 1e9, -1e9)
+        exact = (ours.relu() if clipped[best] and theirs[best].min() >= 0 else ours).where(usable, 0)
+        difference = (options[best].tensor.reshape(ours.shape).where(usable, 0) - exact).nan_to_num(1e9, 1e9, -1e9)
         return options[best], float(difference.norm() / exact.norm().clamp(min=1e-30))

@@ -1,5 +1,6 @@
 """The values inside an existing ONNX file on one input, and which was computed from which."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _WITH_WEIGHTS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "Attention
 _INTEGER = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QAttention", "QGemm"}
 _INTEGER |= {"QLinearConv", "QLinearMatMul", "DynamicQuantizeLSTM"}
 _BLOCKED = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+_SAMPLE = 4096
 _BITS = {onnx.TensorProto.INT8: 8, onnx.TensorProto.UINT8: 8, onnx.TensorProto.INT4: 4, onnx.TensorProto.UINT4: 4}
 _BITS |= {onnx.TensorProto.INT16: 16, onnx.TensorProto.UINT16: 16}
 
@@ -55,9 +57,17 @@ class Values:
             for name, array in zip(names, _run(model, names, feeds, folder), strict=True)
             if (tensor := self._as_floats(name, array)) is not None
         ]
-        self.by_size: dict[int, list[Value]] = {}
-        for value in self.values:
-            self.by_size.setdefault(value.tensor.numel(), []).append(value)
+        self._by_shape: dict[torch.Size, tuple[list[Value], torch.Tensor, torch.Tensor]] = {}
+
+    def like(self, shape: torch.Size) -> tuple[list[Value], torch.Tensor, torch.Tensor]:
+        """The values that could have this shape, some places in them, and a row of the elements there for each."""
+        if shape not in self._by_shape:
+            sized = (v for v in self.values if v.tensor.numel() == shape.numel())
+            alike = [v for v in sized if v.tensor.dim() != len(shape) or v.tensor.shape == shape]
+            places = torch.randperm(shape.numel(), generator=torch.Generator().manual_seed(0))[:_SAMPLE].sort().values
+            rows = [v.tensor.reshape(-1)[places].nan_to_num(0, 0, 0) for v in alike]
+            self._by_shape[shape] = alike, places, torch.stack(rows) if rows else torch.empty(0)
+        return self._by_shape[shape]
 
     def _as_floats(self, name: str, array: Any) -> torch.Tensor | None:
         if not isinstance(array, np.ndarray) or not array.size:
@@ -89,6 +99,13 @@ class Values:
         )
         bits = next((_BITS[each.data_type] for each in stored if each.data_type in _BITS), None)
         return bits if node.op_type in _WITH_WEIGHTS | _INTEGER else None
+
+    def scale_count(self, index: int) -> int:
+        """How many scales the weights of a node have, where the names that ONNX Runtime's quantisers give tell that."""
+        stems = (re.sub(r"_(quantized|DequantizeLinear_Output)$", "_scale", name) for name in self.nodes[index].input)
+        return max(
+            (math.prod(self._weights[n].dims) for n in stems if n.endswith("_scale") and n in self._weights), default=1
+        )
 
     def original_name(self, index: int) -> str:
         """ONNX Runtime's quantisers add an ending to the name of a node that they replace."""

@@ -109,7 +109,8 @@ class Step(_Cached):
     def forward(self, input_ids: Tensor, attention_mask: Tensor, past: list[Tensor]) -> dict[str, Any]:
         cached = torch.ones_like(attention_mask[0]).sum() - 1 if self.is_recurrent else None
         cache = self.new_cache(past, self.slots, cached)
-        arguments = {"input_ids": input_ids, "attention_mask": attention_mask}
+        attends = any(name not in _FIXED for _, name, _ in self.slots)
+        arguments = {"input_ids": input_ids, "attention_mask": attention_mask if attends else attention_mask[:, -1:]}
         logits = self._logits(arguments, attention_mask, input_ids.shape[1], self.keep, cache).logits
         return {"logits": logits[:, -1:], "present": contents(cache, self.slots)}
 

@@ -87,15 +87,13 @@ class HfGeneration:
 
     def _encoder_graphs(self) -> Iterator[Graph]:
         is_text = "input_ids" in self._batch
-        source = {name: (1, "source") for name in ("input_ids", "attention_mask", "encoded", "mask") if is_text}
-        yield self._graph(FIRST, dict(self._batch), source)
+        yield self._graph(FIRST, dict(self._batch), dict.fromkeys(("input_ids", "attention_mask"), (1, "source")))
+        source = {"encoded": (1, "source"), "mask": (1, "source"), "cross": (-2, "source")} if is_text else {}
         ids, cache = self._batch[DECODER_IDS][:, -1:].contiguous(), None
         for _ in range(_TRACED_PAST + 1):
             _, cache = self.decoder().advance(self._batch, ids, ids, cache)
         example = tree.rebuild({"input_ids": ids, **(cache or {})}, "", lambda _, tensor: tensor.contiguous())
-        yield self._graph(
-            STEP, example, source | {"past": (-2, "past")} | ({"cross": (-2, "source")} if is_text else {})
-        )
+        yield self._graph(STEP, example, source | {"past": (-2, "past")})
 
     def key_shapes(self) -> list[tuple[int, ...]]:
         with torch.no_grad():

@@ -70,11 +70,12 @@ class Pair:
         )()
 
     def _cosine(self) -> Tensor:
-        ours, theirs = (side.flatten(1) for side in self._finite)
-        norms = [torch.linalg.vector_norm(side, dim=1, dtype=torch.float64) for side in (ours, theirs)]
-        distance = torch.linalg.vector_norm(ours - theirs, dim=1, dtype=torch.float64)
-        cosine = 1 - (distance**2 - (norms[0] - norms[1]) ** 2) / (2 * norms[0] * norms[1])  # exact near 1
-        return torch.where(distance == 0, 1.0, cosine.nan_to_num(0, 0, 0).clamp(-1, 1))
+        """At each position, from the distance between the two, which keeps it exact near 1."""
+        ours, theirs = self._finite if self.eager.shape[-1] > 1 else (side.mT for side in self._finite)
+        first, second, distance = (each.norm(dim=-1).double() for each in (ours, theirs, ours - theirs))
+        cosine = 1 - (distance**2 - (first - second) ** 2) / (2 * first * second)
+        cosine = torch.where(distance == 0, 1.0, cosine.nan_to_num(0, 0, 0).clamp(-1, 1))
+        return self._mean(cosine) if self.eager.shape[-1] > 1 else cosine[:, 0]
 
     def _snr(self) -> Tensor:
         ours, theirs = (side.flatten(1) for side in self._finite)
