@@ -13,8 +13,8 @@ import numpy as np
 from torchparity.measure.statistics import CONFIDENCE
 
 # The added example lies this many times as far from the median as the farthest real one on its side, and the second
-# number over the count of examples more. Both come from simulations on values as skewed as KL divergences.
-_REACH, _REACH_OF_FEW = 3, 150
+# number over the squared count more. Both come from simulations on values as skewed as KL divergences.
+_REACH, _REACH_OF_FEW = 3, 1500
 _MOST_EXAMPLES = 1e7
 
 
@@ -45,7 +45,7 @@ def of_mean(
     """
     values = np.asarray(sample, dtype=np.float64)
     middle, tail = float(np.median(values)), (1 - CONFIDENCE) / 2
-    reach = _REACH + _REACH_OF_FEW / (len(values) * copies)
+    reach = _REACH + _REACH_OF_FEW / (len(values) * copies) ** 2
     below, above = (
         reach * max(abs(float(end) - middle), float(values.std()), step) for end in (values.min(), values.max())
     )
