@@ -9,6 +9,7 @@ would, so a failure that does not show again may be torchparity's own. STATUS is
 import io
 import logging
 import multiprocessing
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -83,6 +84,8 @@ def main() -> int:
     logging.disable(logging.CRITICAL)
     onnxruntime.set_default_logger_severity(4)
     torch.set_num_threads(1)
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The TorchScript exporter prints each graph that it fails on.
     status, distinct = [*sys.argv[2:], "fail_to_run"][0], dict[tuple[str, str], Result]()
     for result in (each for each in store.load(Path(sys.argv[1])).results if each.status == status and each.cause):
         assert result.cause

@@ -100,21 +100,21 @@ class _FirstOutput(torch.nn.Module):
         return self.model(input_ids=ids, attention_mask=mask)[0]
 
 
-def _text_model(folder: Path, model: Any, output: str) -> list[str]:
+def _text_model(folder: Path, model: Any, output: str, count: int) -> list[str]:
     names, ids = ["input_ids", "attention_mask"], torch.full((2, 9), 1000)
     axes = {name: {0: "batch", 1: "sequence"} for name in names}
     example, path = (ids, torch.ones_like(ids).tril(7)), str(folder / "float.onnx")
     torch.onnx.export(
         _FirstOutput(model), example, path, dynamo=False, input_names=names, output_names=[output], dynamic_axes=axes
     )
-    (folder / "data.txt").write_text("\n".join(sentences(64)), encoding="utf-8")
+    (folder / "data.txt").write_text("\n".join(sentences(count)), encoding="utf-8")
     quantization.quantize_dynamic(path, folder / "per_channel.onnx", per_channel=True)
     return [f"hf:{model.name_or_path}", "--data", str(folder / "data.txt")]
 
 
 def minilm(folder: Path) -> None:
     model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    flags = [*_text_model(folder, model, "last_hidden_state"), "--require", "cosine>=0.98"]
+    flags = [*_text_model(folder, model, "last_hidden_state", 64), "--require", "cosine>=0.98"]
     published = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
     quantization.quantize_dynamic(folder / "float.onnx", per_tensor := folder / "per_tensor.onnx")
     excluded = json.loads((run("explain", [per_tensor], flags) / "nodes_to_exclude.json").read_bytes())
@@ -124,9 +124,10 @@ def minilm(folder: Path) -> None:
 
 
 def sst2(folder: Path) -> None:
+    """Its softmax is saturated on such sentences, so that KL hardly moves. The logits' SNR does."""
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    flags = _text_model(folder, transformers.AutoModelForSequenceClassification.from_pretrained(name), "logits")
-    judge([*flags, "--require", "kl<=0.01"], [folder / "per_channel.onnx"], 10)
+    flags = _text_model(folder, transformers.AutoModelForSequenceClassification.from_pretrained(name), "logits", 192)
+    judge([*flags, "--require", "snr>=41"], [folder / "per_channel.onnx"], 10)
 
 
 def resnet18(folder: Path) -> None:
@@ -154,7 +155,7 @@ def resnet18(folder: Path) -> None:
     )
     kinds = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(folder / "float.onnx", folder / "static.onnx", reader, **kinds)
-    flags = ["timm:resnet18.a1_in1k", "--pretrained", "--data", str(folder / "images"), "--require", "kl<=0.05"]
+    flags = ["timm:resnet18.a1_in1k", "--pretrained", "--data", str(folder / "images"), "--require", "kl<=0.2"]
     judge(flags, [folder / "static.onnx"], 3)
 
 

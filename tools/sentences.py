@@ -2,23 +2,18 @@
 
 import random
 
-_SUBJECTS = "the film|this book|the new album|our dinner|the hotel room|her latest play"
-_VERBS = "was|seemed|turned out to be|felt|remains|is hardly|is really|was never"
-_WORDS = "wonderful|dull|charming|a mess|clever|far too long|moving|forgettable|fresh|predictable"
-_ENDINGS = (
-    "|| although the ending drags| from the first minute to the last|, and I would gladly go again"
-    "| despite a thin plot|, but nobody in the room seemed to care| for anyone who grew up in the nineties"
-)
+_SUBJECTS = "the film|this book|the new album|our dinner|the hotel room|her latest play|the second season|the service"
+_VERBS = "was|seemed|turned out to be|felt|remains|is really"
+_OPINIONS = ("wonderful|charming|clever|moving|fresh|a delight", "dull|a mess|far too long|forgettable|clumsy|awful")
+_ENDINGS = "|| from the first minute to the last|, as everyone in the room could tell| for anyone who knows the genre"
 
 
 def sentences(count: int, seed: int = 0) -> list[str]:
+    """Each holds one opinion, as most reviews do."""
     draw = random.Random(seed)
 
-    def clause() -> str:
-        subject, verb, word, ending = (draw.choice(each.split("|")) for each in (_SUBJECTS, _VERBS, _WORDS, _ENDINGS))
+    def clause(opinions: str) -> str:
+        subject, verb, word, ending = (draw.choice(each.split("|")) for each in (_SUBJECTS, _VERBS, opinions, _ENDINGS))
         return f"{subject} {verb} {word}{ending}"
 
-    return [
-        draw.choice([". ", ", while ", "; "]).join(clause() for _ in range(draw.randint(1, 3))) + "."
-        for _ in range(count)
-    ]
+    return [", and ".join(clause(_OPINIONS[n % 2]) for _ in range(draw.randint(1, 3))) + "." for n in range(count)]
