@@ -122,10 +122,10 @@ def _observe(
         for name, tensor in start.changed_buffers().items():
             seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
-            with _after_a_step(loaded, output, sources, seen, call) as moved, torch.enable_grad(), loaded.autocast():
+            with _after_a_step(loaded, output, sources, seen, call) as moved, torch.enable_grad():
                 if moved:  # Weights that a back end has frozen show here.
                     given, _ = fresh(inputs, grad_inputs)
-                    seen.record(function(*given.args, **given.kwargs), Kind.OUTPUT_AFTER_STEP, call)
+                    seen.record(call_once(function, loaded, given, monitor), Kind.OUTPUT_AFTER_STEP, call)
     return seen
 
 
