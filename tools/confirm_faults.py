@@ -12,10 +12,12 @@ import runpy
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.requirements import Requirement
 
 FAULTS = Path(__file__).parents[1] / "tests" / "faults"
 BACKENDS = ("export", "aot-inductor", "openvino")
@@ -59,12 +61,13 @@ def difference(call: Callable[..., Any], model: torch.nn.Module, inputs: Tensors
 
 def rearranged(example: Tensors) -> Iterator[Tensors]:
     for index, x in enumerate(example):
-        for other in (x.flip(-1), *(x.roll(shift, -1) for shift in range(1, min(x.shape[-1], 4)))):
+        rolled = (x.roll(shift, -1) for shift in range(1, min(x.shape[-1], 4)))
+        for other in (x.flip(-1), *rolled, *([x * 0] if x.is_floating_point() else [])):
             yield (*example[:index], other, *example[index + 1 :])
 
 
 def confirm(file: str, backend: str) -> tuple[str, str]:
-    """The status, and what was seen. The inputs are the example, and the same with one argument reversed or rotated."""
+    """The status, and what was seen. The inputs are the example, and the same with an argument reversed, rotated or zero."""
     model, example = runpy.run_path(str(FAULTS / file))["build"]()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
@@ -77,9 +80,17 @@ def confirm(file: str, backend: str) -> tuple[str, str]:
     return "pass", ""
 
 
+def holds_here(versions: str) -> bool:
+    """Whether a row's limit, such as ``torch<2.15``, includes the installed release."""
+    limit = Requirement(versions or "torch")
+    return limit.specifier.contains(version(limit.name), prereleases=True)
+
+
 def main() -> int:
     rows = csv.DictReader((FAULTS / "expected.csv").read_text(encoding="utf-8").splitlines())
-    recorded = {(row["file"], row["backend"]): row["status"] for row in rows if not row["flag"]}
+    recorded = {
+        (row["file"], row["backend"]): row["status"] for row in rows if not row["flag"] and holds_here(row["versions"])
+    }
     output, differences = csv.writer(sys.stdout, lineterminator="\n"), 0
     for backend in sys.argv[1:] or BACKENDS:
         for file in sorted(path.name for path in FAULTS.glob("*.py")):

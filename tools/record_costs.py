@@ -18,7 +18,7 @@ from torchparity.files import write_text
 from torchparity.models import catalogue, catalogue_suite, loading, operator_table, suites
 from torchparity.models.case_options import CaseOptions
 from torchparity.results import store
-from torchparity.results.record import Result
+from torchparity.results.record import Result, Status
 
 DURATIONS = Path(__file__).parents[1] / "ci" / "durations"
 
@@ -67,7 +67,8 @@ def main() -> None:
     runs = [store.load(folder) for folder in parser.parse_args().folders]
     record_tests([result for run in runs if run.plan and run.plan.experiment == "tests" for result in run.results])
     benched = {r.case_id: r for run in runs if run.plan and run.plan.experiment == "bench" for r in run.results}
-    usable = [r for r in benched.values() if r.backend in EXPORTERS and r.scenario == "accuracy"]
+    ran = [result for result in benched.values() if result.status != Status.SKIPPED]
+    usable = [result for result in ran if result.backend in EXPORTERS and result.scenario == "accuracy"]
     record_models([result for result in usable if isinstance(suites.get(result.suite), catalogue_suite.CatalogueSuite)])
     record_operators([result for result in usable if result.suite == "operators"])
 
