@@ -67,7 +67,7 @@ def rearranged(example: Tensors) -> Iterator[Tensors]:
 
 
 def confirm(file: str, backend: str) -> tuple[str, str]:
-    """The status, and what was seen. The inputs are the example, and the same with an argument reversed, rotated or zero."""
+    """The status, and what was seen. The example is also tried with an argument reversed, rotated or zero."""
     model, example = runpy.run_path(str(FAULTS / file))["build"]()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
