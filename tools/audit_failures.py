@@ -55,8 +55,9 @@ def _calls(result: Result) -> Iterator[_Call]:
 def _status(call: _Call, dynamo: bool) -> str:
     example, file = tuple(call.inputs().clone().tensors().values()), io.BytesIO()
     names = [f"x{number}" for number in range(len(example))]
+    destination: Any = None if dynamo else file
     try:
-        if program := torch.onnx.export(call, example, None if dynamo else file, dynamo=dynamo, input_names=names):
+        if program := torch.onnx.export(call, example, destination, dynamo=dynamo, input_names=names):
             file.write(program.model_proto.SerializeToString())
         session, feeds = onnxruntime.InferenceSession(file.getvalue()), call.inputs().tensors().values()
         used = {value.name for value in session.get_inputs()}

@@ -83,7 +83,7 @@ def judge(flags: list[str], sound: list[Path], count: int, others: tuple[Path, .
     right = 0
     for file, node in broken.items():
         found = json.loads((run("explain", [file], flags) / "explain.json").read_bytes())
-        top = next(iter(found["layers"]), {})
+        top: dict[str, Any] = next(iter(found["layers"]), {})
         right += any(node.startswith(name) for name in top.get("nodes", ()))
         print(f"{node}: explain names {found['module']}, {top.get('error', 0):.2g}, suspect: {top.get('is_suspect')}")
         file.unlink()
