@@ -16,6 +16,12 @@ _OPEN_GROWTH, _OPEN_SIZE, _FARTHEST_BOUNDARY = 16, 512, 2**17
 _MOST_BOUNDARIES, _MOST_SIZES = 24, 4096
 
 
+def changed(loaded: LoadedModel, inputs: Inputs) -> dict[str, int]:
+    """The sizes of the axes that are not as in the example."""
+    sizes = ((bound, bound.size(inputs)) for bound in loaded.axes)
+    return {bound.axis.name: size for bound, size in sizes if size != bound.size(loaded.example)}
+
+
 def resized(loaded: LoadedModel, sizes: Mapping[str, int]) -> Inputs:
     """New slices are variations of the old, unless the target calls only exact copies valid."""
     for turn in (True, False):

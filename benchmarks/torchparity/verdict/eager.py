@@ -49,6 +49,8 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
         with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on {name}"):
             seen = reference.observe(loaded.module, calls)
             reference.answers.append(answers.derive(reference, name, calls, seen, is_generated=name in from_file))
+            if name in from_file:
+                reference.answers[-1].resized = sizes.changed(loaded, calls.inputs[0])
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
         if loaded.probes:
             _derive_values(reference)
