@@ -46,7 +46,7 @@ def derive(
 
     def perturbed(size: float, draw: int) -> list[Observation]:
         try:
-            ways = ((s, monitor() or (noise.Centring(s) if is_generated else None)) for s in (size, -size))
+            ways = ((s, monitor() or noise.Sums(s, is_generated)) for s in (size, -size))
             return [noise.perturbed(loaded, calls, reference.grad_inputs, s, draw, watcher) for s, watcher in ways]
         except Exception as error:
             if is_out_of_memory(error):

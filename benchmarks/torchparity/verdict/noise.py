@@ -1,6 +1,7 @@
 """Other runs of the eager model that show how far a correct answer may lie from its own."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,11 +14,12 @@ from torchparity import devices
 from torchparity.inputs.flow import Monitor, name_of
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
-from torchparity.verdict import state
+from torchparity.verdict import state, summation
 from torchparity.verdict.observe import Observation, observe
 
 _PATTERN_LENGTH = 1_000_003  # A prime, so that the pattern lines up with no layer's rows.
 _EXACTNESS_LIMIT = 2**16  # Larger tensors hold measurements or learned values, not chosen numbers.
+_ORDER_MARGIN = 4  # One other order of a sum only suggests the size of the error that any other has.
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -85,28 +87,35 @@ def perturbed(
         return observe(loaded.module, loaded, calls.map_values(_perturber(size, draw + 1000)), grad_inputs, monitor)
 
 
-class Centring(Monitor):
-    """Perturbs what a normalisation gets, and each mean.
+class Sums(Monitor):
+    """Perturbs a long sum by what another order of its terms would change, the way that the sign of ``size`` says.
 
-    A generated input, such as zeros, can make a layer's values all equal. Subtracting their mean then leaves nothing
-    but rounding, which no perturbation of inputs and weights shows, and which the normalisation magnifies.
+    On a generated input, each mean and what each normalisation gets are perturbed by at least ``size``. An input such
+    as zeros can make a layer's values all equal. Subtracting their mean then leaves nothing but rounding, which no
+    perturbation of inputs and weights shows, and which the normalisation magnifies.
     """
 
-    def __init__(self, size: float) -> None:
+    def __init__(self, size: float, is_generated: bool) -> None:
         super().__init__()
-        self._size = size
+        self._size, self._is_generated = size, is_generated
 
-    def _moved(self, value: Any) -> Any:
-        if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided):
+    def _moved(self, value: Any, size: float) -> Any:
+        if not (
+            size and isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided
+        ):
             return value
         places = torch.arange(value.numel()) % _PATTERN_LENGTH
-        return value * (1 + self._size * _pattern()[places].view(value.shape)).to(value)
+        return value * (1 + math.copysign(size, self._size) * _pattern()[places].view(value.shape)).to(value)
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = name_of(func)
-        if args and name in ("batch_norm", "layer_norm", "group_norm", "instance_norm"):
-            args = (self._moved(args[0]), *args[1:])
-        return self._moved(func(*args, **kwargs)) if name == "mean" else func(*args, **kwargs)
+        if (name := name_of(func)) not in summation.FUNCTIONS or not args:
+            return func(*args, **kwargs)
+        size = _ORDER_MARGIN * summation.order_error(func, args, kwargs)
+        if self._is_generated and name in ("mean", *summation.NORMALISATIONS):
+            size = max(size, abs(self._size))
+        if name in (*summation.NORMALISATIONS, *summation.SPREADS):  # These subtract a mean.
+            args = (self._moved(args[0], size), *args[1:])
+        return self._moved(func(*args, **kwargs), 0 if name in summation.NORMALISATIONS else size)
 
 
 @functools.cache
