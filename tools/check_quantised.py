@@ -22,10 +22,13 @@ from onnxruntime import quantization
 
 import onnx
 from sentences import sentences
+from torchparity.processor import cpu_features
 from torchparity.results import store
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 _FACTORS = (3, 4, 1 / 3, 3, 6)
+# Without VNNI, int8 weights saturate, and no such file is sound.
+_WEIGHTS = quantization.QuantType["QInt8" if any("vnni" in feature for feature in cpu_features()) else "QUInt8"]
 held: list[bool] = []
 
 
@@ -108,7 +111,7 @@ def _text_model(folder: Path, model: Any, output: str, count: int) -> list[str]:
         _FirstOutput(model), example, path, dynamo=False, input_names=names, output_names=[output], dynamic_axes=axes
     )
     (folder / "data.txt").write_text("\n".join(sentences(count)), encoding="utf-8")
-    quantization.quantize_dynamic(path, folder / "per_channel.onnx", per_channel=True)
+    quantization.quantize_dynamic(path, folder / "per_channel.onnx", per_channel=True, weight_type=_WEIGHTS)
     return [f"hf:{model.name_or_path}", "--data", str(folder / "data.txt")]
 
 
@@ -153,7 +156,7 @@ def resnet18(folder: Path) -> None:
     torch.onnx.export(
         model, (tensors[0],), folder / "float.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch"}}
     )
-    kinds = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+    kinds = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8, "weight_type": _WEIGHTS}
     quantization.quantize_static(folder / "float.onnx", folder / "static.onnx", reader, **kinds)
     flags = ["timm:resnet18.a1_in1k", "--pretrained", "--data", str(folder / "images"), "--require", "kl<=0.2"]
     judge(flags, [folder / "static.onnx"], 3)
@@ -187,7 +190,7 @@ def main() -> int:
     logging.disable(logging.WARNING)
     models: dict[str, Callable[[Path], None]] = {each.__name__: each for each in (minilm, sst2, resnet18, distilgpt2)}
     for name in sys.argv[2:] or models:
-        print(f"\n{name}", flush=True)
+        print(f"\n{name}, with {_WEIGHTS} for 8-bit weights", flush=True)
         (folder := Path(sys.argv[1], name)).mkdir(parents=True, exist_ok=True)
         models[name](folder)
     return 0 if all(held) else 1
