@@ -51,7 +51,7 @@ def of_mean(
     )
     low = _quantile(values, max(bounds[0], middle - below), tail, copies)
     high = _quantile(values, min(bounds[1], middle + above), 1 - tail, copies)
-    return max(bounds[0], min(low, values.mean())), min(bounds[1], max(high, values.mean()))
+    return float(max(bounds[0], min(low, values.mean()))), float(min(bounds[1], max(high, values.mean())))
 
 
 def examples_needed(count: int, decides: Callable[[float], bool]) -> int | None:

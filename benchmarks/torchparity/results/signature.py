@@ -23,8 +23,8 @@ def size(relative_error: float) -> str:
 
 
 def words(message: str) -> list[str]:
-    """The words of an error's text that do not change with the names and sizes in a graph."""
-    plain = re.sub(r"\(.*?\)|\[.*?\]|(?<!\w)'.*?'|\".*?\"|`.*?`", " ", message)
+    """The words of an error's text that do not change with the names and sizes in a graph, or the order of a set."""
+    plain = re.sub(r"\w+(?: \| \w+)+|\(.*?\)|\[.*?\]|(?<!\w)'.*?'|\".*?\"|`.*?`", " ", message)
     return re.findall(r"(?<!\S)([A-Za-z]+)[,.:;!]?(?!\S)", plain)
 
 
