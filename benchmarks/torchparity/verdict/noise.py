@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchparity import devices
-from torchparity.inputs.flow import Monitor, name_of
+from torchparity.inputs.flow import Monitor, name_of, tensors_in
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.verdict import state, summation
@@ -108,7 +108,37 @@ class Sums(Monitor):
         return value * (1 + math.copysign(size, self._size) * _pattern()[places].view(value.shape)).to(value)
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (name := name_of(func)) not in summation.FUNCTIONS or not args:
+        if (name := name_of(func)) not in summation.BROADCASTS or not torch.is_grad_enabled():
+            return self._forward(name, func, args, kwargs)
+        operands = tensors_in([*args, *kwargs.values()])
+        if any(each.is_nested or each.layout != torch.strided for each in operands):
+            return self._forward(name, func, args, kwargs)
+        # A hook on a parameter itself would outlast this run, whereas one on a view of it does not.
+        views = {
+            id(each): each.view_as(each)
+            for each in operands
+            if each.requires_grad and summation.is_broadcast(name, each, operands)
+        }
+        args, kwargs = tuple(views.get(id(a), a) for a in args), {k: views.get(id(v), v) for k, v in kwargs.items()}
+        result = self._forward(name, func, args, kwargs)
+        for view in views.values():
+            self._perturb_gradient(name, view, result)
+        return result
+
+    def _perturb_gradient(self, name: str, operand: torch.Tensor, result: torch.Tensor) -> None:
+        shape, size = operand.shape, 0.0
+
+        def measure(gradient: torch.Tensor | None) -> None:
+            nonlocal size
+            if gradient is not None:
+                size = _ORDER_MARGIN * summation.gradient_order_error(name, shape, gradient)
+
+        if result.requires_grad:
+            result.register_hook(measure)
+            operand.register_hook(lambda gradient: self._moved(gradient, size))
+
+    def _forward(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name not in summation.FUNCTIONS or not args:
             return func(*args, **kwargs)
         size = _ORDER_MARGIN * summation.order_error(func, args, kwargs)
         if self._is_generated and name in ("mean", *summation.NORMALISATIONS):

@@ -32,6 +32,14 @@ _LOSSES = (
 # For each reduction, the position of its argument `dim`.
 _DIM = dict.fromkeys(("sum", "mean", "logsumexp", *SPREADS), 1) | dict.fromkeys(_NORMS, 2)
 FUNCTIONS = frozenset({*NORMALISATIONS, *_POOLS, *_LOSSES, *_DIM})
+_ELEMENTWISE = ("add", "sub", "mul", "div", "addcmul", "addcdiv")
+_CHANNELS_LAST = ("linear", "addmm", "layer_norm", "rms_norm")
+_CHANNELS_FIRST = (
+    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
+    *("batch_norm", "group_norm", "instance_norm", "prelu"),
+)
+# These use an operand, such as a bias, at many places of their result. Its gradient is a sum over those places.
+BROADCASTS = frozenset({*_ELEMENTWISE, *_CHANNELS_LAST, *_CHANNELS_FIRST})
 _UNREDUCED = {"reduction": "none"}
 _FEWEST_TERMS = 64  # Fewer stay within the margin in any order.
 _MOST_SUMS = 64  # Of more sums in one call, this many are tried.
@@ -58,6 +66,20 @@ def order_error(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         if name in (*NORMALISATIONS, *SPREADS, *_NORMS):
             error = max(error, _in_turn(values**2), _in_turn((values - values.mean(1, keepdims=True)) ** 2))
     return error if error > margin(x.dtype) * torch.finfo(x.dtype).eps else 0.0
+
+
+def is_broadcast(name: str, operand: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    """Whether one of the ``BROADCASTS`` repeats this one of its ``operands``."""
+    if name in _ELEMENTWISE:
+        return operand.numel() * _FEWEST_TERMS <= max(each.numel() for each in operands)
+    return operand.dim() == 1 or (name in NORMALISATIONS and operand is not operands[0])
+
+
+def gradient_order_error(name: str, operand: torch.Size, gradient: torch.Tensor) -> float:
+    """The ``order_error`` of the gradient of a broadcast operand of this shape, given the result's ``gradient``."""
+    kept = (1, *operand) if name in _CHANNELS_FIRST else (*[1] * (gradient.dim() - len(operand)), *operand)
+    dims = [dim for dim in range(gradient.dim()) if dim >= len(kept) or kept[dim] == 1]
+    return order_error(torch.sum, (gradient, dims), {}) if dims else 0.0
 
 
 def _terms(

@@ -47,6 +47,41 @@ def test_a_mean_that_leaves_out_one_row_fails():
         assert_parity(Summing(function).eval(), (image(),), backend="torchscript-onnx")
 
 
+class Pooled(nn.Module):
+    """The mean hands each position the same gradient, so that of a bias or scale is a sum of equal terms."""
+
+    def __init__(self, share=1.0):
+        super().__init__()
+        self.share = share
+        self.conv, self.linear, self.norm = nn.Conv1d(4, 16, 1), nn.Linear(16, 16), nn.LayerNorm(16)
+        self.scale, self.shift = nn.Parameter(torch.rand(16) + 0.5), nn.Parameter(torch.randn(1, 1, 16))
+
+    def forward(self, x):
+        x = self.conv(x).transpose(1, 2)
+        x = x + self.linear(self.norm(x)) * self.scale
+        x += self.shift * self.share + self.shift.detach() * (1 - self.share)
+        return x.mean(1)
+
+
+def test_gradients_that_inductor_adds_up_term_by_term_pass(check):
+    torch.manual_seed(0)
+    assert check(Pooled(), torch.randn(2, 4, 1500), backend="inductor", training=True).status == "pass"
+
+
+def test_a_slightly_wrong_gradient_of_a_broadcast_operand_fails(check):
+    torch.manual_seed(0)
+    model = Pooled()
+
+    def wrong(x):
+        model.share = 0.998
+        output = model(x)
+        model.share = 1.0
+        return output
+
+    outcome = check(model, torch.randn(2, 4, 1500), backend=wrong, training=True)
+    assert (outcome.status, outcome.accuracy.failed_output) == ("fail_accuracy", "gradient of shift")
+
+
 def test_sums_that_no_order_changes_widen_nothing():
     assert summation.order_error(torch.sum, (torch.ones(50_000),), {}) == 0
     assert summation.order_error(torch.sum, (image() + 1, -1), {}) == 0
