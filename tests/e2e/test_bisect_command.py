@@ -57,6 +57,7 @@ def bisect(cli):
     )
 
 
+@pytest.mark.nightly
 def test_a_fix_is_found_past_releases_that_do_not_install_or_import(cli, bisect):
     printed = bisect("--package Gadget --good 1.10 --bad 1.0", 0).stdout
     assert "gadget 1.1: does not import: RuntimeError: broken release" in printed

@@ -93,6 +93,7 @@ def test_operator_shards_merge_and_a_missing_one_fails(cli):
     assert "shard 2/2 is missing" in alone and cli.results("s2")[0]["case_id"] in alone
 
 
+@pytest.mark.nightly
 def test_training_is_timed_and_exporters_are_skipped(cli):
     bench = "bench --suite torchbench --model squeezenet1_1 --reduced --training --performance -n 2 --channels-last"
     bench += " --search off"
@@ -115,6 +116,7 @@ def test_a_model_that_cannot_fit_is_never_built(cli):
     assert (result["status"], result["stage"]) == ("OOM", "plan")
 
 
+@pytest.mark.nightly
 def test_parallel_entry_points_add_up_in_one_file(cli, repository):
     script = [repository / "benchmarks/dynamo/torchbench.py"]
     flags = "--accuracy --float32 -dcpu -n5 --no-skip --dashboard --inference --torchscript-onnx --batch-size 1"
@@ -194,6 +196,7 @@ def test_a_terminal_that_takes_only_ascii_gets_escapes(cli, encoding):
     assert listed.stdout.startswith(r"check/mod\xe8le.py:build/")
 
 
+@pytest.mark.nightly
 def test_a_saved_bert_gets_the_token_types_that_its_file_takes(cli):
     import torch
     import transformers

@@ -16,6 +16,7 @@ modes = ["training", "inference"]
 """
 
 
+@pytest.mark.nightly
 def test_the_command_that_check_prints_survives_a_crash_and_writes_a_script_that_crashes(cli, repository):
     cli.write("pyproject.toml", CONFIG.format(target=f"{repository}/tests/faults/floor_divide_int_min_crash.py:build"))
     checked = cli(

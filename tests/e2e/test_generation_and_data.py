@@ -8,6 +8,7 @@ import pytest
 import decoders
 
 
+@pytest.mark.nightly
 def test_a_decoder_file_needs_the_flag_and_explain_goes_on_from_its_step(cli):
     model = decoders.mistral()
     model.save_pretrained(cli.folder / "tiny")

@@ -16,6 +16,7 @@ def test_amp_runs_a_subset_on_two_ranks(cli):
     assert cli(*shlex.split(compared["repeat"])[1:], "--list", code=0).stdout == compared["case_id"] + "\n"
 
 
+@pytest.mark.nightly
 def test_finetune_runs_under_accelerate_launch(cli):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
