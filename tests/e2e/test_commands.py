@@ -245,9 +245,10 @@ def test_the_command_and_the_api_agree_on_a_float16_file_with_a_tolerance(cli):
     cli("check", "half.py:build", "--backend", "shipped", code=0)
 
 
-def test_a_usage_error_cannot_start_a_workflow_command(cli):
-    error = cli("check", "x\n::error::y.py:build", env={"GITHUB_ACTIONS": "true"}, code=2).stderr
-    assert not any(line.startswith("::") for line in error.splitlines())
+@pytest.mark.parametrize("command", ["check", "report", "merge"])
+def test_a_usage_error_cannot_start_a_workflow_command(cli, command):
+    error = cli(command, "x\n::error::y.py:build", env={"GITHUB_ACTIONS": "true"}, code=2).stderr
+    assert not any(line.lstrip().startswith("::") for line in error.splitlines())
 
 
 def test_a_sweep_that_can_check_nothing_fails(cli):
