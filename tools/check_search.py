@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from torchparity.backends import dynamo_onnx, registry
+from torchparity.backends import dynamo_onnx_shortcuts, registry
 from torchparity.experiments.check.pipeline import Outcome, run_check
 from torchparity.experiments.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
@@ -48,7 +48,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     torch.set_num_threads(1)
-    dynamo_onnx.warm_up()
+    dynamo_onnx_shortcuts.warm_up()
     controls, statuses = sorted(FAULTS.rglob("control_*.py")), Counter[bool]()
     for seed in range(1, parser.parse_args().seeds + 1):
         for file in controls:  # The exporters take turns, since they share the runtime that might raise the alarm.

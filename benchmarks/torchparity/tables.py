@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchparity.errors import UsageError
-from torchparity.files import read_text
+from torchparity.files import MAX_TEXT_BYTES, read_text
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may stand above the header, apart from comments
@@ -73,9 +73,11 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool], *, free_text: bool = False) -> Table:
+def read_table(
+    path: Path, is_header: Callable[[list[str]], bool], *, free_text: bool = False, limit: int = MAX_TEXT_BYTES
+) -> Table:
     """The header tells the delimiter. ``free_text`` says that the first column may hold anything, a ``#`` too."""
-    lines = read_text(path).split("\n")
+    lines = read_text(path, limit).split("\n")
     content = [(number, line) for number, line in enumerate(lines) if line.strip() and not _is_comment(line)]
     candidates = [(number, line, _delimiter(line)) for number, line in content[:_TITLE_LINES]]
     headers = (

@@ -1,6 +1,7 @@
 """Further inputs, derived from the example so that they stay within what the model accepts."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -50,32 +51,36 @@ def apart(example: Inputs, seed: int) -> Inputs:
     return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not is_mask(name, t) else t)
 
 
-def nudges(example: Inputs, name: str, *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
-    """Changes to an input that ``derive`` may leave as it is, such as a flag, lengths or positions.
+def nudges(example: Inputs, names: Sequence[str], *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
+    """Changes to all of these inputs at once, which ``derive`` may leave as they are: flags, lengths or positions.
 
     ``last_resort`` adds the riskier ones, for a model whose outputs no other input has moved.
     """
-    tensor = example.tensors()[name]
+    tensors = example.tensors()
+    for changes in itertools.zip_longest(*(_nudges(name, tensors[name], last_resort) for name in names)):
+        made = [(name, change[0], change[1]) for name, change in zip(names, changes, strict=True) if change]
+        new = {id(tensors[name]): value for name, _, value in made}
+        label = f"{made[0][0]} {made[0][1]}" + (f", and {len(made) - 1} other inputs likewise" if len(made) > 1 else "")
+        yield label, example.substitute(lambda _, old: new.get(id(old), old))  # noqa: B023 (called at once)
 
-    def with_value(value: torch.Tensor) -> Inputs:
-        return example.substitute(lambda _, other: value if other is tensor else other)
 
+def _nudges(name: str, tensor: torch.Tensor, last_resort: bool) -> Iterator[tuple[str, torch.Tensor]]:
     if not tensor.numel() or tensor.layout != torch.strided:
         return
     if is_mask(name, tensor):
-        yield f"{name} shifted", with_value(_shifted(tensor))
+        yield "shifted", _shifted(tensor)
     if _is_real(tensor):
         return
     if tensor.dtype == torch.bool and tensor.numel() > 1:
-        yield f"{name} padded", with_value(_padded(tensor))
+        yield "padded", _padded(tensor)
     if tensor.dtype == torch.bool and (tensor.numel() == 1 or last_resort):
-        yield f"{name} inverted", with_value(~tensor)
+        yield "inverted", ~tensor
     if tensor.dtype != torch.bool and not is_mask(name, tensor):
         positive = bool((tensor > 0).all())
         # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
         careful = tensor.device.type != "cpu" and not last_resort
         for step in ((-1, 1) if positive else (1, -1))[: int(positive) if careful else 2]:
-            yield f"{name} {step:+}", with_value(tensor + step)
+            yield f"{step:+}", tensor + step
 
 
 def _is_real(tensor: torch.Tensor) -> bool:

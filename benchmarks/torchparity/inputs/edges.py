@@ -24,9 +24,8 @@ def in_turns(*sources: Iterable[Candidate]) -> Iterator[Candidate]:
 
 
 def _candidates(example: Inputs, name: str, changes: Iterable[Change], **more: Any) -> Iterator[Candidate]:
-    old = example.tensors()[name]
-
     def make(change: Callable[[], torch.Tensor]) -> Inputs:
+        old = example.tensors()[name]
         new = derived.laid_out(change(), old)
         return example.substitute(lambda _, tensor: new if tensor is old else tensor)
 
@@ -34,9 +33,9 @@ def _candidates(example: Inputs, name: str, changes: Iterable[Change], **more: A
 
 
 def _dense(example: Inputs) -> dict[str, torch.Tensor]:
-    tensors = example.tensors().items()
+    tensors, repeats = example.tensors().items(), set(example.repeats())
     usable = ((n, t) for n, t in tensors if t.numel() and t.layout == torch.strided and not t.is_quantized)
-    return {name: tensor.detach() for name, tensor in usable if name not in example.repeats()}
+    return {name: tensor.detach() for name, tensor in usable if name not in repeats}
 
 
 def is_mask(name: str, tensor: torch.Tensor, watch: Watch) -> bool:

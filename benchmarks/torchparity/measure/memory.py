@@ -25,8 +25,7 @@ def peak_growth(call: Callable[[], object], device: torch.device) -> int | None:
         return _device_growth(call, device)
     if sys.platform != "linux":
         return None
-    with suppress(AttributeError):  # Freed memory that the allocator keeps would hide the rise.
-        ctypes.CDLL(None).malloc_trim(0)
+    return_freed()  # What the allocator keeps would hide the rise.
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
@@ -68,3 +67,10 @@ def device_growth(torch_peak: int, torch_reserved: int, taken_from_driver: int) 
         510
     """
     return torch_peak + max(0, taken_from_driver - torch_reserved)
+
+
+def return_freed() -> None:
+    """Give the system the memory that has been freed. glibc keeps what lies between blocks that are still in use."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

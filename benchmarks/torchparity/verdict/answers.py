@@ -14,7 +14,8 @@ from torchparity.verdict import noise, precision
 from torchparity.verdict.observe import Observation
 from torchparity.verdict.quantity import Kind, Quantity
 from torchparity.verdict.reference import Answer, Reference
-from torchparity.verdict.tolerance import Noise, as_tensor, margin
+from torchparity.verdict.spread import Noise
+from torchparity.verdict.tolerance import as_tensor, margin
 
 # A few elements say little about their noise, so a model with a small output is perturbed more often.
 _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchparity.results.record import Accuracy, OutputSample, Status
-from torchparity.verdict import boundaries
+from torchparity.verdict import boundaries, chunks
 from torchparity.verdict.observe import Observation
 from torchparity.verdict.quantity import Kind, Quantity
 from torchparity.verdict.reference import Answer, Reference
@@ -149,7 +149,7 @@ class Comparison:
                 continue
             if not any(value.centre.numel() for value in values):
                 yield f"{name} was empty on every input"
-            elif not any(value.centre.isfinite().any() for value in values):
+            elif not any(chunks.count(torch.isfinite, value.centre) for value in values):
                 yield f"{name} has no finite value in eager"
             elif all(value.sensitivity >= 1 for value in values) and any(value.size for value in values):
                 yield f"the rounding noise of {name} is as large as its values"

@@ -17,6 +17,7 @@ from torchparity.verdict.observe import Observation, nesting_encoders, observe
 from torchparity.verdict.quantity import Kind
 from torchparity.verdict.reference import EXAMPLE, INVALID, Reference
 
+_MOST_GROUPS = 8
 _STATEFUL_CALLS, _RECURRENT_CALLS = 4, 8
 
 
@@ -42,13 +43,13 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
         _note_nested_tensors(reference, first)
     reference.example_output = first.output
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
-        reference.answers.append(answers.derive(reference, EXAMPLE, example, first, repeat=second))
+        reference.add(answers.derive(reference, EXAMPLE, example, first, repeat=second))
     del first, second
     given = {f"input {number}": Calls.single(inputs) for number, inputs in enumerate(loaded.more_inputs, 2)}
     for name, calls in (from_file | given | dict(loaded.sequences)).items():
         with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on {name}"):
             seen = reference.observe(loaded.module, calls)
-            reference.answers.append(answers.derive(reference, name, calls, seen, is_generated=name in from_file))
+            reference.add(answers.derive(reference, name, calls, seen, is_generated=name in from_file))
             if name in from_file:
                 reference.answers[-1].resized = sizes.changed(loaded, calls.inputs[0])
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
@@ -116,16 +117,22 @@ def _derive_values(reference: Reference) -> None:
             if tensor.numel() and all(state.identical(tensor, other.get(name, tensor)) for other in others)
         ]
 
-    for name in unvaried():
-        for label, inputs in derived.nudges(example, name, last_resort=False):
-            if name in unvaried():
+    for names in _groups(unvaried()):
+        for label, inputs in derived.nudges(example, names, last_resort=False):
+            if set(names) & set(unvaried()):
                 _derive(reference, label, inputs)
-    for name in example.tensors():
-        for label, inputs in derived.nudges(example, name, last_resort=True):
-            if not reference.responsive():
-                _derive(reference, label, inputs)
+    for names in _groups(list(example.tensors())):
+        for label, inputs in derived.nudges(example, names, last_resort=True):
+            if reference.responsive():
+                break
+            _derive(reference, label, inputs)
     if left := unvaried():
         reference.notes.append(f"not varied, so a value frozen at export would go unseen: {', '.join(left[:8])}")
+
+
+def _groups(names: list[str]) -> list[list[str]]:
+    """Each input alone, if there are few. With many, that would take time with the square of their number."""
+    return [names[start::_MOST_GROUPS] for start in range(min(len(names), _MOST_GROUPS))]
 
 
 def _derive(reference: Reference, name: str, inputs: Inputs, resized: Mapping[str, int] | None = None) -> None:
@@ -139,8 +146,7 @@ def _derive(reference: Reference, name: str, inputs: Inputs, resized: Mapping[st
     if seen is None:
         reference.dropped[name] = why_not
         return
-    reference.answers.append(answers.derive(reference, name, calls, seen, is_generated=True))
-    reference.answers[-1].resized = resized or {}
+    reference.add(answers.derive(reference, name, calls, seen, is_generated=True)).resized = resized or {}
 
 
 def in_a_row(reference: Reference, count: int) -> Calls:
@@ -168,8 +174,7 @@ def _add_later_calls(reference: Reference) -> None:
         if reference.changed:
             _find_state(reference, calls)
         if loaded.feedback or reference.is_stateful or reference.random:
-            answer = answers.derive(reference, f"{count} calls in a row", calls, seen)
-            reference.answers.append(answer)
+            reference.add(answers.derive(reference, f"{count} calls in a row", calls, seen))
         return
     if loaded.feedback:
         raise CaseFailed(Status.EAGER_FAIL_TO_RUN, Stage.REFERENCE, f"on a second call, with feedback: {why_not}")

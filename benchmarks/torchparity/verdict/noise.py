@@ -104,8 +104,8 @@ class Sums(Monitor):
             size and isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout == torch.strided
         ):
             return value
-        places = torch.arange(value.numel()) % _PATTERN_LENGTH
-        return value * (1 + math.copysign(size, self._size) * _pattern()[places].view(value.shape)).to(value)
+        factors = (1 + math.copysign(size, self._size) * _pattern()[: min(value.numel(), _PATTERN_LENGTH)]).to(value)
+        return value * factors.repeat(-(-value.numel() // _PATTERN_LENGTH))[: value.numel()].view(value.shape)
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (name := name_of(func)) not in summation.BROADCASTS or not torch.is_grad_enabled():
@@ -184,6 +184,6 @@ def is_exact(values: torch.Tensor) -> torch.Tensor:
 
     A tensor of one repeated value is perturbed all the same: it cancels exactly where real data would not.
     """
-    mantissa_bits = round(-torch.tensor(torch.finfo(values.dtype).eps).log2().item())
+    mantissa_bits = round(-math.log2(torch.finfo(values.dtype).eps))
     low_bits = values.contiguous().view(_INTEGERS[values.element_size()]) & ((1 << (mantissa_bits + 1) // 2) - 1)
     return (low_bits == 0) & (len(values) == 1 or bool((values != values[:1]).any()))

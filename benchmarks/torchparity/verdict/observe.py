@@ -13,7 +13,7 @@ from torchparity.inputs.flow import Monitor
 from torchparity.models import tree
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
-from torchparity.verdict import state
+from torchparity.verdict import chunks, state
 from torchparity.verdict.quantity import OUTPUT, Kind, Quantity
 
 _STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of their norm.
@@ -51,7 +51,8 @@ def _kept(value: Any) -> Any:
         return value.item()
     if isinstance(value, torch.Tensor):
         dense = value.detach().to_dense() if value.layout != torch.strided else value.detach()
-        return (dense.dequantize() if dense.is_quantized else dense).resolve_conj().to("cpu", copy=True)
+        plain = (dense.dequantize() if dense.is_quantized else dense).resolve_conj()
+        return chunks.computed(lambda chunk: chunk.to("cpu", copy=True), plain)
     return value
 
 

@@ -10,17 +10,17 @@ from torchparity.devices import RandomState
 from torchparity.errors import describe
 from torchparity.inputs import derived
 from torchparity.inputs.flow import Monitor
+from torchparity.measure import memory
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import is_out_of_memory
-from torchparity.verdict.observe import (
-    Observation,
-    observe,
-)
+from torchparity.verdict import chunks
+from torchparity.verdict.observe import Observation, observe
 from torchparity.verdict.quantity import Kind, Quantity
 from torchparity.verdict.tolerance import Expected, as_tensor
 
 EXAMPLE = "example"
+_MOST_BYTES = 2**26
 INVALID = "the target's `valid` rejects it"
 
 
@@ -65,6 +65,19 @@ class Reference:
     random_shapes: frozenset[str] = frozenset()
     random_state: RandomState | None = None  # after the example, if that draws any numbers
     fingerprint: str = ""
+
+    _held_bytes: int = 0
+
+    def add(self, answer: Answer) -> Answer:
+        """Beyond a limit the answers' values go to files, so that memory does not grow with their number."""
+        for expected in (*answer.values.values(), *answer.effects.values()):
+            if isinstance(expected.centre, torch.Tensor):
+                self._held_bytes += expected.centre.nbytes
+                expected.centre = chunks.in_file(expected.centre) if self._held_bytes > _MOST_BYTES else expected.centre
+        if self._held_bytes > _MOST_BYTES:
+            memory.return_freed()
+        self.answers.append(answer)
+        return answer
 
     def observe(
         self, function: Callable[..., Any], calls: Calls | Inputs, monitor: Monitor | None = None
@@ -122,4 +135,4 @@ class Reference:
 
 def _all_finite(value: Any) -> bool:
     tensor = as_tensor(value)
-    return tensor is None or not tensor.is_floating_point() or bool(tensor.float().isfinite().all())
+    return tensor is None or not tensor.is_floating_point() or not chunks.count(lambda t: ~t.float().isfinite(), tensor)

@@ -16,7 +16,7 @@ from torchparity.inputs import aimed, edges, sizes
 from torchparity.inputs.candidate import Candidate
 from torchparity.inputs.watch import Place, Watch
 from torchparity.models.inputs import Calls, Inputs
-from torchparity.verdict import eager, state
+from torchparity.verdict import chunks, eager, state
 from torchparity.verdict.observe import Observation, call_once
 from torchparity.verdict.quantity import Kind, Quantity
 from torchparity.verdict.reference import Reference
@@ -24,7 +24,7 @@ from torchparity.verdict.tolerance import as_tensor, kind_of
 
 # In the units of `Watch.work`. A large model gets the least number of inputs of each kind whatever they cost.
 _BUDGET, _FEWEST_VALUES, _FEWEST_SIZES, _FEWEST_EXTREMES = 1.2e9, 3, 3, 8
-_OVERHEAD = 1e6  # of trying one input
+_OVERHEAD, _USUAL_TENSORS = 1e6, 8  # of trying one input that has up to so many tensors
 _MOST_WORK, _MOST_ELEMENTS = 1e11, 2**29  # of one call at a size that was asked for
 _LONG_RUN = 32  # calls, for a model that keeps state
 _KEPT_BYTES = 2**26  # of eager's answers, for the next back end
@@ -55,6 +55,7 @@ class Search:
         self._reference, self._loaded = reference, reference.loaded
         self._sizes = {bound.axis.name: bound.size(self._loaded.example) for bound in self._loaded.axes}
         self._kept: dict[str, Tried | str] = {}
+        self._overhead = _OVERHEAD * max(1, len(self._loaded.example.tensors()) / _USUAL_TENSORS)
         self._room = _KEPT_BYTES
         self._undecided: dict[Place, str] = {}  # the decisions that have gone only one way so far
         self.unchecked: dict[str, None] = {}
@@ -89,7 +90,7 @@ class Search:
 
     def _cost(self, candidate: Candidate, reach: Reach) -> float:
         work = self.work * self.watch.work(self._growth(candidate)) / max(self.watch.work(), 1)
-        return candidate.calls * (2 * work + _OVERHEAD) + reach.reset_work
+        return candidate.calls * (2 * work + self._overhead) + reach.reset_work
 
     def inputs(self, reach: Reach) -> Iterator[Tried]:
         """Each input to try, with eager's answer. Those outside the model's domain are left out."""
@@ -248,8 +249,7 @@ def looks_right(
         if not one.is_floating_point() or not expected or not expected.tiers:
             return state.identical(one, other)
         _, allowed, size = expected.tiers[0]
-        return torch.allclose(
-            other.to(expected.centre.dtype), one.to(expected.centre.dtype), allowed / 2 / (size or 1), allowed / 2, True
-        )
+        kind, limits = expected.centre.dtype, (allowed / 2 / (size or 1), allowed / 2)
+        return not chunks.count(lambda x, y: ~torch.isclose(x.to(kind), y.to(kind), *limits, True), other, one)
 
     return all(is_close(name) for name in ours if name.kind != Kind.OUTPUT or name.path not in skip)

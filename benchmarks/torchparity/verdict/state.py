@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchparity.verdict import chunks
+
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 _SIMPLE = (bool, int, float, str, type(None))
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000
@@ -23,7 +25,8 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     if a.layout != torch.strided or b.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    same = [torch.equal(x, y) or ((x == y) | (x.isnan() & y.isnan())).all() for x, y in chunks.split(a, b)]
+    return all(same)
 
 
 class Snapshot:

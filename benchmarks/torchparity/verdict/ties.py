@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchparity.inputs.flow import Monitor, name_of
-from torchparity.verdict import answers, noise
+from torchparity.verdict import answers, chunks, noise
 from torchparity.verdict.observe import Observation
 from torchparity.verdict.quantity import Quantity
 from torchparity.verdict.reference import Answer, Reference
@@ -87,6 +87,10 @@ class _Orders(Monitor):
         return result
 
 
+def _differ(first: torch.Tensor, second: torch.Tensor, allowed: float) -> torch.Tensor:
+    return ~torch.isclose(first.double(), second.double(), 1e-6 * bool(allowed), allowed, True)
+
+
 def _first_wins(_: int, keys: torch.Tensor) -> torch.Tensor:
     """The rule of ONNX, and of most kernels."""
     return keys.argsort(stable=True)
@@ -130,7 +134,9 @@ class Ties:
         self._runs -= 1
         orders = self._orders(chosen, rule)
         seen = self._reference.observe(self._reference.loaded.module, self._answer.calls, orders)
-        return _Run(seen, orders.seen, sum(float(mask.sum()) for mask in self._differing(seen, self._got).values()))
+        return _Run(
+            seen, orders.seen, sum(float(mask.count_nonzero()) for mask in self._differing(seen, self._got).values())
+        )
 
     def _differing(self, one: Observation, other: Observation) -> dict[Quantity, torch.Tensor]:
         masks = {}
@@ -140,7 +146,7 @@ class Ties:
                 masks[name] = torch.ones(max(first.numel(), second.numel()), dtype=torch.bool)
             elif first is not None and second is not None:
                 allowed = 2 * expected.tiers[0][1] if expected.tiers else 0.0
-                masks[name] = ~torch.isclose(first.double(), second.double(), 1e-6 * bool(allowed), allowed, True)
+                masks[name] = chunks.computed(_differ, first, second, allowed)
         return masks
 
     def _tolerances(self) -> list[torch.Tensor]:

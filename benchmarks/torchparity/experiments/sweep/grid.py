@@ -10,7 +10,7 @@ from torchparity.errors import UsageError, unknown
 from torchparity.models import catalogue, names
 from torchparity.tables import column_name, read_table
 
-MAX_POINTS = 10_000
+MAX_POINTS, MAX_BYTES = 10_000, 2 * 2**20
 BATCH_SIZES = (1, *(2**power for power in range(5, 14)))  # of the default grid
 COLUMNS = ("model", "mode", "batch_size")
 _OTHER_HEADINGS = {"batch": "batch_size", "batchsize": "batch_size", "bs": "batch_size", "model_name": "model"}
@@ -78,7 +78,7 @@ def _limit(count: int, what: str) -> None:
 
 def read(path: Path, configured: Collection[str] = ()) -> list[Point]:
     """Lines of ``model,mode,batch_size``. Under a header, the columns may be in any order and among others."""
-    table = read_table(path, lambda cells: set(COLUMNS) <= set(_headings(_cells(cells))))
+    table = read_table(path, lambda cells: set(COLUMNS) <= set(_headings(_cells(cells))), limit=MAX_BYTES)
     _limit(len(table.rows) - 1, str(path))
     header, points = list(COLUMNS), []
     known: dict[str, str] = {}
