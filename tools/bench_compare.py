@@ -1,65 +1,55 @@
-"""How often ``compare`` fails for a rerun, and for a planted 25% slow-down. Needs an idle machine.
+"""How often ``compare`` fails for a rerun, and for a planted 15% slow-down. Needs an idle machine.
 
-Each of 21 runs is a `torchparity check` of its own. It times two models on ``torchscript-onnx``, and on a
-back end that draws every call of it out by a quarter. Each run is compared with the next one twice: as it
-is, and with the drawn-out timing of one model in place of the true one.
+Each comparison is of two runs of `torchparity check` that take turns at timing, as in the workflow that `init` writes.
+They time one of two models on ``torchscript-onnx``. For a planted slow-down, the new run draws out each of its calls.
 """
 
 import argparse
-import itertools
+import os
+import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from torchparity.results import compare, folders, store
-from torchparity.results.store import Run
-from watch import target, watch
+from watch import target
 
-COMPARISONS = 20
+RERUNS, PLANTED, SLOW_DOWN = 40, 20, 0.15
 SUBJECTS = Path(__file__).with_name("bench_compare_subjects.py")
 MODELS = [f"{SUBJECTS}:convolutional", f"{SUBJECTS}:transformer"]
-BACKEND, SLOWED = "torchscript-onnx", f"{SUBJECTS}:Slowed"
 
 
-def measure(out: Path, flags: list[str]) -> Run:
-    if not folders.has_run(out):
-        cases = [*MODELS, "--backend", BACKEND, "--backend", SLOWED, "--scenario", "performance"]
-        watch([sys.executable, "-m", "torchparity", "check", *cases, "--out", str(out), *flags])
-    return store.load(out)
-
-
-def true_results(run: Run, *, slowed_model: str | None = None) -> Run:
-    slowed = {result.model: result.performance for result in run.results if result.backend == SLOWED}
-    results = [
-        result.model_copy(update={"performance": slowed[result.model]}) if result.model == slowed_model else result
-        for result in run.results
-        if result.backend == BACKEND
+def compared(folder: Path, model: str, slow_down: float, flags: list[str]) -> compare.Comparison:
+    command = [sys.executable, "-m", "torchparity", "check", model, "--backend", f"{SUBJECTS}:Slowed", *flags]
+    command += ["--scenario", "performance", "--search", "off", "--take-turns", str(folder / "turns"), "--out"]
+    sides = {folder / "old": 0, folder / "new": slow_down}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    runs = [
+        subprocess.Popen([*command, str(out)], env=os.environ | {"SLOW_DOWN": str(share)}, **quiet)  # type: ignore[call-overload]
+        for out, share in sides.items()
+        if not folders.has_run(out)
     ]
-    return replace(run, results=results, plan=None)
+    if any([run.wait() for run in runs]):  # noqa: C419 (wait for both)
+        raise SystemExit(f"a run in {folder} failed")
+    found = compare.compare(store.load(folder / "old"), store.load(folder / "new"))
+    (timing,) = found.timings
+    print(f"planted {slow_down:+4.0%}, measured {timing.ratio - 1:+6.1%}: {timing.outcome}", flush=True)
+    return found
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Any other flag goes to `torchparity check`.")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs here, and reuse those that it holds")
     arguments, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = arguments.keep or Path(scratch)
-        runs = [measure(folder / str(number), flags) for number in range(COMPARISONS + 1)]
     false_alarms = missed = 0
-    for (old, new), model in zip(itertools.pairwise(runs), itertools.cycle(MODELS)):
-        rerun = compare.compare(true_results(old), true_results(new))
-        planted = compare.compare(true_results(old), true_results(new, slowed_model=model))
-        caught = any(change.case.model == model for change in planted.failing)
-        false_alarms += not rerun.passed
-        missed += not caught
-        changes = " ".join(f"{timing.ratio - 1:+6.1%}" for timing in rerun.timings)
-        seen = next(timing.ratio for timing in planted.timings if timing.case.model == model)
-        print(
-            f"rerun {changes} {'green' if rerun.passed else 'RED  '}  planted {seen - 1:+6.1%}",
-            "" if caught else "MISSED",
-        )
-    held = [target(f"red reruns of {COMPARISONS}", false_alarms, 1), target("missed slow-downs", missed, 2)]
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(RERUNS + PLANTED):
+            is_planted = number % 3 == 2
+            folder = (arguments.keep or Path(scratch)) / str(number)
+            passed = compared(folder, MODELS[number % 2], SLOW_DOWN * is_planted, flags).passed
+            false_alarms += not (is_planted or passed)
+            missed += is_planted and passed
+    held = [target(f"false alarms in {RERUNS} reruns", false_alarms, 0), target(f"missed of {PLANTED}", missed, 1)]
     return 0 if all(held) else 1
 
 

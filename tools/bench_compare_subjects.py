@@ -1,5 +1,6 @@
 """The models that ``bench_compare.py`` times, and the back end with the planted slow-down."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from torchparity import Request
 from torchparity.backends import registry
 
-SLOW_DOWN = 0.25
+SLOW_DOWN = float(os.environ.get("SLOW_DOWN", "0"))
 
 
 def convolutional() -> tuple[nn.Module, tuple[torch.Tensor]]:
@@ -27,7 +28,7 @@ def transformer() -> tuple[nn.Module, tuple[torch.Tensor]]:
 
 
 class Slowed:
-    """``torchscript-onnx``, with every call drawn out by a quarter."""
+    """``torchscript-onnx``, with every call drawn out by the share that the variable SLOW_DOWN gives."""
 
     def prepare(self, request: Request) -> Callable[..., Any]:
         call = registry.create("torchscript-onnx").prepare(request)

@@ -17,3 +17,9 @@ def paused(*, to_the_end: bool = False) -> Iterator[None]:
             gc.freeze()
         if collecting:
             gc.enable()
+
+
+def never_free(*values: object) -> None:
+    """Within ``paused(to_the_end=True)``: freeing a large run piece by piece would take a second."""
+    cycle: list[object] = [values]
+    cycle.append(cycle)

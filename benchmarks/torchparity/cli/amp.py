@@ -10,7 +10,7 @@ from torchparity.errors import UsageError
 from torchparity.experiments.amp.options import AmpOptions
 
 
-def amp(options: AmpOptions, flags: Annotated[RunFlags, Without({"threads"})]) -> None:
+def amp(options: AmpOptions, flags: Annotated[RunFlags, Without({"threads", "take_turns"})]) -> None:
     """Check mixed-precision training, bit for bit.
 
     Each configuration trains twice, with torch's multi-tensor kernels and tensor by tensor. The losses and

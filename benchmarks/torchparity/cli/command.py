@@ -68,6 +68,10 @@ class RunFlags(Options):
         int | None, Option("--jobs", "-j", min=1, max=1024, metavar="N", help="Workers at a time. [default: cores]")
     ] = None
     threads: Annotated[int | None, threads_flag("Threads when timing. [default: cores]")] = None
+    take_turns: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Time in turns with another run on this machine that names the same folder."),
+    ] = None
     timeout: Timeout = DEFAULT_TIMEOUT
     resume: Annotated[bool, Option("--resume", help="Finish the run in --out.")] = False
     list_cases: Annotated[bool, Option("--list", help="Print the cases, and run none.")] = False
@@ -93,4 +97,4 @@ class RunFlags(Options):
         return replace(self, out=self.out or Path("reports", default))
 
 
-SCHEDULING = Without({"jobs", "threads", "timeout", "resume", "list_cases", "shard"})
+SCHEDULING = Without({"jobs", "threads", "take_turns", "timeout", "resume", "list_cases", "shard"})

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from torchparity.cli.command import RunFlags, Timeout, threads_flag
+from torchparity.cli.command import RunFlags, Timeout, Without, threads_flag
 from torchparity.experiments.finetune.options import FinetuneOptions
 from torchparity.options import parse_devices
 
@@ -18,7 +18,7 @@ class _Flags(RunFlags):
     timeout: Timeout = 86_400.0
 
 
-def finetune(options: FinetuneOptions, flags: _Flags) -> None:
+def finetune(options: FinetuneOptions, flags: Annotated[_Flags, Without({"take_turns"})]) -> None:
     """Train with and without a compiler, and check that both learn the same.
 
     Runs with one seed share weights, data order and dropout masks. Their early loss curves must agree, and

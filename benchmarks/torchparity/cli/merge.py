@@ -32,6 +32,7 @@ def merge(
     gating.read()
     shards = [store.load(folder) for folder in sources]
     merged = merging.merge(shards, out)
+    collector.never_free(shards, merged)
     assert merged.plan
     running.refuse_collisions(out, merged.plan, gating)
     with folders.locked(out):

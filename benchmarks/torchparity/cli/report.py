@@ -20,6 +20,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=Fa
     from torchparity.results import gate, store
 
     run = store.load(folder)
+    collector.never_free(run)
     run.warnings += filter(None, [run.outdated])
     verdict = gate.judge(run)
     terminal.verdict(run, verdict, publish.publish(run, verdict))

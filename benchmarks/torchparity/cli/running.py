@@ -69,7 +69,9 @@ def run_options(flags: RunFlags, *, append: bool = False) -> RunOptions:
     if not flags.timeout > 0:
         raise UsageError(f"--timeout takes a number of seconds above 0, not {flags.timeout}")
     shard = None if flags.shard is None else parse_shard(flags.shard)
-    return RunOptions(flags.out, flags.jobs, flags.threads, flags.timeout, flags.resume, shard, append)
+    return RunOptions(
+        flags.out, flags.jobs, flags.threads, flags.timeout, flags.resume, shard, append, flags.take_turns
+    )
 
 
 def run(

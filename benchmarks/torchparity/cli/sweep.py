@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from torchparity.cli.command import RunFlags
+from torchparity.cli.command import RunFlags, Without
 from torchparity.errors import UsageError
 from torchparity.experiments.sweep.options import SweepOptions
 
 
 def sweep(
     options: SweepOptions,
-    flags: RunFlags,
+    flags: Annotated[RunFlags, Without({"take_turns"})],
     append_log: Annotated[bool, typer.Option("--append-log", help="Add new points to the results in --out.")] = False,
 ) -> None:
     """Sweep models x modes x batch sizes for memory and throughput.

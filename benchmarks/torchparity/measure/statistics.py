@@ -30,16 +30,15 @@ def speedup(eager: Sequence[float], backend: Sequence[float]) -> tuple[float, tu
 def paired(eager: list[float], backend: list[float], threads: int, contention: float | None) -> Performance:
     """The record of two sides that were timed in turns, from their samples in milliseconds."""
     ratio, interval = speedup(eager, backend)
-    return Performance(
+    timed = Performance(
         threads=threads,
         contention=contention,
         eager_samples_ms=eager,
         backend_samples_ms=backend,
         eager_ms=statistics.median(eager),
         backend_ms=statistics.median(backend),
-        speedup=ratio,
-        speedup_interval=interval,
     )
+    return timed if timed.disturbed else timed.model_copy(update={"speedup": ratio, "speedup_interval": interval})
 
 
 def generation_speed(first_ms: Sequence[float], whole_ms: Sequence[float], count: int) -> GenerationSpeed:

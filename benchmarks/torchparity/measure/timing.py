@@ -89,10 +89,12 @@ def interleave(
     repeat: int | None,
     clock: Clock = time.perf_counter,
     settings: Sequence[Callable[[], AbstractContextManager[object]]] = (),
+    after_round: Callable[[], None] | None = None,
 ) -> list[list[float]]:
     """``repeat`` samples of each side, in milliseconds. The sides take turns at going first.
 
     Without ``repeat``, a quick model gets further rounds: a shared machine changes pace from second to second.
+    Time in ``after_round`` does not count.
     """
     samples: list[list[float]] = [[] for _ in sides]
     settings, calls = settings or [nullcontext] * len(sides), []  # in force around each side's samples
@@ -110,4 +112,7 @@ def interleave(
                     if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.
                         sides[index]()
                     samples[index].append(1000 * seconds(sides[index], calls[index], clock))
+            if after_round:
+                settle()
+                start += seconds(after_round, 1, clock)
     return samples

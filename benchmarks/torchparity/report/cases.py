@@ -15,7 +15,7 @@ from torchparity.results.record import Accuracy, Case, Result, Status
 from torchparity.results.store import Run
 
 MISSING, UNSUPPORTED = "missing", "unsupported"
-BUSY = "timed while other programs took the cores, so the timings may be far off"
+BUSY = "other programs used the cores during the timing, so there is no speed-up; run it again on an idle machine"
 LOG_BYTES, ALL_LOG_BYTES = 2**14, 2**22
 # In a larger run, a passing case shows only its status, its log and its repeat command.
 MOST_IN_FULL = 5000
@@ -207,6 +207,11 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
     if compiled := result.compilation:
         counts = [f"{name.replace('_', ' ')} {value}" for name, value in compiled.stats.items() if value]
         yield "export or compile", ", ".join([f"{compiled.seconds:.1f} s", *counts])
+        if compiled.aten_calls is not None:
+            yield (
+                "passed to ATen",
+                ", ".join(compiled.aten_calls) or "nothing; inductor generated code for all operators",
+            )
     if timed := result.performance:
         for side, samples in (("eager", timed.eager_samples_ms), ("back end", timed.backend_samples_ms)):
             yield f"{side}, ms", " ".join(f"{sample:.4g}" for sample in samples[:100])

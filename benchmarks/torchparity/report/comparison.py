@@ -26,6 +26,7 @@ _ADVICE = {
     Outcome.FEW: f"each run needs {FEWEST_SAMPLES} or more (--repeat), and an imported row has one",
     Outcome.NOISY: "take more samples (--repeat), or use a quieter machine",
     Outcome.NO_CONTROL: "eager was not timed beside them, so the change may be the machine's",
+    Outcome.BUSY: "other programs used the cores; time both runs again on an idle machine",
     Outcome.UNLIKE: "time both runs alike",
 }
 
@@ -134,7 +135,7 @@ def _latency(comparison: Comparison) -> Section:
 
     def row(timing: Timing) -> list[Cell | str]:
         spread = "({:+.0%} to {:+.0%})".format(*(bound - 1 for bound in timing.interval)) if timing.interval else ""
-        change = Cell(f"{timing.ratio - 1:+.1%}", timing.ratio, aside=spread)
+        change = "" if timing.outcome == Outcome.BUSY else Cell(f"{timing.ratio - 1:+.1%}", timing.ratio, aside=spread)
         outcome = Cell(timing.outcome, tone=tones.get(timing.outcome, ""))
         return [name(timing.case), timing.case.backend, outcome, number(timing.old_ms), number(timing.new_ms), change]
 
@@ -142,7 +143,9 @@ def _latency(comparison: Comparison) -> Section:
         f"The change is the back end's time against eager's. Slower means by more than {comparison.threshold * 100:g}%,"
         f" and significant at {ALPHA:.0%} for all cases together."
     )
-    if comparison.machine:
+    if any(timing.in_turns for timing in timings):
+        note += " Where the two runs took turns, the back end's times are compared directly, unless eager's changed."
+    elif comparison.machine:
         note += f" Eager's time as a whole, taken as the machine's: {comparison.machine - 1:+.0%}."
     tested = [timing for timing in timings if timing.interval][:_CHART_CASES]
     bars = [figures.Bar(name(timing.case), timing.case.backend, timing.ratio, timing.interval) for timing in tested]

@@ -18,7 +18,8 @@ _CHART_ROWS, _MOST_VIEWS, _MOST_CURVES = 15, 200, 12
 def speedup_of(entry: Entry) -> float | None:
     """A wrong result has no speed-up, however quickly it came."""
     result = entry.result
-    value = result.performance.speedup if result and result.performance and result.status == Status.PASS else None
+    timed = result.performance if result and result.status == Status.PASS else None
+    value = timed.speedup if timed and not timed.disturbed else None  # Earlier releases stored one all the same.
     return value if value and 0 < value < math.inf else None
 
 

@@ -17,9 +17,15 @@ _OUTCOMES: dict[bool | None, tuple[str, Tone]] = {
 }
 
 
+def _has_figures(result: Result) -> bool:
+    accuracy, timed = result.accuracy, result.performance
+    return bool((accuracy and (accuracy.quality or accuracy.step_errors)) or (timed and timed.eager_generation))
+
+
 def _one_for_each_build(entries: Sequence[Entry]) -> list[tuple[Entry, Result]]:
     """The performance case, where there is one, holds all that its accuracy case does."""
-    ordered = sorted(entries, key=lambda entry: entry.case.scenario)
+    chosen = (entry for entry in entries if entry.result and _has_figures(entry.result))
+    ordered = sorted(chosen, key=lambda entry: entry.case.scenario)
     found = {(e.case.model, e.case.backend, cases.axes(e.case)): (e, e.result) for e in ordered if e.result}
     return sorted(found.values(), key=lambda pair: pair[0].index)
 
@@ -46,6 +52,7 @@ def quality(entries: Sequence[Entry]) -> Section:
     points: dict[str, dict[str, list[tuple[float, object]]]] = {}
     for entry, result, found in (each for each in measured if each[2].metrics):
         first, timed, model = found.metrics[0], result.performance, entry.case.model if several else ""
+        timed = None if timed and timed.disturbed else timed
         row: list[Cell | str] = [model, _file(entry), Cell(entry.label, tone=entry.tone, details=[entry.index])]
         row += [Cell(f"{first.name} {_figure(first)}", first.value), number(CheckData.of(result).file_bytes, scale=1e6)]
         row += [number(timed and timed.speedup, "x"), number(timed and timed.backend_ms)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchparity.files import write_text
-from torchparity.report import cases, terminal
+from torchparity.report import terminal
 from torchparity.results import folders
 from torchparity.results.gate import Gate
 from torchparity.results.payloads import SweepData
@@ -158,7 +158,7 @@ def show(run: Run, gate: Gate) -> None:
     for model in dict.fromkeys(point.model for point in points if SweepData.of(point).prediction_allocated):
         terminal.say(f"{model}: predicting took real tensors; its log says why", "dim")
     for model in dict.fromkeys(p.model for p in points if p.performance and p.performance.disturbed):
-        terminal.say(f"{model}: {cases.BUSY}", "dim")
+        terminal.say(f"{model}: other programs used the cores during the timing, so its latencies are too high", "dim")
     terminal.say(f"points: {run.folder / POINTS}")
 
 

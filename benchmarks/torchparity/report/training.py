@@ -77,7 +77,7 @@ def show_finetune(run: Run, gate: Gate) -> None:
 
 def _warn_if_busy(results: list[Result]) -> None:
     if busy := sum(bool(result.performance and result.performance.disturbed) for result in results):
-        say(f"{busy} case(s) {cases.BUSY}", "dim")
+        say(f"in {busy} of {len(results)} cases, {cases.BUSY}", "dim")
 
 
 def _amp_row(result: Result, gate: Gate, show_dtype: bool) -> list[object]:

@@ -108,9 +108,6 @@ def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, allowed: C
     alike = [(one, other) for one, other in pairs if one.status == other.status and not one.status.is_failure]
     found.timings, found.machine = compare_timing.judge([p for p in alike if p[0].status == Status.PASS], threshold)
     found.changes += _speed(found.timings)
-    for label, run in (("OLD", old), ("NEW", new)):
-        if busy := sum(bool(result.performance and result.performance.disturbed) for result in run.results):
-            found.warnings.append(f"{busy:,} case(s) of {label} were timed on a busy machine, and may be far off")
     # The accuracy case and the performance case share one compilation.
     costs = (change for one, other in alike for change in _costs(one, other))
     found.changes += {(_build(change.case), change.kind, change.message): change for change in costs}.values()
@@ -209,7 +206,8 @@ def _speed(timings: Sequence[Timing]) -> Iterator[Change]:
         if timing.outcome in (Outcome.SLOWER, Outcome.FASTER) and timing.interval:
             low, high = (bound - 1 for bound in timing.interval)
             times = f"; {timing.old_ms:.4g} -> {timing.new_ms:.4g} ms" if timing.old_ms and timing.new_ms else ""
-            message = f"latency {timing.ratio - 1:+.0%} against eager ({low:+.0%} to {high:+.0%}){times}"
+            how = "timed in turns" if timing.in_turns else "against eager"
+            message = f"latency {timing.ratio - 1:+.0%} {how} ({low:+.0%} to {high:+.0%}){times}"
             yield Change(Kind(timing.outcome.value), timing.case, message)
 
 

@@ -3,6 +3,9 @@
 The quantity is the logarithm of the back end's time over eager's in the same round, which a faster or
 slower machine leaves as it is. Two runs are compared by Yuen's test of trimmed means, because a busy
 machine adds a few long samples, and Holm's method holds the error rate for all cases together.
+
+Where the two runs took turns, each round of one is paired with the same round of the other, which saw the same
+machine. The back end's two times are then compared directly, unless eager's has changed too.
 """
 
 import itertools
@@ -31,13 +34,14 @@ class Outcome(StrEnum):
     EAGER_MOVED = "eager moved, not the back end"
     BOTH_SLOWER = "slower, but so is eager"
     NOISY = "too noisy to tell"
+    BUSY = "timed on a busy machine"
     FEW = "too few samples"
     NO_CONTROL = "no eager control"
     UNLIKE = "other threads or batch size"
 
     @property
     def judged(self) -> bool:
-        return self not in (Outcome.NOISY, Outcome.FEW, Outcome.NO_CONTROL, Outcome.UNLIKE)
+        return self not in (Outcome.NOISY, Outcome.BUSY, Outcome.FEW, Outcome.NO_CONTROL, Outcome.UNLIKE)
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Timing:
     outcome: Outcome
     interval: tuple[float, float] | None = None  # 95%, for this case alone
     p_value: float | None = None  # one-sided, in the direction of the change
+    in_turns: bool = False
 
 
 class _Mean(NamedTuple):
@@ -59,15 +64,17 @@ class _Mean(NamedTuple):
 
 def judge(pairs: Sequence[tuple[Result, Result]], threshold: float) -> tuple[list[Timing], float | None]:
     """The timings of cases that pass in both runs, and the ratio by which eager's changed as a whole."""
-    found = [(timing, _eager_ratio(old, new)) for old, new in pairs if (timing := _measure(old, new))]
-    controls = [math.log(eager) for timing, eager in found if eager and timing.outcome != Outcome.UNLIKE]
+    found = [(timing, _eager_ratio(old, new)) for old, new in pairs if (timing := _measure(old, new, threshold))]
+    controls = [
+        math.log(eager) for timing, eager in found if eager and timing.outcome not in (Outcome.UNLIKE, Outcome.BUSY)
+    ]
     machine = math.exp(statistics.median(controls)) if controls else None
     tested = sorted((timing for timing, _ in found if timing.p_value is not None), key=lambda t: t.p_value or 0)
     for slower in (True, False):
         significant = True
         for rank, timing in enumerate(t for t in tested if (t.ratio > 1) == slower):
             significant = significant and (timing.p_value or 0) * (len(tested) - rank) <= ALPHA
-            timing.outcome = _outcome(timing, significant, machine or 1, threshold)
+            timing.outcome = _outcome(timing, significant, 1 if timing.in_turns else machine or 1, threshold)
     return [timing for timing, _ in found], machine
 
 
@@ -103,8 +110,10 @@ def _eager_ratio(old: Result, new: Result) -> float | None:
     return after / before if before and after else None
 
 
-def _measure(old: Result, new: Result) -> Timing | None:
+def _measure(old: Result, new: Result, threshold: float) -> Timing | None:
     old_ms, new_ms = _latency(old), _latency(new)
+    if any(result.performance and result.performance.disturbed for result in (old, new)):
+        return Timing(new, None, None, 1.0, Outcome.BUSY)
     before, after = (_usable(result.performance and result.performance.speedup) for result in (old, new))
     if not (before and after and old.performance and new.performance):
         return Timing(new, old_ms, new_ms, new_ms / old_ms, Outcome.NO_CONTROL) if old_ms and new_ms else None
@@ -117,17 +126,32 @@ def _measure(old: Result, new: Result) -> Timing | None:
         return Timing(new, old_ms, new_ms, before / after, Outcome.FEW)
     from scipy.special import stdtr, stdtrit  # Slow to import, and only timed cases need it.
 
-    first, second = map(_trimmed_mean, rounds)
-    change = second.value - first.value
-    variance = first.variance + second.variance + 2 * _BETWEEN_RUNS**2
-    variance += _drift(rounds[0], first) + _drift(rounds[1], second)
+    if in_turns := bool(old.performance.turns and old.performance.turns == new.performance.turns):
+        rounds = [_paired_changes(old.performance, new.performance, threshold)]
+    means = [_trimmed_mean(values) for values in rounds]
+    change = means[0].value if in_turns else means[1].value - means[0].value
+    variance = sum(mean.variance + _drift(values, mean) for values, mean in zip(rounds, means, strict=True))
+    variance += 2 * _BETWEEN_RUNS**2
     # Welch and Satterthwaite's degrees of freedom. Uncapped, samples that agree by luck would count as certain.
-    freedom = variance**2 / max(sum(side.variance**2 / side.freedom for side in (first, second)), 1e-12)
-    freedom = min(freedom, first.freedom + second.freedom)
+    freedom = variance**2 / max(sum(side.variance**2 / side.freedom for side in means), 1e-12)
+    freedom = min(freedom, sum(side.freedom for side in means))
     half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
     p_value = float(stdtr(freedom, -abs(change) / math.sqrt(variance)))
     interval = (math.exp(change - half), math.exp(min(change + half, 100)))
-    return Timing(new, old_ms, new_ms, math.exp(change), Outcome.SAME, interval, p_value)
+    return Timing(new, old_ms, new_ms, math.exp(change), Outcome.SAME, interval, p_value, in_turns)
+
+
+def _paired_changes(old: Performance, new: Performance, threshold: float) -> list[float]:
+    """For each round, the logarithm of new over old. Eager's is taken off only where the model itself has changed."""
+
+    def changes(before: Sequence[float], after: Sequence[float]) -> list[float]:
+        return [math.log((_usable(b) or 1) / (_usable(a) or 1)) for a, b in zip(before, after, strict=False)]
+
+    eager = changes(old.eager_samples_ms, new.eager_samples_ms)
+    backend = changes(old.backend_samples_ms, new.backend_samples_ms)
+    if abs(_trimmed_mean(eager).value) < math.log1p(threshold):
+        return backend
+    return [own - control for own, control in zip(backend, eager, strict=False)]
 
 
 def _log_ratios(timed: Performance) -> list[float]:

@@ -1,6 +1,7 @@
 """What only one experiment records: the ``data`` of a result."""
 
-from typing import Literal, Protocol, Self
+import functools
+from typing import Any, Literal, Protocol, Self, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -18,10 +19,15 @@ class Payload(BaseModel):
     @classmethod
     def of(cls, result: _Result | None) -> Self:
         """A result's data, which is empty for a result of another experiment."""
-        return result.data if result and isinstance(result.data, cls) else cls()
+        return cast(Self, result.data if result and cls in type(result.data).__mro__ else _empty(cls))
 
     def updated(self, other: "Payload") -> Self:
         return self.model_copy(update={name: getattr(other, name) for name in other.model_fields_set})
+
+
+@functools.cache
+def _empty(kind: type[Payload]) -> Any:
+    return kind()
 
 
 class CheckData(Payload):

@@ -43,7 +43,7 @@ def _row(result: Result) -> list[object]:
         **stats,
     }
     if result.status == Status.PASS and (timed := result.performance):
-        values |= {"speedup": timed.speedup, "abs_latency": timed.backend_ms}
+        values |= {} if timed.disturbed else {"speedup": timed.speedup, "abs_latency": timed.backend_ms}
         if timed.eager_peak_bytes and timed.backend_peak_bytes:
             values["compression_ratio"] = timed.eager_peak_bytes / timed.backend_peak_bytes
             values["eager_peak_mem"] = timed.eager_peak_bytes / 1e9

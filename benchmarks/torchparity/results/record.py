@@ -204,6 +204,7 @@ class Cause(Record):
 class Compilation(Record):
     seconds: float
     stats: dict[str, int] = {}
+    aten_calls: list[str] | None = None  # the operators that inductor generated no code for; None for other back ends
 
 
 class Estimate(Record):
@@ -217,7 +218,10 @@ class GenerationSpeed(Record):
 
 
 class Performance(Record):
-    """Latencies are medians of the raw samples. Sample ``i`` of both sides was taken in one round."""
+    """Latencies are medians of the raw samples. Sample ``i`` of both sides was taken in one round.
+
+    Timings that other programs disturbed give no speed-up.
+    """
 
     threads: int
     eager_samples_ms: list[float] = []
@@ -229,6 +233,7 @@ class Performance(Record):
     eager_peak_bytes: int | None = None
     backend_peak_bytes: int | None = None
     contention: float | None = None  # the share of their time that the timed threads waited for a core
+    turns: str | None = None  # the same in two runs whose rounds were timed in turns
     eager_generation: GenerationSpeed | None = None
     backend_generation: GenerationSpeed | None = None
 

@@ -1,5 +1,6 @@
 """A run's folder: written as results arrive, read back whole."""
 
+import functools
 import json
 import os
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from torchparity import collector
 from torchparity.errors import UsageError
@@ -15,7 +16,7 @@ from torchparity.files import write_text
 from torchparity.results import folders
 from torchparity.results.folders import ENVIRONMENT, OUTDATED, PLAN, PROBLEMS, RESULTS
 from torchparity.results.plan import Environment, Plan
-from torchparity.results.record import SCHEMA, Record, Result
+from torchparity.results.record import SCHEMA, Case, Record, Result
 
 R = TypeVar("R", bound=Record)
 
@@ -45,22 +46,22 @@ def load(folder: Path) -> Run:
         raise UsageError(f"{folder} is not a folder of results")
     if not (folder / RESULTS).exists() and not (folder / PLAN).exists():
         raise UsageError(f"{folder} holds no run: it has neither {RESULTS} nor {PLAN}")
-    run = Run(folder, _load_json(folder / PLAN, Plan), _load_json(folder / ENVIRONMENT, Environment), [])
+    run = Run(folder, _load_plan(folder / PLAN), _load_json(folder / ENVIRONMENT, Environment), [])
     if stored := _load_json(folder / PROBLEMS, _Problems):
         run.problems += stored.problems
     if stored := _load_json(folder / OUTDATED, _Problems):
         why = "; ".join(stored.problems)
         run.outdated = f"{folder} is out of date, because a later run into it did not start ({why})"
-    if (folder / RESULTS).exists():
-        with (folder / RESULTS).open("rb") as file:
+    if (path := folder / RESULTS).exists():
+        with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if not line.strip():
+                if line.isspace():
                     continue
                 try:
-                    run.results.append(_parse(line, Result, f"{folder / RESULTS}, line {number}"))
+                    run.results.append(_parse(line, Result, f"{path}, line {number}"))
                 except ValueError as error:
                     what = f"is damaged ({error})" if line.endswith(b"\n") else "is cut short"
-                    note = f"{folder / RESULTS}, line {number} {what} and was left out"
+                    note = f"{path}, line {number} {what} and was left out"
                     # With a plan, the lost case is reported as missing. Without one, nothing else would.
                     (run.warnings if run.plan else run.problems).append(note)
     return run
@@ -69,6 +70,21 @@ def load(folder: Path) -> Run:
 class _Problems(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")
     problems: list[str]
+
+
+def _load_plan(path: Path) -> Plan | None:
+    """Every shard lists all cases of the plan, so that list is parsed only once."""
+    with suppress(OSError, ValueError):  # The usual way then says what is wrong.
+        data = path.read_bytes()
+        start, end = data.index(b'"cases":[') + len(b'"cases":'), data.index(b'],"settings":') + 1
+        plan = _parse(data[:start] + b"[]" + data[end:], Plan, str(path))
+        return plan.model_copy(update={"cases": _parse_cases(data[start:end])})
+    return _load_json(path, Plan)
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_cases(data: bytes) -> list[Case]:
+    return TypeAdapter(list[Case]).validate_json(data)
 
 
 def _load_json(path: Path, kind: type[R]) -> R | None:

@@ -6,7 +6,7 @@ import shlex
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any, Protocol
@@ -20,6 +20,7 @@ from torchparity.runner import jobs, machine, process, resume
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Experiment, RunOptions
+from torchparity.runner.partner import PATIENCE, Partner
 from torchparity.runner.scheduler import Scheduler
 
 _FINGERPRINT = "torchparity.experiments.check.worker:fingerprint"
@@ -59,9 +60,9 @@ def execute(
     chosen = jobs.select(experiment.jobs, options.shard)
     cores = machine.cores()
     slots = len(experiment.accelerators) or options.jobs or cores
-    slots = max(1, min(slots, options.jobs or slots, len(chosen)))
+    slots = max(1, min(slots, options.jobs or slots, 1 if options.take_turns else len(chosen)))
     threads = options.threads or cores
-    with closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
+    with _partner(options, observer) as partner, closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
         template = Task(
             entry=experiment.worker,
             cases=plan.cases,
@@ -108,7 +109,9 @@ def execute(
                 template,
                 timeout=options.timeout,
                 on_result=record,
+                is_known=lambda result: not gate.surprise(result, experiment.expectations.find(result, environment)),
                 slots=slots,
+                partner=partner,
                 accelerators=experiment.accelerators,
                 on_activity=observer.activity,
                 check_interrupt=check_interrupt,
@@ -116,6 +119,14 @@ def execute(
     finished = store.load(options.out)
     finished.sort()
     return finished
+
+
+def _partner(options: RunOptions, observer: Observer) -> AbstractContextManager[Partner | None]:
+    if options.take_turns and (partner := Partner.find(options.take_turns)):
+        return closing(partner)
+    if options.take_turns:
+        observer.note(f"no other run came to {options.take_turns} within {PATIENCE} s, so this one is timed alone")
+    return nullcontext()
 
 
 @contextmanager
@@ -161,8 +172,8 @@ def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> di
 
 def _ask(server: ForkServer, task: Task, seconds: float = _PREFLIGHT_SECONDS) -> Any:
     """What a task's entry returns in a worker."""
-    pid, connection, output = server.spawn(task.model_copy(update={"is_preflight": True}))
-    printed = b""
+    child = server.spawn(task.model_copy(update={"is_preflight": True}))
+    connection, output, printed = child.connection, child.output, b""
     try:
         while (ready := wait([connection, output], seconds)) == [output]:
             printed = (printed + os.read(output, 2**16))[-2000:]
@@ -175,9 +186,8 @@ def _ask(server: ForkServer, task: Task, seconds: float = _PREFLIGHT_SECONDS) ->
         last_line = "".join(printed.decode(errors="replace").strip().splitlines()[-1:])
         raise TorchParityError(f"the checks before the run crashed: {last_line}") from None
     finally:
-        process.kill_tree(pid)
-        connection.close()
-        os.close(output)
+        process.kill_tree(child.pid)
+        child.close()
     if "refusal" in reply:
         raise UsageError(reply["refusal"], model=reply["model"])
     return reply["facts"]

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -27,6 +28,27 @@ from torchparity.errors import TorchParityError, UsageError, describe
 from torchparity.runner import channel, process
 
 _START = "import sys; sys.path.append(sys.argv[1]); from torchparity.runner.forkserver import serve; serve()"
+_MOST_TASKS = 100  # of one process, which bounds what its caches can grow to
+
+
+@dataclass
+class Child:
+    """A process that the server has forked."""
+
+    pid: int
+    connection: Connection
+    output: int  # the pipe that it prints to
+    tasks: int = 0  # how many it has been given
+
+    def give(self, task: channel.Task) -> "Child":
+        self.tasks += 1
+        with suppress(OSError):  # A dead worker is reported by the server.
+            self.connection.send_bytes(task.model_dump_json().encode())
+        return self
+
+    def close(self) -> None:
+        self.connection.close()
+        os.close(self.output)
 
 
 class ForkServer:
@@ -35,6 +57,8 @@ class ForkServer:
     def __init__(self, preload: Sequence[str]) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="torchparity-"))
         self.exits: dict[int, int] = {}  # exit codes by process id
+        self.idle: list[Child] = []  # They have finished a task, and wait for another.
+        self._leaving: set[int] = set()
         self.connection, theirs = Pipe()
         self._ready = False
         self._log = self.scratch / "server.log"
@@ -56,8 +80,8 @@ class ForkServer:
         while not self._ready:
             self.receive()
 
-    def spawn(self, task: channel.Task) -> tuple[int, Connection, int]:
-        """Start a worker. Returns its process id, its line, and the pipe that it prints to."""
+    def spawn(self, task: channel.Task) -> Child:
+        """Start a task in a new process."""
         self.wait_until_ready()
         ours, theirs = Pipe()
         read_end, write_end = os.pipe()
@@ -67,10 +91,22 @@ class ForkServer:
         os.close(write_end)
         while "started" not in (message := self.receive()):
             pass
-        with suppress(OSError):  # A dead worker is reported by the server.
-            ours.send_bytes(task.model_dump_json().encode())
+        self.exits.pop(message["started"], None)  # An earlier process may have had this id.
         os.set_blocking(read_end, False)
-        return message["started"], ours, read_end
+        return Child(message["started"], ours, read_end).give(task)
+
+    def keep(self, child: Child) -> None:
+        """Hold on to a process that has finished its task."""
+        if child.tasks < _MOST_TASKS:
+            self.idle.append(child)
+        else:
+            self.dismiss(child)
+
+    def dismiss(self, child: Child) -> None:
+        """Let a process that has finished its task end by itself, so that it can save its coverage."""
+        child.close()
+        if self.exits.pop(child.pid, None) is None:
+            self._leaving.add(child.pid)
 
     def receive(self) -> dict[str, Any]:
         try:
@@ -81,12 +117,19 @@ class ForkServer:
             raise TorchParityError(f"the process that starts workers {how}\n{last_words}".strip()) from None
         if "refusal" in message:
             raise UsageError(message["refusal"])
-        if "exited" in message:
+        if message.get("exited") in self._leaving:
+            self._leaving.remove(message["exited"])
+        elif "exited" in message:
             self.exits[message["exited"]] = message["code"]
         self._ready = True
         return message
 
     def close(self) -> None:
+        while self.idle:
+            self.dismiss(self.idle.pop())
+        with suppress(TorchParityError):
+            while self._leaving and self.connection.poll(10):
+                self.receive()
         self.connection.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=10 if self._ready else 0)

@@ -21,6 +21,9 @@ class Job:
     cases: tuple[Case, ...]
     cost: float = 1.0  # recorded seconds; must be the same on every machine
     memory: int = 0  # estimated peak bytes of host memory; 0 when unknown
+    # A new process would take a large share of its time, so it may run in one that other small jobs have used.
+    is_small: bool = False
+    is_rerun: bool = False  # It failed in a used process, so it gets a new one.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class RunOptions:
     shard: tuple[int, int] | None = None
     # Keep the folder's results and add the new cases to its plan.
     append: bool = False
+    take_turns: Path | None = None  # where to meet another run, with which this one takes turns at timing
 
 
 def parse_shard(text: str) -> tuple[int, int]:

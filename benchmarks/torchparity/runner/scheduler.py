@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from multiprocessing.connection import wait
@@ -10,8 +11,9 @@ from typing import Any
 from torchparity.results.record import Case, Result, Stage, Status
 from torchparity.runner import machine, process
 from torchparity.runner.channel import Task
-from torchparity.runner.forkserver import ForkServer
+from torchparity.runner.forkserver import Child, ForkServer
 from torchparity.runner.jobs import Job
+from torchparity.runner.partner import Partner, order
 from torchparity.runner.worker import State, Worker
 
 _TICK_SECONDS = 0.2
@@ -26,15 +28,22 @@ class Scheduler:
     _: KW_ONLY
     timeout: float
     on_result: Callable[[Result], None]
+    is_known: Callable[[Result], bool] = lambda result: False  # The expectations have this very failure.
     slots: int = 1
+    partner: Partner | None = None  # There is then one slot.
     accelerators: Sequence[str] = ()
     on_activity: Callable[[list[tuple[Case, Stage]]], None] = lambda current: None
     check_interrupt: Callable[[], None] = lambda: None
 
     def run(self, jobs: Sequence[Job]) -> None:
-        self._queue = sorted(jobs, key=lambda job: -job.cost)
+        if self.partner:
+            self.partner.check_interrupt = self.check_interrupt
+            ordered = [replace(job, cases=tuple(sorted(job.cases, key=order))) for job in jobs]
+            self._queue = sorted(ordered, key=lambda job: order(job.cases[0]))
+        else:
+            self._queue = sorted(jobs, key=lambda job: -job.cost)
         self._workers: list[Worker] = []
-        self._numbers = itertools.count()
+        self._numbers, self._memory_checked = itertools.count(), 0.0
         try:
             while self._queue or self._workers:
                 self.check_interrupt()
@@ -46,7 +55,8 @@ class Scheduler:
         finally:
             for worker in self._workers:
                 process.kill_tree(worker.pid)
-                worker.close()
+                worker.child.close()
+                worker.remove_files()
 
     def _start_what_fits(self) -> None:
         while len(self._workers) < self.slots and not self._machine_wanted():
@@ -58,6 +68,7 @@ class Scheduler:
             taken = {worker.task.accelerator for worker in self._workers}
             own = {
                 "cases": list(job.cases),
+                "keeps_process": job.is_small,
                 "scratch": self.server.scratch / f"worker-{next(self._numbers)}",
                 "accelerator": next((each for each in self.accelerators if each not in taken), None),
             }
@@ -79,7 +90,7 @@ class Scheduler:
             if gone or any(source in ready for source in worker.sources):
                 worker.read_output()
                 self._read_message(worker)
-            if gone:
+            if gone and worker in self._workers:
                 self._handle_exit(worker, self.server.exits.pop(worker.pid))
 
     def _read_message(self, worker: Worker) -> None:
@@ -93,8 +104,16 @@ class Scheduler:
         worker.read_output()  # What it printed before this message belongs to the cases before it.
         worker.hold(State.WANTS_MACHINE if message.get("exclusive") else State.WAITING)
         worker.provenance = message.get("sources", worker.provenance)
+        if "finished" in message:
+            self._handle_finish(worker)
         if "result" in message:
-            self.on_result(worker.accept(Result.model_validate_json(message["result"])))
+            result = Result.model_validate_json(message["result"])
+            # What an earlier job left in the process may be the cause of a failure, unless it is one of these.
+            is_certain = not result.status.is_failure or result.is_unsupported or self.is_known(result)
+            if is_certain or not worker.is_in_used_process:
+                self.on_result(worker.accept(result))
+            else:
+                worker.set_aside(result)
         if "working_on" in message:
             worker.active = [case_id for case_id in message["working_on"] if case_id in worker.pending]
         if "stage" in message:
@@ -102,6 +121,10 @@ class Scheduler:
             self.on_activity([(w.blamed()[0], w.stage) for w in self._workers if w.pending])
         if message.get("exclusive") is False:
             worker.timing = False
+            if self.partner:
+                self.partner.end()
+        if message.get("give_way") and self.partner:
+            self.partner.give_way()
 
     def _grant(self) -> None:
         """Let waiting workers go on, unless one of them is to have the machine alone."""
@@ -111,7 +134,9 @@ class Scheduler:
             if chosen and any(worker.state is State.RUNNING for worker in self._workers):
                 return
         for worker in chosen or self._workers:
-            if worker.state is not State.RUNNING:
+            if worker.state is State.WANTS_MACHINE and self.partner:
+                worker.release(self.partner.name if self.partner.begin(worker.blamed()[0]) else "")
+            elif worker.state is not State.RUNNING:
                 worker.release()
 
     def _enforce_limits(self) -> None:
@@ -119,14 +144,31 @@ class Scheduler:
         for worker in alive:
             if worker.case_seconds > self.timeout:
                 worker.kill(Status.TIMEOUT, f"no result after {self.timeout:g} s, during {worker.stage}")
+        if time.monotonic() - self._memory_checked < _TICK_SECONDS / 2:
+            return
+        self._memory_checked = time.monotonic()
         if alive and len(alive) == len(self._workers) and machine.free_memory() < _MEMORY_RESERVE:
             largest = max(alive, key=Worker.memory)
             largest.kill(Status.OOM, f"memory ran out with the worker at {largest.memory() / 2**30:.1f} GiB")
 
-    def _handle_exit(self, worker: Worker, code: int) -> None:
+    def _handle_finish(self, worker: Worker) -> None:
+        """A small job has ended, and its process lives on."""
+        if worker.pending:
+            self._handle_exit(worker, 0, self.server.dismiss)
+            return
+        self._workers.remove(worker)
+        worker.remove_files()
+        (self.server.dismiss if worker.killed_for else self.server.keep)(worker.child)
+
+    def _handle_exit(self, worker: Worker, code: int, close: Callable[[Child], None] = Child.close) -> None:
         self._workers.remove(worker)
         try:
+            if self.partner:
+                self.partner.end()
             if not worker.pending:
+                return
+            if worker.is_in_used_process:
+                self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), is_rerun=True))
                 return
             status, detail, cause = worker.cause_of_death(code)
             # Others may have taken the memory, so only a job that ran alone is out of memory.
@@ -137,4 +179,5 @@ class Scheduler:
                 memory = _ALL_MEMORY if again_alone else worker.job.memory
                 self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory))
         finally:
-            worker.close()
+            close(worker.child)
+            worker.remove_files()

@@ -47,7 +47,10 @@ class Worker:
         self._found_disk_full = False
         self._spent = 0.0
         task.scratch.mkdir()
-        self.pid, self.connection, self.output = server.spawn(task)
+        self.child = (
+            server.idle.pop().give(task) if job.is_small and not job.is_rerun and server.idle else server.spawn(task)
+        )
+        self.pid, self.connection, self.output = self.child.pid, self.child.connection, self.child.output
         self.sources: list[object] = [self.connection, self.output]  # those still open
         self._since = time.monotonic()
 
@@ -59,11 +62,11 @@ class Worker:
     def hold(self, state: State) -> None:
         self._spent, self.state = self.case_seconds, state
 
-    def release(self) -> None:
+    def release(self, reply: str = "") -> None:
         self.timing |= self.state is State.WANTS_MACHINE
         self._since, self.state = time.monotonic(), State.RUNNING
         with suppress(OSError):
-            self.connection.send_bytes(b"go")
+            self.connection.send_bytes(reply.encode())
 
     def read_output(self) -> None:
         for _ in range(16):  # A worker that prints without end must not keep the scheduler here.
@@ -138,7 +141,14 @@ class Worker:
         """The cases that its death ends. There is always one, so that a run cannot loop."""
         return [self.pending[case_id] for case_id in self.active] or list(self.pending.values())[:1]
 
-    def close(self) -> None:
-        self.connection.close()
-        os.close(self.output)
+    @property
+    def is_in_used_process(self) -> bool:
+        return self.child.tasks > 1
+
+    def set_aside(self, result: Result) -> None:
+        """Leave a case to be run again, whatever this process made of it."""
+        self.active = [case_id for case_id in self.active if case_id != result.case_id]
+        self._spent, self._since = 0.0, time.monotonic()
+
+    def remove_files(self) -> None:
         shutil.rmtree(self.task.scratch, ignore_errors=True)

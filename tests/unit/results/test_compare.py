@@ -342,8 +342,8 @@ def test_bad_flags_are_refused(command, flags, message):
 def test_a_timing_from_a_busy_machine_is_said_to_be_so():
     idle, busy = timed("m", 1, contention=0.02), timed("m", 2, contention=0.5)
     assert (cases.caveats(idle), cases.caveats(busy)) == ([], [cases.BUSY])
-    (warning,) = compare(run(idle), run(busy)).warnings
-    assert "of NEW were timed on a busy machine" in warning
+    found = compare(run(idle), run(busy))
+    assert [timing.outcome for timing in found.timings] == [Outcome.BUSY] and found.passed
 
 
 def test_a_loud_failure_that_turns_silent_is_worse_and_int64_files_read_back(tmp_path):

@@ -1,5 +1,6 @@
 """Timing a back end that has passed, against eager."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -15,9 +16,23 @@ from torchparity.results.record import Performance
 from torchparity.verdict import observe, state
 from torchparity.verdict.reference import Reference
 
+_PAUSE_SECONDS = 1.0
 
-def measure(reference: Reference, prepared: Prepared, repeat: int | None, threads: int) -> Performance:
-    """The caller has the machine to itself."""
+
+def measure(
+    reference: Reference, prepared: Prepared, repeat: int | None, threads: int, turns: str, give_way: Callable[[], None]
+) -> Performance:
+    """The caller has the machine to itself, but for the other run of ``turns``. A disturbed timing is taken again."""
+    timed = _measure(reference, prepared, repeat, threads, give_way if turns else None)
+    if not timed.disturbed:
+        return timed.model_copy(update={"turns": turns or None})
+    time.sleep(_PAUSE_SECONDS)
+    return _measure(reference, prepared, repeat, threads, None)
+
+
+def _measure(
+    reference: Reference, prepared: Prepared, repeat: int | None, threads: int, give_way: Callable[[], None] | None
+) -> Performance:
     loaded = reference.loaded
     example, step = loaded.example.clone(), Step(loaded.module, loaded.device, loaded.training, loaded.autocast_dtype)
     # Values that a model keeps writing to would drift into infinities or denormals, and change its speed.
@@ -38,7 +53,9 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
 
     with state.restored(loaded.module), prepared.settings():
         contention = timing.Contention()
-        eager_samples, backend_samples = timing.interleave([eager, backend], repeat, settings=[nullcontext, edited])
+        eager_samples, backend_samples = timing.interleave(
+            [eager, backend], repeat, settings=[nullcontext, edited], after_round=give_way
+        )
         speeds = {}
         if loaded.generation:
             firsts = timing.interleave(
@@ -56,7 +73,8 @@ def measure(reference: Reference, prepared: Prepared, repeat: int | None, thread
         "eager_peak_bytes": None if eager_growth is None else weights + inputs + eager_growth,
         "backend_peak_bytes": None if backend_growth is None else backend_weights + inputs + backend_growth,
     }
-    return paired(eager_samples, backend_samples, threads, waited).model_copy(update=peaks | speeds)
+    timed = paired(eager_samples, backend_samples, threads, waited)
+    return timed.model_copy(update=peaks if timed.disturbed else peaks | speeds)
 
 
 def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], None]]:

@@ -188,8 +188,11 @@ def _result(
     eager, ours = recorded["eager"], recorded["compiled"]
     extra_ms = max(0.0, ours.train_first_ms - ours.train_steady_ms + ours.eval_first_ms - ours.eval_steady_ms)
     is_wrong = judged.status == Status.FAIL_ACCURACY  # A wrong answer gets no speed-up.
+    performance = paired(samples["train"][0], samples["train"][1], torch.get_num_threads(), contention)
     pays = verdict.break_even(extra_ms, eager.train_steady_ms, ours.train_steady_ms)
-    measured = FinetuneData(break_even_steps=pays) if is_cold and not is_wrong else FinetuneData()
+    measured = (
+        FinetuneData(break_even_steps=pays) if is_cold and not (is_wrong or performance.disturbed) else FinetuneData()
+    )
     metrics |= {"break-even steps": measured.break_even_steps} if measured.break_even_steps else {}
     schedule = loaded.setup.schedule
     data = FinetuneData(
@@ -203,7 +206,6 @@ def _result(
         schedule=asdict(schedule),
         notes=[*loaded.notes, f"{len(pairs)} seed(s) of {schedule.steps} steps; weights: {trainer.weights}"],
     ).updated(measured)
-    performance = paired(samples["train"][0], samples["train"][1], torch.get_num_threads(), contention)
     if is_wrong:
         performance = performance.model_copy(update={"speedup": None, "speedup_interval": None})
     costs = {"compilation": Compilation(seconds=extra_ms / 1000, stats=stats), "performance": performance}
