@@ -57,6 +57,7 @@ def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: l
             shutil.rmtree(data, ignore_errors=True)
         data.mkdir(parents=True, exist_ok=True)
         env["COVERAGE_FILE"] = str(data / ".coverage")
+        env["PYTHONPATH"] += os.pathsep + str(ROOT / "ci" / "untraced")
         launcher += ["-m", "coverage", "run"]
     for command in job.commands(name, arguments, reserve=sum(JOBS[other].seconds for other in job.also)):
         try:

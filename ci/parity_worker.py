@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from torchparity import devices
 from torchparity.backends import registry
 from torchparity.errors import describe
 from torchparity.experiments.check import worker
@@ -102,19 +101,14 @@ def warm_up_onnx() -> None:
     import timm  # noqa: F401
     import transformers.modeling_utils  # noqa: F401
 
-    from torchparity.backends import dynamo_onnx, onnx_runtime  # noqa: F401
+    from torchparity.backends import dynamo_onnx_shortcuts, onnx_runtime  # noqa: F401
 
     operator_samples.warm_up()
-    dynamo_onnx.warm_up()
+    dynamo_onnx_shortcuts.warm_up()
 
 
 def warm_up_inductor() -> None:
-    """The first compilation in a process probes the processor and builds tables, which takes seconds."""
     from torchparity.backends import dynamo_state
 
-    if devices.has_accelerators():
-        return
-    torch.set_num_threads(1)  # A thread pool would not survive the fork.
-    with torch.no_grad(), dynamo_state.Session().settings():
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
-    torch.compiler.reset()
+    operator_samples.warm_up()
+    dynamo_state.warm_up_inductor()

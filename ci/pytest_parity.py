@@ -71,11 +71,17 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         memory=machine.free_memory(),
     )
     results: list[Result] = []
-    Scheduler(server, task, timeout=TIMEOUT, on_result=results.append).run([Job((case,))])
+    expected = _expectations(expected_file(case)).find(case, _environment())
+    Scheduler(
+        server,
+        task,
+        timeout=TIMEOUT,
+        on_result=results.append,
+        is_known=lambda result: not gate.surprise(result, expected),
+    ).run([Job((case,), is_small=not expected or expected.status != Status.CRASH)])  # A crash loses its coverage.
     (result,) = results
     pyfuncitem.user_properties.append((RESULT_PROPERTY, result.model_dump_json()))
     recorded = pyfuncitem.config.option.update_expected and result.status != Status.MODEL_FAIL_TO_LOAD
-    expected = _expectations(expected_file(case)).find(case, _environment())
     if (message := gate.surprise(result, expected)) and not recorded:
         print((out / str(result.log)).read_text(errors="replace")[-5000:])
         pytest.fail(f"{message}\nIf that is right, record it with --update-expected.", pytrace=False)

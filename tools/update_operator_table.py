@@ -10,8 +10,12 @@ from typing import Any
 
 import torch
 
-from torchparity.models import operator_samples, operator_table, tree
+from torchparity.models import loaded, operator_samples, operator_table, tree
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Calls
 from torchparity.models.operator_table import DTYPES, Operator
+from torchparity.verdict.observe import observe
+from torchparity.verdict.quantity import Kind
 
 HEADER = """\
 # The entries of torch's OpInfo database. tools/update_operator_table.py rewrites this file,
@@ -50,7 +54,25 @@ def survey(name: str, info: Any) -> dict[str, Any]:
         return {"excluded": "each sample is random or gives an empty tensor"}
     if any(getattr(output, "layout", torch.strided) != torch.strided for output in _outputs(info, samples[dtypes[0]])):
         return {"excluded": "returns a sparse tensor"}
-    return {"dtypes": dtypes}
+    halved = "float32" in dtypes and torch.bfloat16 in info.supported_dtypes("cpu")
+    dtypes += ["bfloat16"] if halved and _has_reference(name, "bfloat16", training=False) else []
+    floats = [dtype for dtype in ("float32", "bfloat16") if dtype in dtypes and info.supports_autograd]
+    floats = [dtype for dtype in floats if getattr(torch, dtype) in info.supported_backward_dtypes("cpu")]
+    return {"dtypes": dtypes, "gradients": [dtype for dtype in floats if _has_reference(name, dtype, training=True)]}
+
+
+def _has_reference(name: str, dtype: str, *, training: bool) -> bool:
+    """Whether eager gets through all the samples, once they are cast and packed as for a case."""
+    options = CaseOptions(dtype=dtype, training=training)
+    try:
+        chosen = operator_samples.samples(name, getattr(torch, dtype), "cpu", training=training)
+        model = loaded.prepare(
+            operator_samples.OperatorSamples(name, chosen, options).pack(range(len(chosen))), options
+        )
+        seen = observe(model.module, model, Calls.single(model.example), model.grad_inputs)
+    except Exception:
+        return False
+    return any(quantity.kind == (Kind.GRADIENT if training else Kind.OUTPUT) for quantity in seen.values)
 
 
 def write(table: dict[str, Operator]) -> None:
@@ -69,7 +91,11 @@ def main() -> None:
     table = {}
     for name, info in operator_samples.database().items():
         found = survey(name, info)
-        kept = {} if "excluded" in found or name not in old else old[name].model_dump(exclude={"dtypes", "excluded"})
+        kept = (
+            {}
+            if "excluded" in found or name not in old
+            else old[name].model_dump(exclude={"dtypes", "gradients", "excluded"})
+        )
         table[name] = Operator(**kept | found)
     write(table)
     print(f"{len(table)} entries, of which {sum(bool(row.excluded) for row in table.values())} cannot be compared")

@@ -10,6 +10,7 @@ from typer import Option
 from torchparity.axes import DTYPES, MAX_BATCH_SIZE
 from torchparity.errors import UsageError
 
+SAMPLES = 32  # of each operator
 NEW_TOKENS = 32
 
 
@@ -85,6 +86,10 @@ class Variant(Options):
     )
     max_new_tokens: Annotated[
         int | None, Option(min=1, max=2**14, metavar="N", help=f"Steps of --generate. [default: {NEW_TOKENS}]")
+    ] = None
+    samples: Annotated[
+        int | None,
+        Option(min=1, max=2048, metavar="N", help=f"At most N samples of each operator. [default: {SAMPLES}]"),
     ] = None
     seed: Seed = 0
 

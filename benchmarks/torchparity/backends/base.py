@@ -54,6 +54,7 @@ class BaseBackend(BaseModel):
     can_reset: ClassVar[bool] = True  # Without this, it is prepared again for each input of a model that keeps state.
     private_apis: ClassVar[Sequence[str]] = ()  # those of torch that it needs, which are looked up before any case runs
     compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
+    fuses: ClassVar[bool] = False  # It generates one kernel for neighbouring operators.
     uses_torch_threads: ClassVar[bool] = False  # Its code keeps the thread count that torch had when it was built.
     # It cannot export parts of the model: it returns a whole `Decoder` under --generate, and `explain` looks into it.
     is_existing_file: ClassVar[bool] = False
@@ -61,6 +62,7 @@ class BaseBackend(BaseModel):
     extra: ClassVar[str] = ""  # the extra of torchparity that installs the package of the same name
     seconds: ClassVar[float] = 0.0  # what it adds to a model's recorded cost
     preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
+    warm_up: ClassVar[Sequence[str]] = ()  # the same, for what pays off only when several workers follow
     cannot_explain: ClassVar[str] = ""  # the reason, if `explain` cannot locate its faults
     tracing_checks: ClassVar[Sequence[str]] = ()  # functions of torch that answer True while it captures a model
 

@@ -44,6 +44,7 @@ class Compiled(BaseBackend):
         "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
         "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
         "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
+        "torch._inductor.graph:GraphLowering.save_output_code",
     )  # fmt: skip
     seconds = 30.0
     preload = ["torchparity.backends.dynamo_state", "torch._inductor.compile_fx"]
@@ -75,6 +76,7 @@ class Compiled(BaseBackend):
             call,
             settings=session.settings,
             stats=session.stats,
+            aten_calls=lambda: sorted(session.aten_calls) if self.fuses else None,
             fallback=session.fallback,
             lost_effects=[Kind.ALIAS] if request._options.freezing else [],  # Frozen buffers are copies.
         )
@@ -108,7 +110,8 @@ class Compiled(BaseBackend):
 
 
 class Inductor(Compiled):
-    takes_compile_mode = True
+    takes_compile_mode = fuses = True
+    warm_up = ["torchparity.backends.dynamo_state:warm_up_inductor"]
 
     def preflight(self, device: "torch.device") -> None:
         require_compiler(self.base, device.type)

@@ -1,20 +1,35 @@
 """Dynamo's settings and counters, which prove that a call really was compiled. They are private APIs of torch."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._inductor.config
 
-from torchparity import private_api
+from torchparity import devices, private_api
 from torchparity.results.record import Cause, CauseKind
 
 _RECOMPILE_LIMIT = 64
 _GROUPS = ("stats", "frames", "graph_break", "unimplemented", "compiled_autograd", "inductor")
+# A call in the Python code that inductor writes around its kernels, and not in a comment there
+_ATEN_CALL = re.compile(r"^[^#\n]*?(?:\baten|extern_kernels|torch\.ops\.(?!inductor)\w+)\.(\w+)[\w.]*\(", re.MULTILINE)
+
+
+def warm_up_inductor() -> None:
+    """The first compilation in a process probes the processor and builds tables, which takes seconds."""
+    if devices.has_accelerators():
+        return
+    torch.set_num_threads(1)  # No pool of threads would survive the fork.
+    # If this fails, so will each case, which then says why.
+    with suppress(Exception), Session().settings(), torch._inductor.config.patch(compile_threads=1):
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
+        private_api.get("torch._inductor.fx_passes.joint_graph:lazy_init")(torch.device("cpu"))
+    torch.compiler.reset()
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
@@ -41,6 +56,7 @@ class Session:
         if not shares_process:
             torch.compiler.reset()
         self._start = _counts()
+        self.aten_calls: set[str] = set()
         self._seen_sizes = None  # what dynamo has learnt about which sizes change
 
     def compile(self, module: Any, compiler: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
@@ -70,7 +86,12 @@ class Session:
                 torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, **limits)
             )
             stack.enter_context(torch._inductor.config.patch(fallback_random=True, freezing=freezing))
+            lowering = private_api.get("torch._inductor.graph:GraphLowering")
+            stack.enter_context(mock.patch.object(lowering, "save_output_code", self._read_code))
             yield
+
+    def _read_code(self, code: str) -> None:
+        self.aten_calls.update(_ATEN_CALL.findall(code))
 
     def _new_counts(self) -> dict[str, Counter[str]]:
         return {group: counts - self._start[group] for group, counts in _counts().items()}

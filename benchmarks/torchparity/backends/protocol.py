@@ -100,6 +100,7 @@ class Prepared:
     reloads: bool = False  # That means loading a file again.
     edits: Callable[[], AbstractContextManager[Any]] = nullcontext  # applies what the back end changed in the module
     stats: Callable[[], dict[str, int]] = dict
+    aten_calls: Callable[[], list[str] | None] = lambda: None  # as in `Compilation`
     fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so
     release_memory: Callable[[], None] = lambda: None
     weight_bytes: int | None = None  # where they differ from the module's

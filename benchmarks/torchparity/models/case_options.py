@@ -28,6 +28,7 @@ class CaseOptions(Variant):
     data_batch_size: int | None = None
     require: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # those that the metrics are of
+    for_fusion: bool = False  # The back end fuses, so a single operator is given a neighbour.
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
 
     @property

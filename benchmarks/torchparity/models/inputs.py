@@ -39,8 +39,9 @@ class Inputs:
 
     def repeats(self) -> list[str]:
         """The names under which a tensor is passed once more."""
-        first = {id(tensor): name for name, tensor in reversed(self.tensors().items())}
-        return [name for name, tensor in self.tensors().items() if first[id(tensor)] != name]
+        tensors = self.tensors()
+        first = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        return [name for name, tensor in tensors.items() if first[id(tensor)] != name]
 
     def under(self, key: str | int) -> list[str]:
         """The names of the tensors in one argument, or in one part of it."""

@@ -5,7 +5,7 @@ import itertools
 import random
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import AUTOCASTS
 from torchparity.models.loading import seed_everything
-from torchparity.models.operator_table import MAX_SAMPLES, table
+from torchparity.models.operator_table import table
 from torchparity.models.target import Target
+from torchparity.options import SAMPLES
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Stage, Status
 
@@ -66,9 +67,9 @@ class Sample:
         return f"sample {self.number} ({', '.join(words)[:140]})".replace("'", "")
 
 
-def _generate(info: Any, dtype: torch.dtype, device: str, seed: int) -> list[Inputs]:
+def _generate(info: Any, dtype: torch.dtype, device: str, seed: int, training: bool) -> list[Inputs]:
     seed_everything(seed)
-    generated = itertools.islice(info.sample_inputs_func(info, device, dtype, False), _MOST_GENERATED)
+    generated = itertools.islice(info.sample_inputs_func(info, device, dtype, training), _MOST_GENERATED)
     calls = [((sample.input, *sample.args), sample.kwargs) for sample in generated]
     return [Inputs(args, dict(kwargs), tuple(f"arg{i}" for i in range(len(args)))) for args, kwargs in calls]
 
@@ -85,16 +86,18 @@ def _runs(function: Callable[..., Any], inputs: Inputs, device: torch.device) ->
     return before == devices.torch_random_state(device)
 
 
-def samples(name: str, dtype: torch.dtype, device: str, seed: int = 0) -> list[Sample]:
-    """At most ``MAX_SAMPLES`` of those that eager runs without drawing random numbers, chosen by the seed.
+def samples(
+    name: str, dtype: torch.dtype, device: str, seed: int = 0, *, most: int = SAMPLES, training: bool = False
+) -> list[Sample]:
+    """At most ``most`` of those that eager runs without drawing random numbers, chosen by the seed.
 
     The degenerate ones come last.
     """
     info, place = database()[name], torch.device(device)
     with warnings.catch_warnings(action="ignore"):
-        first, second = (_generate(info, dtype, device, seed + draw) for draw in (0, 1))
+        first, second = (_generate(info, dtype, device, seed + draw, training) for draw in (0, 1))
         order = random.Random(seed).sample(range(len(first)), len(first))
-        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n], place)), MAX_SAMPLES))
+        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n], place)), most))
         chosen = [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1], place)) for n in numbers]
     return sorted(chosen, key=lambda sample: sample.is_degenerate)
 
@@ -117,18 +120,32 @@ def _other_values(
 
 
 class Packed(torch.nn.Module):
-    """All the samples' calls in one graph. Their tensors are its inputs; all else is constant."""
+    """All the samples' calls in one graph. Their tensors are its inputs; all else is constant.
 
-    def __init__(self, function: Callable[..., Any], calls: Sequence[Inputs]) -> None:
+    For fusion, each result is multiplied by a buffer that holds True. That keeps its values and its dtype, which a
+    compiler cannot know.
+    """
+
+    factor: torch.Tensor | None
+
+    def __init__(self, function: Callable[..., Any], calls: Sequence[Inputs], *, for_fusion: bool = False) -> None:
         super().__init__()
+        self.register_buffer("factor", torch.tensor(True) if for_fusion else None)
         self.function = function
         self.templates = [_template(call) for call in calls]
 
     def forward(self, tensors: list[list[torch.Tensor]]) -> list[Any]:
-        return [
+        results = [
             self.function(*_fill(args, own), **{key: _fill(value, own) for key, value in kwargs.items()})
             for (args, kwargs), own in zip(self.templates, tensors, strict=True)
         ]
+        return results if self.factor is None else [_multiplied(result, self.factor) for result in results]
+
+
+def _multiplied(value: Any, factor: torch.Tensor) -> Any:
+    if isinstance(value, tuple | list):
+        return [_multiplied(item, factor) for item in value]
+    return value * factor if isinstance(value, torch.Tensor) and not value.is_complex() else value
 
 
 @dataclass(frozen=True)
@@ -155,6 +172,7 @@ def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
 class OperatorSamples:
     operator: str
     samples: Sequence[Sample]
+    options: CaseOptions
 
     @property
     def names(self) -> Sequence[str]:
@@ -186,24 +204,28 @@ class OperatorSamples:
     def pack(self, indices: Sequence[int]) -> Built:
         def arguments(calls: Sequence[Inputs]) -> tuple[list[list[torch.Tensor]]]:
             # Copied one by one, because samples share tensors and some operators write to theirs.
-            return ([list(call.clone().tensors().values()) for call in calls],)
+            pairs = [zip(call.clone().tensors().values(), call.tensors().values(), strict=True) for call in calls]
+            return ([[copy.requires_grad_(tensor.requires_grad) for copy, tensor in each] for each in pairs],)
 
         chosen = [self.samples[index] for index in indices]
         calls = [sample.inputs for sample in chosen]
         more = [arguments([sample.second for sample in chosen])]
-        if table()[self.operator].special_values:
+        if table()[self.operator].special_values and not self.options.training:
             more.append(arguments([call.substitute(_with_special_values) for call in calls]))
-        target = Target(Packed(database()[self.operator].op, calls), arguments(calls), more_inputs=more, probes=False)
-        return Built(target, None, OperatorSamples(self.operator, chosen), constants_count=True)
+        packed = Packed(database()[self.operator].op, calls, for_fusion=self.options.for_fusion)
+        target = Target(packed, arguments(calls), more_inputs=more, probes=False)
+        return Built(target, None, replace(self, samples=chosen), constants_count=True)
 
 
 def load(name: str, options: CaseOptions) -> Built:
     if name not in database():
         raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"torch {torch.__version__} has no OpInfo entry named {name}")
     dtype, device = "float32" if options.dtype in AUTOCASTS else options.dtype, options.device or "cpu"
-    if not (chosen := samples(name, getattr(torch, dtype), device, options.seed)):
+    kind, most = getattr(torch, dtype), options.samples or SAMPLES
+    training = options.training and dtype in table()[name].gradients
+    if not (chosen := samples(name, kind, device, options.seed, most=most, training=training)):
         raise CaseFailed(Status.SKIPPED, Stage.LOAD, f"eager runs no sample in {options.dtype} on {device}")
-    return OperatorSamples(name, chosen).pack(range(len(chosen)))
+    return OperatorSamples(name, chosen, options).pack(range(len(chosen)))
 
 
 def _with_special_values(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,21 @@
 """The suite of operators."""
 
+import itertools
 from collections.abc import Sequence
 
 from torchparity import axes
 from torchparity.errors import UsageError
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.operator_table import DTYPES, table
+from torchparity.models.operator_table import COMPILER_DTYPES, DTYPES, table
 from torchparity.models.suites import Cost, Suite
 
 
 class OperatorSuite(Suite):
     item = "operator"
-    tiers = ("pull-request", "nightly")
+    tiers = ("pull-request", "nightly", "compiler")
     takes_batch_size = False
+    is_small = has_samples = True
     cannot_explain = "a case of the operators suite is one operator already; `bench` names its failing sample"
 
     def models(self) -> Sequence[str]:
@@ -24,12 +26,20 @@ class OperatorSuite(Suite):
 
         return operator_samples.load(model, options)
 
-    def dtypes(self, model: str, asked: Sequence[str], tier: str | None) -> Sequence[str]:
-        row, valid = table()[model], (*axes.DTYPES, *DTYPES)
-        chosen = [axes.choose("dtype", text, valid) for text in asked or (DTYPES if tier == "nightly" else DTYPES[:1])]
+    def modes_and_dtypes(
+        self, model: str, modes: Sequence[str], dtypes: Sequence[str], tier: str | None
+    ) -> Sequence[tuple[str, str]]:
+        row, usual = table()[model], {"nightly": DTYPES, "compiler": COMPILER_DTYPES}.get(tier or "", DTYPES[:1])
+        chosen = [axes.choose("dtype", text, (*axes.DTYPES, *DTYPES)) for text in dtypes or usual]
         if tier == "pull-request" and not row.pull_request:
             return []
-        return [dtype for dtype in chosen if (dtype if dtype in DTYPES else "float32") in row.dtypes]
+        if tier != "compiler":
+            chosen = [dtype for dtype in chosen if (dtype if dtype in DTYPES else "float32") in row.dtypes]
+            return list(itertools.product(modes or ["inference"], chosen))
+        # Training compares the outputs too, but not on NaN and infinities, where gradients mean nothing.
+        runs = [("training" if dtype in row.gradients else "inference", dtype) for dtype in chosen]
+        runs += [("inference", "float32")] if row.special_values and ("training", "float32") in runs else []
+        return [(mode, dtype) for mode, dtype in runs if dtype in row.dtypes and (not modes or mode in modes)]
 
     def check_options(self, options: CaseOptions) -> None:
         if options.shapes != "static" or options.seq_len or options.reduced or options.pretrained:

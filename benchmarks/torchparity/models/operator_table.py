@@ -9,13 +9,14 @@ from torchparity.models.catalogue import FOLDER
 
 TABLE = FOLDER / "operators.toml"
 DTYPES = ("float32", "int64", "bool")
-MAX_SAMPLES = 32
+COMPILER_DTYPES = ("float32", "bfloat16", "int64")
 
 
 class Operator(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     dtypes: list[str] = []
+    gradients: list[str] = []  # the dtypes in which it has them
     pull_request: bool = False
     special_values: bool = False  # also run with NaN and infinities in its first argument
     seconds: float = 1.0  # recorded, for one dtype on both exporters

@@ -1,6 +1,7 @@
 """The table of suites, and what a suite says about itself. Nothing here imports torch."""
 
 import functools
+import itertools
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ class Suite(ABC):
     item: ClassVar[str] = "model"  # Reports give each other kind of item a section of its own.
     tiers: ClassVar[Sequence[str]] = ()  # the values that --tier takes
     takes_batch_size: ClassVar[bool] = True
+    has_samples: ClassVar[bool] = False  # Each case packs several calls of one operator.
+    is_small: ClassVar[bool] = False  # Its cases are so quick that they share processes.
     generates: ClassVar[bool] = False  # Its cases are always those of --generate.
     cannot_explain: ClassVar[str] = ""  # the reason, if `explain` has nothing to add
 
@@ -51,9 +54,12 @@ class Suite(ABC):
     def load(self, model: str, options: "CaseOptions") -> "Built":
         """The model and its inputs, on the CPU. The random generators have just been seeded."""
 
-    def dtypes(self, model: str, asked: Sequence[str], tier: str | None) -> Sequence[str]:
-        """The dtypes in which the model gets a case, given the values of --dtype and --tier."""
-        return [choose("dtype", text, DTYPES) for text in asked or ["float32"]]
+    def modes_and_dtypes(
+        self, model: str, modes: Sequence[str], dtypes: Sequence[str], tier: str | None
+    ) -> Sequence[tuple[str, str]]:
+        """Those in which the model gets a case, given what --mode, --dtype and --tier ask for, which may be nothing."""
+        chosen = [choose("dtype", text, DTYPES) for text in dtypes or ["float32"]]
+        return list(itertools.product(modes or ["inference"], chosen))
 
     def skip_reason(self, model: str) -> str:
         """Why a model that the suite lists cannot be built, if so."""

@@ -15,13 +15,18 @@ from typing import Any
 import torch
 
 _MAX_DEPTH = 32
+_PLAIN_LEAVES = (torch.Tensor, int, float, bool, str, type(None))
 _SETTINGS = (bool, type, torch.device, torch.dtype)
 
 
 def _children(node: Any, depth: int) -> list[tuple[Any, Any]] | None:
     """The keys and values of a container, or None for a leaf."""
+    if type(node) in _PLAIN_LEAVES:
+        return None
     if depth > _MAX_DEPTH:
         raise ValueError(f"arguments or outputs are nested more than {_MAX_DEPTH} deep, or hold themselves")
+    if type(node) in (tuple, list):
+        return list(enumerate(node))
     if isinstance(node, Mapping):
         return list(node.items())
     if isinstance(node, tuple | list | deque):

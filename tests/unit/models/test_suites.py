@@ -27,7 +27,7 @@ def test_the_operator_table_matches_this_torch(repository):
 
 def test_operator_samples_are_capped_and_seeded():
     first, again = (operator_samples.samples("nn.functional.max_pool1d", torch.float32, "cpu") for _ in range(2))
-    assert len(first) == operator_table.MAX_SAMPLES
+    assert len(first) == 32
     assert all(torch.equal(a.inputs.args[0], b.inputs.args[0]) for a, b in zip(first, again, strict=True))
     assert not torch.equal(first[0].inputs.args[0], first[0].second.args[0])
 

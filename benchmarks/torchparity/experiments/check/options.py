@@ -76,7 +76,11 @@ class CheckOptions(o.Variant):
     )
     tier: Annotated[
         str | None,
-        Option(metavar="NAME", help="Operators: pull-request for the common ones, nightly for all in three dtypes."),
+        Option(
+            metavar="NAME",
+            help="Operators: pull-request for the common ones; nightly for all, in float32, int64 and bool; "
+            "compiler for all, in float32, bfloat16 and int64, with gradients.",
+        ),
     ] = None
     dtype: o.DTypes = o.repeatable()
     device: o.Devices = o.repeatable()

@@ -126,10 +126,14 @@ def run_check(
         outcome = Outcome.of(failure)
     outcome.cause = outcome.cause and _with_lacking(outcome.cause, backend)
     if calls:
-        stats = outcome.compilation.stats if outcome.compilation else calls.prepared.stats()
-        outcome.compilation = Compilation(seconds=seconds + calls.first_call_seconds, stats=stats)
+        compilation = outcome.compilation or _compilation(calls.prepared)
+        outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
         outcome.prepared = calls.prepared
     return outcome
+
+
+def _compilation(prepared: Prepared) -> Compilation:
+    return Compilation(seconds=0, stats=prepared.stats(), aten_calls=prepared.aten_calls())
 
 
 def _with_lacking(cause: Cause, backend: BaseBackend) -> Cause:
@@ -179,7 +183,7 @@ def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
     reference, comparison = calls.reference, calls.comparison
     calls.run_reference()
     # The search makes a compiler build further graphs, which say nothing about the model as it was given.
-    compilation, fallback = Compilation(seconds=0, stats=calls.prepared.stats()), calls.prepared.fallback()
+    compilation, fallback = _compilation(calls.prepared), calls.prepared.fallback()
     tally = Tally(reference.loaded, options.require, options.outputs, calls.prepared.lacks)
     if reference.loaded.data:
         calls.run_data(tally)

@@ -121,9 +121,13 @@ class Planner:
             raise UsageError("--max-new-tokens goes with --generate")
         if options.generate and "training" in options.mode:
             raise UsageError("generation is inference, so --training does not apply")
-        dtypes = suite.dtypes(model, options.dtype, tier)
-        points = itertools.product(options.mode, dtypes, options.shapes, options.backend, options.scenario)
-        for mode, dtype, shapes, backend, scenario in points:
+        if options.samples and not suite.has_samples:
+            raise UsageError("--samples applies to --suite operators")
+        modes = options.mode if self.options.mode or self.options.training or not suite_name else []
+        runs = suite.modes_and_dtypes(model, modes, options.dtype, tier)
+        for (mode, dtype), shapes, backend, scenario in itertools.product(
+            runs, options.shapes, options.backend, options.scenario
+        ):
             freezing = self._backend(backend).supports_freezing and options.freezing and mode == "inference"
             compile_mode = options.compile_mode if self._backend(backend).takes_compile_mode else None
             compile_mode = compile_mode and choose("compile mode", compile_mode, COMPILE_MODES)
@@ -214,7 +218,7 @@ class Planner:
         ]
         for backend in settings.backends.values():
             sources |= backend.sources()
-            preload += backend.preload
+            preload += [*backend.preload, *(backend.warm_up if len(groups) > 1 else ())]
         sources |= {str(options.input): digest(options.input)} if options.input else {}
         for spec in (settings.real_data, *settings.targets.values()):
             sources |= _checked_data(spec)
@@ -259,12 +263,17 @@ def _pattern(text: str) -> re.Pattern[str]:
 def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     """Equal for cases that can use one loaded model and one reference, which a tolerance changes."""
     alone = (backend.precision, backend.tolerance) if backend.shares_model else case.backend
-    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False, compile_mode=None), alone
+    fused = backend.fuses and suites.get(case.suite).has_samples
+    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False, compile_mode=None), alone, fused
 
 
 def _job(members: list[Case], settings: Settings) -> Job:
     first = members[0]
     cost = suites.get(first.suite).cost(first.model, CaseOptions.of(first))
-    seconds = cost.seconds + sum(settings.backends[name].seconds for name in {case.backend for case in members})
+    added = sum(settings.backends[name].seconds for name in {case.backend for case in members})
+    seconds = cost.seconds + (added / 10 if suites.get(first.suite).is_small else added)
     memory = cost.base_bytes + cost.parameters * _BYTES_PER_PARAMETER[first.mode]
-    return Job(tuple(members), seconds * (3 if first.mode == "training" else 1), memory)
+    # Timings and peaks of memory need a new process, and so does the record of which files of the user's were run.
+    is_plain = all(case.scenario == "accuracy" and not settings.backends[case.backend].sources() for case in members)
+    is_small = suites.get(first.suite).is_small and is_plain and first.device == "cpu"
+    return Job(tuple(members), seconds * (3 if first.mode == "training" else 1), memory, is_small)

@@ -62,7 +62,8 @@ def fingerprint(task: Task) -> str:
 def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
     settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
-    options = replace(settings.options(case, task.device), wanted_inputs=frozenset(backend.input_names()))
+    options = settings.options(case, task.device)
+    options = replace(options, wanted_inputs=frozenset(backend.input_names()), for_fusion=backend.fuses)
     parameters = suite.count_parameters(settings.model_name(case), options)
     if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
         raise CaseFailed(
@@ -106,7 +107,8 @@ def run(task: Task, channel: Channel) -> None:
         facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
     for name, group in itertools.groupby(cases, key=lambda case: case.backend):
         _run_backend(list(group), model, backends[name], dict(facts), task, channel)
-        gc.collect()
+        if not task.keeps_process:  # A small job has no large tensors to free, and this would take a tenth of its time.
+            gc.collect()
 
 
 def _command(case: Case, backend: BaseBackend) -> str:
@@ -151,10 +153,15 @@ def _run_backend(
             continue
         assert outcome.prepared
         try:
-            with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive():
+            with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive() as turns:
                 torch.set_num_threads(threads)
                 timed = performance.measure(
-                    model.reference(workspace.steps), outcome.prepared, settings.repeat, threads
+                    model.reference(workspace.steps),
+                    outcome.prepared,
+                    settings.repeat,
+                    threads,
+                    turns,
+                    channel.give_way,
                 )
             stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
             channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))
