@@ -1,0 +1,1 @@
+"""Random programs: making them, checking them on a back end, and shrinking those that fail."""

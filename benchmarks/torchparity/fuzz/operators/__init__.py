@@ -1,0 +1,22 @@
+"""The operators that programs are made of, each with a kind and a way to apply it to a value."""
+
+from torchparity.fuzz.operators import elementwise, layers, layout
+from torchparity.fuzz.operators.entry import Operator
+
+OPERATORS: dict[str, Operator] = {
+    operator.name: operator for operator in (*elementwise.OPERATORS, *layout.OPERATORS, *layers.OPERATORS)
+}
+KINDS: dict[str, list[str]] = {
+    kind: [name for name, operator in OPERATORS.items() if operator.kind == kind]
+    for kind in dict.fromkeys(operator.kind for operator in OPERATORS.values())
+}
+
+# What most models are made of. Their pairs are tried first.
+_COMMON = """
+    add sub mul div pow neg abs exp log sqrt rsqrt sin cos floor clamp maximum minimum where masked_fill gt eq float long
+    relu sigmoid tanh gelu silu leaky_relu view reshape flatten unsqueeze squeeze expand contiguous transpose permute t
+    slice select narrow split chunk clone flip roll repeat tril cat stack pad gather index_select index scatter
+    scatter_add add_ mul_ copy_ relu_ assign_slice sum mean amax max var argmax cumsum sort matmul linear conv2d
+    max_pool2d avg_pool2d softmax log_softmax layer_norm batch_norm attention
+"""
+COMMON = _COMMON.split()
