@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from torchparity.results.record import Performance
+
 MODELS = """
 import sys
 import torch
@@ -43,11 +45,15 @@ def test_every_case_has_its_result(module_cli, checked):
     }
     timed = results["good", "performance"]["performance"]
     assert len(timed["eager_samples_ms"]) == len(timed["backend_samples_ms"]) == 3
-    assert timed["speedup_interval"][0] <= timed["speedup"] <= timed["speedup_interval"][1]
+    is_disturbed = Performance(**timed).disturbed  # Other tests run beside this one.
+    if is_disturbed:
+        assert timed["speedup"] is timed["speedup_interval"] is None
+    else:
+        assert timed["speedup_interval"][0] <= timed["speedup"] <= timed["speedup_interval"][1]
     assert results["wrong", "performance"]["performance"] is None
     assert (module_cli.folder / "all" / results["good", "accuracy"]["data"]["exports"] / "model.onnx").exists()
     (table,) = (module_cli.folder / "all").glob("*_performance.csv")
-    assert [float(row["speedup"]) > 0 for row in rows(table)] == [True, False, False]
+    assert [float(row["speedup"]) > 0 for row in rows(table)] == [not is_disturbed, False, False]
 
 
 def test_the_printed_command_repeats_the_failure(module_cli, checked):

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from torchparity import __version__
-from torchparity.cli import amp, bench, bisect, check, compare, explain, finetune, init, merge, report, sweep
+from torchparity.cli import amp, bench, bisect, check, compare, explain, finetune, fuzz, init, merge, report, sweep
 from torchparity.cli.command import with_flags
 from torchparity.errors import TorchParityError
 
@@ -20,6 +20,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     sweep.sweep,
     finetune.finetune,
     amp.amp,
+    fuzz.fuzz,
     merge.merge,
     report.report,
     compare.compare,

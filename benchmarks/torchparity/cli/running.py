@@ -26,6 +26,7 @@ _PRESENTERS: dict[str, tuple[str | None, str]] = {
     "sweep": ("report.sweep", "report.sweep:show"),
     "finetune": (None, "report.training:show_finetune"),
     "amp": (None, "report.training:show_amp"),
+    "fuzz": (None, "report.fuzz:show"),
 }
 
 

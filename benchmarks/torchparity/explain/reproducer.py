@@ -3,6 +3,7 @@
 import runpy
 import textwrap
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from torchparity.files import write_text
 from torchparity.results.failure import cause_of
 from torchparity.results.record import Status
 from torchparity.runner import machine
-from torchparity.verdict.quantity import Kind
+from torchparity.verdict.quantity import Kind, Quantity
 from torchparity.verdict.reference import Reference
 
 _WIDTH = 110
@@ -36,13 +37,15 @@ class Draft:
     def needs(self) -> list[str]:
         return [*self.program.needs, *self.script.needs]
 
-    def write(self, folder: Path, found: Explanation) -> None:
+    def text(self, header: list[str], data: str = "") -> str:
+        """The script. ``data`` is an expression for its tensors, which are otherwise in a file beside it."""
         loaded = self.reference.loaded
         autocast = f', torch.autocast("{loaded.device.type}", {loaded.autocast_dtype})'
         environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
         template = environment.from_string(Path(__file__).with_suffix(".py.jinja").read_text(encoding="utf-8"))
-        text = template.render(
-            header=self._header(found),
+        return template.render(
+            header=header,
+            data=data,
             code=self.program.code,
             script=self.script,
             loaded=loaded,
@@ -50,8 +53,11 @@ class Draft:
             grad_inputs=sorted(self.reference.grad_inputs),
             autocast=autocast if loaded.autocast_dtype else "",
         )
-        write_text(folder / SCRIPT, text)
-        data = {"weights": self.program.weights, "inputs": self.program.inputs, "allowed": self._tolerances()}
+
+    def write(self, folder: Path, found: Explanation) -> None:
+        write_text(folder / SCRIPT, self.text(self._header(found)))
+        allowed = self.tolerances(lambda name: name.kind == Kind.OUTPUT or name == self.fault.output)
+        data = {"weights": self.program.weights, "inputs": self.program.inputs, "allowed": allowed}
         torch.save(data, folder / DATA)
         if self.script.graph:
             (folder / GRAPH).write_bytes(self.script.graph)
@@ -71,14 +77,14 @@ class Draft:
         printable = ("".join(c if c.isprintable() else " " for c in text) for text in paragraphs)
         return [line for text in printable for line in textwrap.wrap(text, _WIDTH) or [""]]
 
-    def _tolerances(self) -> list[dict[str, torch.Tensor]]:
-        """For each input, the tolerance of the outputs and of whatever else was found wrong."""
+    def tolerances(self, is_compared: Callable[[Quantity], bool]) -> list[dict[str, torch.Tensor]]:
+        """For each input, the tolerance of each quantity that the script compares."""
         found, wrong = [], self.fault.output
         for answer in self.reference.answers:
             bounds = {
                 str(name): torch.as_tensor(expected.allowed(), dtype=torch.float64)
                 for name, expected in (answer.values | answer.effects).items()
-                if name.kind == Kind.OUTPUT or name == wrong
+                if is_compared(name)
             }
             if wrong and wrong.kind in (Kind.ARGUMENT, Kind.BUFFER):
                 bounds.setdefault(str(wrong), torch.zeros(()))  # Eager leaves it as it was.

@@ -9,14 +9,16 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import torch
 
-from torchparity.fuzz.operators import OPERATORS
+from torchparity.fuzz.operators import OPERATORS, VIEW_KINDS
 from torchparity.fuzz.operators.entry import Rounding
 from torchparity.fuzz.program import Input, Program, Step
+from torchparity.models import dispatch
 
 # Each step is perturbed by up to four units in float32's last place. No output may then move by more than the limit,
 # relative to its largest value. The tolerance of the check is five times that.
@@ -47,7 +49,9 @@ def _compiled(line: str) -> CodeType:
 @functools.cache
 def _pattern() -> torch.Tensor:
     rng = random.Random(0)
-    return torch.tensor([rng.choice((-1, 1)) * (1 + rng.random()) / 2 for _ in range(2 * _MOST_VALUES)], dtype=torch.float64)
+    return torch.tensor(
+        [rng.choice((-1, 1)) * (1 + rng.random()) / 2 for _ in range(2 * _MOST_VALUES)], dtype=torch.float64
+    )
 
 
 def _pattern_like(value: torch.Tensor, number: int) -> torch.Tensor:
@@ -90,14 +94,26 @@ def run(program: Program, sample: int = 0, with_gradients: bool = False) -> Tens
                 _check_write(step, values, frozen)
             exec(_compiled(line), _NAMESPACE, values)
             result: Any = values[step.result]
-            if not isinstance(result, torch.Tensor) or not 0 < result.numel() <= _MOST_VALUES or result.dim() > _MOST_DIMS:
+            if (
+                not isinstance(result, torch.Tensor)
+                or not 0 < result.numel() <= _MOST_VALUES
+                or result.dim() > _MOST_DIMS
+            ):
                 raise Invalid("the result is empty or too large")
             operator = OPERATORS[step.operator]
-            if operator.may_copy or (operator.kind not in ("view", "transpose", "slice", "write") and _aliases(step, values)):
+            if operator.may_copy or (operator.kind not in (*VIEW_KINDS, "write") and _aliases(step, values)):
                 frozen += [step.operands[0], step.result]
         if with_gradients:
             _gradients(program, values)
         return values
+
+
+def aten_operators(program: Program) -> list[str]:
+    """The names of the operators that a valid program's steps reach."""
+    values = _start(replace(program, has_gradients=False), 0, in_float64=False)
+    with dispatch.recording() as seen:
+        exec("\n".join(program.lines()), _NAMESPACE, values)
+    return sorted({operator.overloadpacket.__name__ for operator in seen})
 
 
 def _aliases(step: Step, values: Tensors) -> bool:

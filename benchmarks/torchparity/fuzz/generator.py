@@ -11,10 +11,8 @@ from torchparity.fuzz.draw import DoesNotFit, Draw, Value, random_shape
 from torchparity.fuzz.evaluation import Invalid
 from torchparity.fuzz.operators import OPERATORS
 from torchparity.fuzz.operators.entry import Operator
-from torchparity.fuzz.program import Dtype, Program
+from torchparity.fuzz.program import RUN_LENGTH, Dtype, Program
 
-# This many programs in a row are alike in having dynamic shapes or gradients, so that they can be joined.
-RUN_LENGTH = 16
 _ATTEMPTS, _ATTEMPTS_ON_EARLIER_VALUES, _ATTEMPTS_AT_A_STEP = 12, 3, 3
 
 
@@ -95,5 +93,7 @@ def _outputs(program: Program) -> Iterator[str]:
         if not any(step.result in later.operands for later in program.steps[position + 1 :]):
             yield step.result
         if not step.name:  # What a write shows through is the first value in that memory.
-            sharing = (s.name for s in program.steps if s.name and evaluation.shares(values[s.name], values[step.result]))
+            sharing = (
+                s.name for s in program.steps if s.name and evaluation.shares(values[s.name], values[step.result])
+            )
             yield from filter(None, [next(sharing, None)])

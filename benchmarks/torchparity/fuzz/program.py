@@ -9,6 +9,8 @@ Shape = tuple[int, ...]
 
 # In a program with dynamic shapes, an input's dimension of the first size has the second in the last sample.
 DYNAMIC_SIZE, OTHER_SIZE = 7, 10
+# This many programs in a row are alike in having dynamic shapes or gradients, so that they can be joined.
+RUN_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ class Program:
             return tuple(names.get(name, name) for name in old)
 
         inputs = tuple(replace(one, name=names.get(one.name, one.name)) for one in self.inputs)
-        steps = tuple(replace(s, name=s.name and names.get(s.name, s.name), operands=each(s.operands)) for s in self.steps)
+        steps = tuple(
+            replace(s, name=s.name and names.get(s.name, s.name), operands=each(s.operands)) for s in self.steps
+        )
         return replace(self, inputs=inputs, steps=steps, outputs=tuple(dict.fromkeys(each(self.outputs))))
 
     def tidied(self, prefix: str = "") -> "Program":

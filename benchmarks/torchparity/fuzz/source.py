@@ -34,12 +34,44 @@ def model(program: Program, weights: Sequence[str] | None = None) -> str:
     """The class ``Model``. ``weights`` are expressions that stand in for the weights' literal values."""
     own = [each for each in program.inputs if each.is_weight]
     values = weights or [literal(each, 0) for each in own]
-    buffers = [wrapped(f'self.register_buffer("{each.name}", {value})', 8) for each, value in zip(own, values, strict=True)]
+    buffers = [
+        wrapped(f'self.register_buffer("{each.name}", {value})', 8) for each, value in zip(own, values, strict=True)
+    ]
     constructor = ["    def __init__(self):", "        super().__init__()", *buffers, ""] if own else []
     returned = ", ".join(f"self.{name}" if name in [each.name for each in own] else name for name in program.outputs)
     body = [*program.lines("self."), f"return {returned}"]
     header = f"    def forward(self, {', '.join(each.name for each in program.arguments)}):"
     return "\n".join(["class Model(torch.nn.Module):", *constructor, header, *(f"        {line}" for line in body)])
+
+
+def part(program: Program) -> str:
+    """The model in the form that a reproducer takes."""
+    text = model(program, [f'weights["{each.name}"]' for each in program.inputs if each.is_weight])
+    if "def __init__" not in text:
+        text = text.replace("Module):\n", "Module):\n    def __init__(self):\n        super().__init__()\n\n", 1)
+    text = text.replace("class Model(", "class Part(").replace("__init__(self)", "__init__(self, weights)")
+    return f"{text}{',' * (len(program.outputs) == 1)}\n"
+
+
+def data(program: Program, allowed: Sequence[dict[str, float]], device: str) -> str:
+    """A reproducer's weights, inputs and tolerances, as an expression."""
+
+    def entries(inputs: Sequence[Input], sample: int) -> str:
+        moved = f'.to("{device}")' * (device != "cpu")
+        return "{" + ", ".join(f'"{each.name}": {literal(each, sample)}{moved}' for each in inputs) + "},"
+
+    weights = entries([each for each in program.inputs if each.is_weight], 0)
+    inputs = [wrapped(entries(program.arguments, sample), 12) for sample in range(program.sample_count)]
+    bounds = [f"            {each},".replace(": inf", ": torch.inf") for each in allowed]
+    lines = [
+        wrapped(f'"weights": {weights}', 8),
+        '        "inputs": [',
+        *inputs,
+        "        ],",
+        '        "allowed": [',
+        *bounds,
+    ]
+    return "\n".join(["{", *lines, "        ],", "    }"])
 
 
 def arguments(program: Program, sample: int, indent: int) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchparity import devices, private_api
-from torchparity.models import tree
+from torchparity.models import dispatch, tree
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
@@ -186,15 +186,9 @@ class OperatorSamples:
         return self.samples[index].is_degenerate
 
     def kind(self, index: int) -> Hashable:
-        sample, operators = self.samples[index], set()
-
-        class Listing(private_api.get("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                operators.add(func)
-                return func(*args, **kwargs or {})
-
+        sample = self.samples[index]
         given = sample.inputs.clone()
-        with Listing():
+        with dispatch.recording() as operators:
             database()[self.operator].op(*given.args, **given.kwargs)
         leaves = sample.inputs.leaves().values()
         settings = (leaf if isinstance(leaf, str | bool | torch.dtype) else type(leaf) for leaf in leaves)

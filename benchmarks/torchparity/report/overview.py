@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchparity.models import suites
-from torchparity.report import cases, measurements, quality
+from torchparity.report import cases, fuzz, measurements, quality
 from torchparity.report.cases import UNSUPPORTED, Entry
 from torchparity.report.document import SEVERITY, Alert, Cell, Document, Section, Table, Tone, count, shorten
 from torchparity.results.gate import Gate
@@ -26,6 +26,7 @@ def describe(run: Run, gate: Gate) -> Document:
     experiment = run.plan.experiment if run.plan else next((result.experiment for result in run.results), "run")
     item = "test" if experiment == "tests" else "model"
     sections = [
+        *fuzz.sections(run, gate),
         Section("Results", _legend(models), [_totals(models), _grid(models, item)]),
         quality.quality(entries),
         quality.worst_examples(entries),

@@ -12,9 +12,12 @@ from torchparity import provenance
 from torchparity.errors import UsageError
 from torchparity.results import folders, gate
 from torchparity.results.expectations import Expectations
+from torchparity.results.payloads import FuzzData
+from torchparity.results.record import Result
 from torchparity.results.store import Run
 
 _LOG = re.compile(rf"{folders.LOGS}/[\w.-]*-[0-9a-f]{{8}}\.log")
+_FINDING = re.compile(rf"({folders.FINDINGS}|{folders.REPRODUCERS})/[\w-]+\.(py|md)")
 
 
 def merge(shards: Sequence[Run], out: Path) -> Run:
@@ -38,10 +41,25 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
         merged.results += shard.results
         merged.problems += filter(None, [*shard.problems, shard.outdated])
         merged.warnings += shard.warnings
+    _join_found(shards, merged)
     _compare_sources(shards, merged)
     merged.problems += _uneven(Counter(s.plan.shard for s in shards if s.plan and s.plan.shard))
     merged.sort()
     return merged
+
+
+def _join_found(shards: Sequence[Run], merged: Run) -> None:
+    """Two shards of ``fuzz`` may find one cause. The first one's result stands for both."""
+    assert merged.plan
+    if not (found := {case.case_id: case for shard in reversed(shards) if shard.plan for case in shard.plan.found}):
+        return
+    merged.plan = merged.plan.model_copy(update={"found": list(found.values())})
+    firsts: dict[str, Result] = {}
+    for result in (result for result in merged.results if result.case_id in found):
+        if (first := firsts.setdefault(result.case_id, result)) is not result:
+            total = FuzzData(count=FuzzData.of(first).count + FuzzData.of(result).count)
+            firsts[result.case_id] = first.model_copy(update={"data": first.data.updated(total)})
+    merged.results = [*(result for result in merged.results if result.case_id not in found), *firsts.values()]
 
 
 def _compare_sources(shards: Sequence[Run], merged: Run) -> None:
@@ -71,12 +89,20 @@ def _uneven(present: Counter[tuple[int, int]]) -> list[str]:
 
 
 def gather(shards: Sequence[Run], out: Path) -> Expectations:
-    """Copy the shards' logs to ``out``, and return the expectations that they ran with."""
+    """Copy the shards' logs and findings to ``out``, and return the expectations that they ran with."""
     (out / folders.LOGS).mkdir(exist_ok=True)
     for shard in shards:
         for name in (result.log for result in shard.results if result.log and _LOG.fullmatch(result.log)):
             with suppress(FileNotFoundError):  # As strings: making a Path takes longer than the link does.
                 _link_or_copy(f"{shard.folder}/{name}", f"{out}/{name}")
+    for shard in reversed(shards):
+        names = [
+            name for result in shard.results for name in FuzzData.of(result).files.values() if _FINDING.fullmatch(name)
+        ]
+        for name in (name for name in names if (shard.folder / name).is_file()):
+            folders.claim(out, [name])
+            (out / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(shard.folder / name, out / name)
     return Expectations(row for shard in shards for row in gate.stored_expectations(shard))
 
 

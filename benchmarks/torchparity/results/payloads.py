@@ -89,10 +89,53 @@ class FinetuneData(TrainingData):
     notes: list[str] = []
 
 
+class FuzzFinding(BaseModel):
+    """A program that failed, after it was shrunk."""
+
+    operators: list[str]
+    marks: list[str] = []  # what it needs (dynamic, gradient), and how it shows unless as a wrong result
+    aten_operators: list[str] = []
+    pairs: list[tuple[str, str]] = []
+    error: str = ""  # the type and first words of its exception
+    number: int = 0  # of the program that it was shrunk from
+    is_shrunk: bool = False  # Its shapes were shrunk too, which is done once for each cause.
+    count: int = 1
+    program: dict[str, Any] = {}
+
+
+class FuzzRefusal(BaseModel):
+    operators: list[str]
+    forms: list[str]  # each step, without sizes and constants
+    marks: list[str] = []
+    error: str
+
+
+class FuzzData(Payload):
+    # Of a part of the search
+    generated: int = 0
+    checked: int = 0
+    steered: int = 0
+    seconds: float = 0.0
+    table_size: int = 0
+    kind_count: int = 0
+    operators: dict[str, int] = {}  # how often each was checked
+    pairs: list[str] = []
+    kind_pairs: list[str] = []
+    findings: list[FuzzFinding] = []
+    refusals: list[FuzzRefusal] = []
+    # Of one cause
+    lines: list[str] = []
+    count: int = 0  # of the programs that showed it
+    fault_stage: str = ""
+    is_reproduced: bool | None = None  # by its stand-alone script
+    files: dict[str, str] = {}  # relative to the run's folder
+
+
 PAYLOADS: dict[str, type[Payload]] = {
     "check": CheckData,
     "bench": CheckData,
     "sweep": SweepData,
     "finetune": FinetuneData,
     "amp": AmpData,
+    "fuzz": FuzzData,
 }

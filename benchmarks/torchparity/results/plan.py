@@ -19,11 +19,13 @@ class Plan(Record):
     sources: dict[str, str] = {}  # hashes of the user's files
     shard: tuple[int, int] | None = None
     selected: list[str] | None = None  # the ids in this shard
+    found: list[Case] = []  # cases that the results of the others gave rise to, such as the findings of `fuzz`
 
     @property
     def own_ids(self) -> list[str]:
         """The cases that this folder must have a result for."""
-        return [case.case_id for case in self.cases] if self.selected is None else self.selected
+        planned = [case.case_id for case in self.cases] if self.selected is None else self.selected
+        return [*planned, *(case.case_id for case in self.found)]
 
     @property
     def digest(self) -> str:

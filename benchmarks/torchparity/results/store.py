@@ -35,7 +35,8 @@ class Run:
 
     def sort(self) -> None:
         """Put the results in the order of the plan."""
-        order = {case.case_id: index for index, case in enumerate(self.plan.cases if self.plan else [])}
+        cases = [*self.plan.cases, *self.plan.found] if self.plan else []
+        order = {case.case_id: index for index, case in enumerate(cases)}
         self.results.sort(key=lambda result: order.get(result.case_id, len(order)))
 
 

@@ -60,7 +60,10 @@ def execute(
     chosen = jobs.select(experiment.jobs, options.shard)
     cores = machine.cores()
     slots = len(experiment.accelerators) or options.jobs or cores
-    slots = max(1, min(slots, options.jobs or slots, 1 if options.take_turns else len(chosen)))
+    slots = max(
+        1,
+        min(slots, options.jobs or slots, 1 if options.take_turns else slots if experiment.follow_up else len(chosen)),
+    )
     threads = options.threads or cores
     with _partner(options, observer) as partner, closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
         template = Task(
@@ -104,7 +107,7 @@ def execute(
                     hint = f"interrupted; the results so far are in {options.out}, and --resume runs the rest"
                     raise Interrupted(caught[0], hint)
 
-            Scheduler(
+            scheduler = Scheduler(
                 server,
                 template,
                 timeout=options.timeout,
@@ -115,7 +118,15 @@ def execute(
                 accelerators=experiment.accelerators,
                 on_activity=observer.activity,
                 check_interrupt=check_interrupt,
-            ).run([job for job in left if job.cases])
+            )
+            scheduler.run([job for job in left if job.cases])
+            if experiment.follow_up and (
+                more := experiment.follow_up(so_far := store.load(options.out), experiment.expectations)
+            ):
+                so_far.plan = plan.model_copy(update={"found": [case for job in more for case in job.cases]})
+                store.save(so_far)
+                observer.started(so_far, len(so_far.plan.found))
+                scheduler.run(more)
     finished = store.load(options.out)
     finished.sort()
     return finished

@@ -10,6 +10,7 @@ from typing import Any
 from torchparity.errors import UsageError
 from torchparity.results.expectations import Expectations
 from torchparity.results.record import Case, Result
+from torchparity.results.store import Run
 
 MAX_SHARDS = 10_000
 
@@ -39,6 +40,8 @@ class Experiment:
     preload: Sequence[str] = ()  # modules to import, or `module:function` to call, once before forking
     sources: dict[str, str] = field(default_factory=dict)  # hashes of the user's files
     explain: Callable[[Result], list[str] | None] = lambda result: None
+    # When all jobs have run, further ones that their results call for.
+    follow_up: Callable[[Run, Expectations], list[Job]] | None = None
     expectations: Expectations = field(default_factory=Expectations)
     accelerators: Sequence[str] = ()  # such as cuda:0; each gets one worker at a time
     seed: int = 0

@@ -19,6 +19,8 @@ def open_run(new: Run, options: RunOptions, note: Callable[[str], None], fingerp
         plan = _joined(old.plan, new.plan) if options.append and old.plan else new.plan
         planned = set(new.plan.own_ids)
         kept = [result for result in old.results if result.case_id not in planned or _stands(result, options)]
+        found = {case.case_id for case in old.plan.found} if old.plan else set()  # They are planned anew at the end.
+        kept = [result for result in kept if result.case_id not in found]
         if reasons := _mismatches(old, plan, new.environment, options) or _changed_sources(kept, fingerprint):
             verb = "add to" if options.append else "resume"
             raise UsageError(
@@ -27,7 +29,7 @@ def open_run(new: Run, options: RunOptions, note: Callable[[str], None], fingerp
             )
         for warning in old.warnings:
             note(warning)
-        again = len(old.results) - len(kept)
+        again = sum(result.case_id not in found for result in old.results) - len(kept)
         note(f"keeping {len(kept)} result(s) already in {new.folder}")
         if again:
             note(f"running {again} case(s) again, because the machine or a shorter time limit ended them")

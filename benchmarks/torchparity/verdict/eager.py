@@ -50,7 +50,7 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
         with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, f"on {name}"):
             seen = reference.observe(loaded.module, calls)
             reference.add(answers.derive(reference, name, calls, seen, is_generated=name in from_file))
-            if name in from_file:
+            if name in from_file or name in given:
                 reference.answers[-1].resized = sizes.changed(loaded, calls.inputs[0])
     with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
         if loaded.probes:
@@ -59,6 +59,8 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
         for bound in () if loaded.is_statistical else loaded.axes:
             for size in bound.other_sizes(loaded.example):
                 resized, name = {bound.axis.name: size}, f"{bound.axis.name} {size}"
+                if not loaded.probes and any(answer.resized == resized for answer in reference.answers):
+                    continue  # The target wants no generated values, and gives an input of this size itself.
                 _derive(reference, name, sizes.resized(loaded, resized), resized)
                 if name in reference.dropped and bound.was_asked_for(size):
                     reference.unchecked.append(f"not checked at {name}, which was asked for: {reference.dropped[name]}")

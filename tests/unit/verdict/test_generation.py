@@ -37,7 +37,7 @@ def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(generate):
         "a prompt that reaches past the sliding_window of 60",
     ]
     assert {len(errors) for errors in outcome.accuracy.step_errors.values()} == {20}
-    timed = performance.measure(generate.shared.reference(Steps()), outcome.prepared, 2, 1)
+    timed = performance.measure(generate.shared.reference(Steps()), outcome.prepared, 2, 1, "", lambda: None)
     assert timed.eager_generation.first_token_ms.interval and timed.backend_generation.first_token_ms.value > 0
 
 

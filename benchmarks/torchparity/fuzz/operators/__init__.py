@@ -10,6 +10,7 @@ KINDS: dict[str, list[str]] = {
     kind: [name for name, operator in OPERATORS.items() if operator.kind == kind]
     for kind in dict.fromkeys(operator.kind for operator in OPERATORS.values())
 }
+VIEW_KINDS = ("view", "transpose", "slice")
 
 # What most models are made of. Their pairs are tried first.
 _COMMON = """

@@ -73,7 +73,9 @@ def _pooling(dims: int) -> list[Operator]:
     largest = calls("F", f"max_pool{dims}d", lambda d: _window(d, "dilation=2"))
     average = calls("F", f"avg_pool{dims}d", lambda d: _window(d, "count_include_pad=False", *divisor))
     return [
-        *group("pooling", largest | calls("F", f"adaptive_max_pool{dims}d", sizes), ranks=ranks, rounding=Rounding.EXACT),
+        *group(
+            "pooling", largest | calls("F", f"adaptive_max_pool{dims}d", sizes), ranks=ranks, rounding=Rounding.EXACT
+        ),
         *group("pooling", average | calls("F", f"adaptive_avg_pool{dims}d", sizes), ranks=ranks),
     ]
 

@@ -1,0 +1,183 @@
+"""Checking programs on a back end, in a child process that may crash or hang without ending the search."""
+
+import gc
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torchparity import devices
+from torchparity.backends.base import BaseBackend
+from torchparity.experiments.check import pipeline
+from torchparity.experiments.check.workspace import Workspace
+from torchparity.fuzz import evaluation, source
+from torchparity.fuzz.program import OTHER_SIZE, Program
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.target import Axis, Target, Tolerance
+from torchparity.results.failure import Steps
+from torchparity.results.record import Accuracy, Cause, CauseKind, Stage, Status
+from torchparity.runner import process
+
+_CHECKS_IN_A_PROCESS = 400  # Compilers keep what they have built, so a process grows.
+_BEFORE_THE_BACK_END = (Stage.PLAN, Stage.LOAD, Stage.EAGER, Stage.REFERENCE)
+_REFUSAL = re.compile(
+    r"unsupported|not (yet |currently )?(support|implement)|NotImplemented|no .* support", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    status: Status
+    stage: Stage
+    detail: str = ""
+    cause: Cause | None = None
+    accuracy: Accuracy | None = None
+
+    @property
+    def symptom(self) -> str | None:
+        """``wrong``, ``crash``, ``hang`` or ``error``, where the back end is to blame."""
+        if self.stage in _BEFORE_THE_BACK_END or (
+            self.cause and self.cause.kind in (CauseKind.NO_GRAPH, CauseKind.MACHINE)
+        ):
+            return None
+        symptoms = {
+            Status.FAIL_ACCURACY: "wrong",
+            Status.CRASH: "crash",
+            Status.TIMEOUT: "hang",
+            Status.FAIL_TO_RUN: "error",
+        }
+        return symptoms.get(self.status)
+
+    @property
+    def is_right(self) -> bool:
+        """A program whose outputs are constant is inconclusive as a model, but they were compared."""
+        return self.status in (Status.PASS, Status.INCONCLUSIVE) and self.stage == Stage.COMPARE
+
+    @property
+    def says_unsupported(self) -> bool:
+        cause = self.cause
+        return bool(cause and (cause.lacking or _REFUSAL.search(f"{cause.error_type} {cause.message}")))
+
+    def is_like(self, other: "Checked") -> bool:
+        if self.symptom == other.symptom == "error":
+            return (self.cause and self.cause.gist) == (other.cause and other.cause.gist)
+        return self.symptom == other.symptom
+
+
+def _module(text: str, path: Path, **names: Any) -> ModuleType:
+    """Some back ends read a model's source, so it comes from a file."""
+    module = sys.modules["fuzzed_program"] = ModuleType("fuzzed_program")
+    vars(module).update(names, __file__=str(path))
+    exec(compile(text, path, "exec"), vars(module))
+    return module
+
+
+def as_target(program: Program | Path, folder: Path) -> Target:
+    """What the file of a finding builds, but without the time that writing and parsing every value takes."""
+    if isinstance(program, Path):
+        built: Target = _module(program.read_text(encoding="utf-8"), program).build()
+        return built
+    weights = {each.name: evaluation.tensor(each, 0).clone() for each in program.inputs if each.is_weight}
+    text = f"{source.imports(program)}\n{source.model(program, [f'weights[{name!r}]' for name in weights])}\n"
+    (path := folder / f"program_{hash(text) % 2**32:08x}.py").write_text(text, encoding="utf-8")
+    example, *more = (
+        tuple(evaluation.tensor(each, sample).clone() for each in program.arguments)
+        for sample in range(program.sample_count)
+    )
+    dims = program.dynamic_dims()
+    return Target(
+        _module(text, path, weights=weights).Model(),
+        example,
+        more_inputs=more,
+        dynamic_axes=[Axis(source.AXIS, dims, sizes=[OTHER_SIZE])] if dims else [],
+        tolerance=Tolerance(evaluation.TOLERANCE, source.TOLERANCE_REASON),
+        probes=False,
+    )
+
+
+@dataclass
+class Checker:
+    backend: BaseBackend
+    folder: Path
+    device: str = "cpu"
+    threads: int = 1
+    timeout: float = 300.0
+    on_stage: Callable[[Stage], None] = lambda stage: None
+    _child: tuple[int, Connection] | None = None
+    _checks: int = 0
+
+    def options(self, has_gradients: bool) -> CaseOptions:
+        return CaseOptions(training=has_gradients, search="off", device=self.device)
+
+    def check(self, program: Program, file: Path | None = None) -> Checked:
+        """With ``file``, check the target that was written for the program."""
+        checked: Checked = self.ask(_check, file or program, program.has_gradients)
+        return checked
+
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """What ``function(checker, steps, *arguments)`` returns in the child, or a ``Checked`` for the child's end."""
+        if self._checks >= _CHECKS_IN_A_PROCESS:
+            self.close()
+        pid, connection = self._child = self._child or self._start()
+        self._checks += 1
+        stage, deadline = Stage.LOAD, time.monotonic() + self.timeout
+        try:
+            connection.send((function, arguments))
+            while connection.poll(max(0.0, deadline - time.monotonic())):
+                if not isinstance(reply := connection.recv(), Stage):
+                    return reply
+                if reply != stage:
+                    self.on_stage(stage := reply)
+        except (EOFError, ConnectionError):
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            self._child = None
+            process.kill_tree(pid)
+            kind = CauseKind.MACHINE if code == -9 else CauseKind.CRASH
+            return Checked(
+                Status.CRASH, stage, f"the process {process.describe_exit(code)} during {stage}", Cause(kind=kind)
+            )
+        self.close()
+        return Checked(Status.TIMEOUT, stage, f"still in {stage} after {self.timeout:g} s")
+
+    def on(self, backend: BaseBackend) -> "Checker":
+        return replace(self, backend=backend, _child=None, _checks=0)
+
+    def close(self) -> None:
+        if self._child:
+            process.kill_tree(self._child[0])
+            os.waitpid(self._child[0], 0)
+        self._child, self._checks = None, 0
+
+    def _start(self) -> tuple[int, Connection]:
+        ours, theirs = Pipe()
+        pid = process.fork(lambda: self._serve(theirs))
+        theirs.close()
+        self._checks = 0
+        return pid, ours
+
+    def _serve(self, connection: Connection) -> None:
+        torch.set_num_threads(self.threads)
+        devices.use(self.device)
+        gc.freeze()
+        gc.set_threshold(50_000)
+        while True:
+            function, arguments = connection.recv()
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(parents=True)
+            connection.send(function(self, Steps(lambda stage, _: connection.send(stage), verbose=False), *arguments))
+
+
+def _check(checker: Checker, steps: Steps, program: Program | Path, has_gradients: bool) -> Checked:
+    target, workspace = as_target(program, checker.folder), Workspace(checker.folder, checker.threads, steps)
+    outcome = pipeline.run_check(target, checker.backend, checker.options(has_gradients), workspace)
+    return Checked(outcome.status, outcome.stage, outcome.detail, outcome.cause, outcome.accuracy)

@@ -1,0 +1,113 @@
+"""What the workers of one run have learnt about the back end, and how that steers them.
+
+They share it through a file to which each appends lines.
+"""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from torchparity.fuzz import causes, edits, evaluation
+from torchparity.fuzz.evaluation import Invalid
+from torchparity.fuzz.program import Program
+from torchparity.results.payloads import FuzzFinding
+
+# An operator that has failed by itself in this many forms is avoided in every form that has not passed.
+_MOST_FAILED_FORMS = 3
+
+
+class _Lesson(BaseModel):
+    passed: list[str] = []
+    avoided: list[list[str]] = []  # forms that fail together
+    finding: FuzzFinding | None = None
+
+
+def forms(program: Program) -> list[str]:
+    """Each step without its sizes and constants, such as ``sum: int32.sum(_, keepdim=True)``."""
+    values, found = evaluation.run(program), []
+    for step in program.steps:
+        dtypes = [str(values[name].dtype).removeprefix("torch.") for name in step.operands]
+        text = re.sub(r"(?<![\w{])-?\d[\d.e-]*(, -?\d+)*,?", "_", step.template).format(*dtypes)
+        found.append(f"{step.operator}: {text}")
+    return found
+
+
+def _operator(form: str) -> str:
+    return form.partition(":")[0]
+
+
+def _setting(program: Program) -> str:
+    return " with dynamic shapes" * program.is_dynamic + " with gradients" * program.has_gradients
+
+
+class Knowledge:
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._path, self._read = path, 0
+        self._passed: set[str] = set()
+        self._avoided: set[frozenset[str]] = set()
+        self._failures: Counter[str] = Counter()  # of single forms, by operator
+        self.findings: list[FuzzFinding] = []
+
+    def refresh(self) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read += sum(map(len, lines))
+        for lesson in map(_Lesson.model_validate_json, lines):
+            self._passed.update(lesson.passed)
+            self._avoided.update(map(frozenset, lesson.avoided))
+            self._failures.update(_operator(group[0]) for group in lesson.avoided if len(group) == 1)
+            self.findings += filter(None, [lesson.finding])
+
+    def _tell(self, lesson: _Lesson) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(f"{lesson.model_dump_json()}\n".encode())
+        self.refresh()
+
+    def note_passed(self, programs: list[Program]) -> None:
+        passed = {form + _setting(program) for program in programs for form in forms(program)}
+        self._tell(_Lesson(passed=sorted(passed - self._passed)))
+
+    def note_failed(self, program: Program, finding: FuzzFinding | None = None, *, only_last: bool = False) -> None:
+        group = [form + _setting(program) for form in forms(program)[-1 if only_last else 0 :]]
+        self._tell(_Lesson(avoided=[group], finding=finding and finding.model_copy(update={"program": {}})))
+
+    def is_known(self, finding: FuzzFinding) -> bool:
+        """Whether its cause has been shrunk to as few operators already."""
+        return any(
+            causes.is_same(finding, old) and len(old.operators) <= len(finding.operators) for old in self.findings
+        )
+
+    def untried(self, program: Program) -> dict[str, int]:
+        """The forms of a program that have not yet passed, each with the position of a step."""
+        own = {form + _setting(program): position for position, form in enumerate(forms(program))}
+        return {form: position for form, position in own.items() if form not in self._passed}
+
+    def steered(self, program: Program) -> Program | None:
+        """The program without what the back end refuses or is known to get wrong. None if nothing is left."""
+        with suppress(Invalid):
+            original = program
+            while program.steps and (unwanted := self._unwanted(program)):
+                program = edits.without(program, unwanted.__contains__)
+            if program is original or (program.steps and program.arguments and evaluation.is_valid(program)):
+                return program
+        return None
+
+    def _unwanted(self, program: Program) -> set[int]:
+        plain, setting, unwanted = forms(program), _setting(program), set()
+        present = {form + suffix: position for position, form in enumerate(plain) for suffix in ("", setting)}
+        for group in self._avoided:
+            if group <= present.keys():
+                unwanted.add(max(present[form] for form in group))
+        for position, form in enumerate(plain):
+            if self._failures[_operator(form)] >= _MOST_FAILED_FORMS and form + setting not in self._passed:
+                unwanted.add(position)
+        for finding in self.findings:
+            is_possible = all(mark in setting for mark in finding.marks if mark in ("dynamic", "gradient"))
+            if is_possible and finding.pairs and set(finding.pairs) <= program.pairs():
+                unwanted |= {i for i, name in enumerate(program.operators) if name == finding.operators[-1]}
+        return unwanted

@@ -1,0 +1,213 @@
+"""The search: checking batches of programs, and following up each one that fails."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+
+from torchparity.fuzz import edits, evaluation, generator, knowledge
+from torchparity.fuzz.checker import Checked, Checker
+from torchparity.fuzz.evaluation import Invalid
+from torchparity.fuzz.knowledge import Knowledge
+from torchparity.fuzz.operators import KINDS, OPERATORS
+from torchparity.fuzz.program import Program, join
+from torchparity.fuzz.shrink import Shrinker
+from torchparity.results.payloads import FuzzData, FuzzFinding, FuzzRefusal
+
+Batch = dict[int, Program]  # by the programs' numbers
+
+
+@dataclass
+class Search:
+    checker: Checker
+    known: Knowledge
+    seed: int
+    is_late: Callable[[], bool] = lambda: False  # After that, only what may be a finding is followed up.
+    counts: Counter[str] = field(default_factory=Counter)
+    operators: Counter[str] = field(default_factory=Counter)
+    pairs: set[tuple[str, str]] = field(default_factory=set)
+    findings: list[FuzzFinding] = field(default_factory=list)
+    refusals: list[FuzzRefusal] = field(default_factory=list)
+    last_problem: str = ""
+
+    def run(self, numbers: Sequence[int]) -> None:
+        """Check programs that are alike in having dynamic shapes or gradients."""
+        batch = {number: generator.generate(self.seed, number) for number in numbers}
+        if not self.checker.backend.supports_training:
+            batch = {number: replace(program, has_gradients=False) for number, program in batch.items()}
+        self.counts["generated"] += len(batch)
+        self._check(batch)
+
+    def record(self) -> FuzzData:
+        return FuzzData(
+            generated=self.counts["generated"],
+            checked=self.counts["checked"],
+            steered=self.counts["steered"],
+            operators=dict(sorted(self.operators.items())),
+            pairs=sorted(map(" ".join, self.pairs)),
+            kind_pairs=sorted({" ".join(OPERATORS[name].kind for name in pair) for pair in self.pairs}),
+            table_size=len(OPERATORS),
+            kind_count=len(KINDS),
+            findings=self.findings,
+            refusals=self.refusals,
+        )
+
+    def _steered(self, batch: Batch) -> Batch:
+        self.known.refresh()
+        steered = {number: self.known.steered(program) for number, program in batch.items()}
+        self.counts["steered"] += sum(steered[number] is not program for number, program in batch.items())
+        return {number: program for number, program in steered.items() if program}
+
+    def _check(self, batch: Batch, *, has_tried_steps: bool = False) -> None:
+        if not (batch := self._steered(batch)):
+            return
+        joined = join(list(batch.values()))
+        checked = self.checker.check(joined)
+        if checked.is_right:
+            self._count(list(batch.values()), have_passed=True)
+        elif len(batch) == 1:
+            self._follow_up(*next(iter(batch.items())), checked)
+        elif checked.symptom == "wrong" and (wrong := _owners(batch, joined, checked)):
+            rest = {number: program for number, program in batch.items() if number not in wrong}
+            self._confirm(batch, wrong, checked)
+            if checked.cause and checked.cause.other_errors:
+                self._check(rest)
+            else:
+                self._count(list(rest.values()), have_passed=True)
+        elif checked.symptom == "error" and self.is_late():
+            pass
+        elif checked.symptom == "error" and not has_tried_steps:
+            self._try_steps(self._untried_steps(batch))
+            self._check(batch, has_tried_steps=True)
+        else:
+            items = list(batch.items())
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._check(dict(half), has_tried_steps=True)
+
+    def _count(self, programs: list[Program], *, have_passed: bool) -> None:
+        self.counts["checked"] += len(programs)
+        for program in programs:
+            self.operators.update(program.operators)
+            self.pairs |= program.pairs()
+        if have_passed:
+            self.known.note_passed(programs)
+
+    def _confirm(self, batch: Batch, wrong: list[int], together: Checked) -> None:
+        """Check each program alone that was wrong in its batch."""
+        for number in wrong:
+            if self._steered({number: batch[number]}).get(number) is not batch[number]:
+                continue  # An earlier one has shown its cause.
+            program, checked = batch[number], self.checker.check(batch[number])
+            if checked.is_right and len(wrong) == 1:
+                program, checked = self._fewest(list(batch.values()), together)
+            self._follow_up(number, program, checked)
+
+    def _fewest(self, programs: list[Program], failure: Checked) -> tuple[Program, Checked]:
+        """Of programs that fail only together, as few as still fail, as one program."""
+        for program in list(programs):
+            rest = [other for other in programs if other is not program]
+            if rest and (checked := self.checker.check(join(rest))).is_like(failure):
+                programs, failure = rest, checked
+        return join(programs).tidied(), failure
+
+    def _untried_steps(self, batch: Batch) -> list[Program]:
+        """The steps that the back end has not yet accepted, each as a program. What it refuses is likely among them."""
+        steps: dict[str, Program] = {}
+        for program in batch.values():
+            for form, position in self.known.untried(program).items():
+                with suppress(Invalid):
+                    if form not in steps and (step := edits.alone(program, position)).arguments:
+                        steps[form] = step
+        return list(steps.values())
+
+    def _try_steps(self, steps: list[Program], failure: Checked | None = None) -> bool:
+        """Whether the back end refuses any of them. ``failure`` says that it does."""
+        if not steps or self.is_late():
+            return False
+        checked = failure if failure and len(steps) > 1 else self.checker.check(join(steps))
+        if checked.symptom != "error":
+            self.known.note_passed(steps if checked.symptom in (None, "wrong") else [])
+            return False
+        if len(steps) == 1:
+            self._refuse(steps[0], checked, only_last=True)
+            return True
+        # The error often names the operator, which saves halving the list to find it.
+        words = set(re.findall(r"[a-z][a-z\d]+", checked.detail.lower().replace("_", "")))
+        named = [step for step in steps if step.operators[-1].replace("_", "") in words]
+        first = named if 0 < len(named) < len(steps) and not failure else steps[: len(steps) // 2]
+        is_in_first = self._try_steps(first)
+        self._try_steps([step for step in steps if step not in first], None if is_in_first else checked)
+        return True
+
+    def _refuse(self, program: Program, checked: Checked, *, only_last: bool = False) -> None:
+        start = -1 if only_last else 0
+        forms = [form.partition(": ")[2] for form in knowledge.forms(program)[start:]]
+        self.refusals.append(
+            FuzzRefusal(
+                operators=program.operators[start:], forms=forms, marks=_marks(program), error=checked.detail[:300]
+            )
+        )
+        self.known.note_failed(program, only_last=only_last)
+
+    def _follow_up(self, number: int, program: Program, checked: Checked) -> None:
+        if not checked.symptom:
+            if checked.is_right:
+                self._count([program], have_passed=True)
+            else:
+                self.last_problem = checked.detail
+                print(f"program {number} was not checked: {checked.status} at {checked.stage}: {checked.detail}")
+            return
+        if checked.symptom == "error" and self.is_late():
+            return
+        shrinker = Shrinker(self.checker, program, checked)
+        shrinker.operators(to_plainest=not checked.says_unsupported or checked.symptom != "error")
+        if _is_refusal(shrinker.program, shrinker.failure):
+            self.last_problem = checked.detail
+            self._refuse(shrinker.program, shrinker.failure)
+            if self.known.steered(program) is not program:
+                self._check({number: program})
+            return
+        self._count([program], have_passed=False)
+        self.known.refresh()
+        finding = _finding(number, shrinker.program, shrinker.failure)
+        is_new = not self.known.is_known(finding)
+        self.known.note_failed(shrinker.program, finding)
+        if is_new:
+            shrinker.details()
+            finding = _finding(number, shrinker.program, shrinker.failure).model_copy(update={"is_shrunk": True})
+        self.findings.append(finding)
+        print(f"program {number}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)
+
+
+def _is_refusal(program: Program, checked: Checked) -> bool:
+    """An error is a finding only if it comes from a combination, at fixed shapes, and does not say "unsupported"."""
+    is_single = len([name for name in program.operators if name not in ("clone", "neg")]) < 2
+    return checked.symptom == "error" and (is_single or program.is_dynamic or checked.says_unsupported)
+
+
+def _owners(batch: Batch, joined: Program, checked: Checked) -> list[int]:
+    """The numbers of the programs whose quantities differ. Empty if that cannot be told."""
+    positions = set()
+    for quantity in checked.cause.differences if checked.cause else ():
+        output = re.search(r"\bout\[(\d+)\]", quantity)
+        if not (owner := re.search(r"\bp(\d+)_", joined.outputs[int(output[1])] if output else quantity)):
+            return []
+        positions.add(int(owner[1]))
+    return [number for position, number in enumerate(batch) if position in positions]
+
+
+def _marks(program: Program) -> list[str]:
+    return ["dynamic"] * program.is_dynamic + ["gradient"] * program.has_gradients
+
+
+def _finding(number: int, program: Program, checked: Checked) -> FuzzFinding:
+    return FuzzFinding(
+        operators=program.operators,
+        marks=_marks(program) + [checked.symptom or ""] * (checked.symptom != "wrong"),
+        aten_operators=evaluation.aten_operators(program),
+        pairs=sorted(program.pairs()),
+        error=" ".join(checked.cause.gist) if checked.cause and checked.symptom == "error" else "",
+        number=number,
+        program=asdict(program),
+    )
