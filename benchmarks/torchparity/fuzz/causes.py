@@ -30,7 +30,7 @@ def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
     if one.aten_operators and set(one.aten_operators) == set(other.aten_operators):
         return True
     kinds = [[OPERATORS[name].kind for name in each.operators if name in OPERATORS] for each in (one, other)]
-    return kinds[0] == kinds[1] and len(ours ^ theirs) == 2 and bool((ours & theirs) - {"neg"})
+    return kinds[0] == kinds[1] and len(ours ^ theirs) == 2 and bool((ours & theirs) - {"neg", "mul"})
 
 
 def _includes(one: set[str], other: set[str]) -> bool:

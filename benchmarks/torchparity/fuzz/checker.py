@@ -116,6 +116,12 @@ class Checker:
     _child: tuple[int, Connection] | None = None
     _checks: int = 0
 
+    @property
+    def _output(self) -> Path:
+        """What the child printed during the last check. Exporters print whole graphs, which would fill the log."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        return self.folder.with_suffix(".log")
+
     def options(self, has_gradients: bool) -> CaseOptions:
         return CaseOptions(training=has_gradients, search="off", device=self.device)
 
@@ -130,6 +136,7 @@ class Checker:
             self.close()
         pid, connection = self._child = self._child or self._start()
         self._checks += 1
+        os.truncate(self._output, 0)
         stage, deadline = Stage.LOAD, time.monotonic() + self.timeout
         try:
             connection.send((function, arguments))
@@ -142,6 +149,7 @@ class Checker:
             code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             self._child = None
             process.kill_tree(pid)
+            print(self._output.read_text(encoding="utf-8", errors="replace")[-3000:])
             kind = CauseKind.MACHINE if code == -9 else CauseKind.CRASH
             return Checked(
                 Status.CRASH, stage, f"the process {process.describe_exit(code)} during {stage}", Cause(kind=kind)
@@ -160,7 +168,8 @@ class Checker:
 
     def _start(self) -> tuple[int, Connection]:
         ours, theirs = Pipe()
-        pid = process.fork(lambda: self._serve(theirs))
+        with self._output.open("ab") as output:
+            pid = process.fork(lambda: self._serve(theirs), output.fileno())
         theirs.close()
         self._checks = 0
         return pid, ours

@@ -99,9 +99,9 @@ def plainer(step: Step) -> Iterator[Step]:
         forms = {"neg_": "{0}.neg_()"}
     else:
         is_view = OPERATORS[step.operator].kind in VIEW_KINDS
-        forms = {"neg": "{0}.neg()"} | ({"unsqueeze": "{0}.unsqueeze(0)"} if is_view else {})
+        forms = {"neg": "{0}.neg()", "mul": "{0} * 1.5"} | ({"unsqueeze": "{0}.unsqueeze(0)"} if is_view else {})
     for operator, template in forms.items():
-        if operator == step.operator:
+        if template == step.template:
             return
         yield Step(step.name, operator, template, step.operands[:1])
 

@@ -176,13 +176,16 @@ def _outcome(program: Program, sample: int, noise: float) -> Tensors:
 def check(program: Program) -> None:
     """Raise ``Invalid`` unless every sample runs, and gives the same outputs whichever way the steps round."""
     for sample in range(program.sample_count):
-        run(program, sample, with_gradients=program.has_gradients)
+        run(program, sample)
         with _running(in_float64=True):
             clean = _outcome(program, sample, 0)
             for noise in (NOISE, -NOISE):
                 for name, moved in _outcome(program, sample, noise).items():
                     if not _is_close(moved, clean[name]):
                         raise Invalid(f"{name} is too sensitive to rounding")
+        # Only now that all values are finite: where a window of max_pool holds no value, its backward corrupts memory.
+        if program.has_gradients:
+            run(program, sample, with_gradients=True)
 
 
 def _is_close(moved: torch.Tensor, clean: torch.Tensor) -> bool:

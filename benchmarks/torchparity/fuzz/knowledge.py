@@ -12,16 +12,20 @@ from pydantic import BaseModel
 
 from torchparity.fuzz import causes, edits, evaluation
 from torchparity.fuzz.evaluation import Invalid
+from torchparity.fuzz.operators import OPERATORS, VIEW_KINDS
 from torchparity.fuzz.program import Program
 from torchparity.results.payloads import FuzzFinding
 
-# An operator that has failed by itself in this many forms is avoided in every form that has not passed.
-_MOST_FAILED_FORMS = 3
+# An operator that has failed on float32 in this many forms is avoided there in every form that has not passed.
+# On another dtype one is enough, since the dtype is then the likely cause.
+_MOST_FAILED_FORMS = 4
+_DTYPE = re.compile(r"float64|int64|int32|bool|float32")
 
 
 class _Lesson(BaseModel):
     passed: list[str] = []
     avoided: list[list[str]] = []  # forms that fail together
+    lacking: str = ""  # an operator that the back end says it does not have
     finding: FuzzFinding | None = None
 
 
@@ -35,8 +39,10 @@ def forms(program: Program) -> list[str]:
     return found
 
 
-def _operator(form: str) -> str:
-    return form.partition(":")[0]
+def _family(form: str) -> tuple[str, str, bool]:
+    """A form's operator, the first dtype in it, and whether it needs dynamic shapes or gradients to fail."""
+    operator, _, text = form.partition(":")
+    return operator, _DTYPE.findall(text)[0], " with " in text
 
 
 def _setting(program: Program) -> str:
@@ -49,7 +55,8 @@ class Knowledge:
         self._path, self._read = path, 0
         self._passed: set[str] = set()
         self._avoided: set[frozenset[str]] = set()
-        self._failures: Counter[str] = Counter()  # of single forms, by operator
+        self._failures: Counter[tuple[str, str, bool]] = Counter()  # of single forms
+        self._lacking: set[str] = set()
         self.findings: list[FuzzFinding] = []
 
     def refresh(self) -> None:
@@ -60,7 +67,8 @@ class Knowledge:
         for lesson in map(_Lesson.model_validate_json, lines):
             self._passed.update(lesson.passed)
             self._avoided.update(map(frozenset, lesson.avoided))
-            self._failures.update(_operator(group[0]) for group in lesson.avoided if len(group) == 1)
+            self._failures.update(_family(group[0]) for group in lesson.avoided if len(group) == 1)
+            self._lacking.add(lesson.lacking)
             self.findings += filter(None, [lesson.finding])
 
     def _tell(self, lesson: _Lesson) -> None:
@@ -75,6 +83,9 @@ class Knowledge:
     def note_failed(self, program: Program, finding: FuzzFinding | None = None, *, only_last: bool = False) -> None:
         group = [form + _setting(program) for form in forms(program)[-1 if only_last else 0 :]]
         self._tell(_Lesson(avoided=[group], finding=finding and finding.model_copy(update={"program": {}})))
+
+    def note_lacking(self, operator: str) -> None:
+        self._tell(_Lesson(lacking=operator))
 
     def is_known(self, finding: FuzzFinding) -> bool:
         """Whether its cause has been shrunk to as few operators already."""
@@ -104,10 +115,19 @@ class Knowledge:
             if group <= present.keys():
                 unwanted.add(max(present[form] for form in group))
         for position, form in enumerate(plain):
-            if self._failures[_operator(form)] >= _MOST_FAILED_FORMS and form + setting not in self._passed:
+            operator, dtype, _ = _family(form)
+            failures = sum(self._failures[family] for family in {_family(form), _family(form + setting)})
+            is_hopeless = operator in self._lacking or failures >= (_MOST_FAILED_FORMS if dtype == "float32" else 1)
+            if is_hopeless and form + setting not in self._passed:
                 unwanted.add(position)
         for finding in self.findings:
             is_possible = all(mark in setting for mark in finding.marks if mark in ("dynamic", "gradient"))
             if is_possible and finding.pairs and set(finding.pairs) <= program.pairs():
                 unwanted |= {i for i, name in enumerate(program.operators) if name == finding.operators[-1]}
+            if is_possible and finding.operators == [
+                "unsqueeze",
+                "neg_",
+            ]:  # These two stand for any view and any write.
+                views = {step.name for step in program.steps if OPERATORS[step.operator].kind in VIEW_KINDS}
+                unwanted |= {i for i, step in enumerate(program.steps) if not step.name and step.result in views}
         return unwanted

@@ -130,7 +130,9 @@ class Search:
             self.known.note_passed(steps if checked.symptom in (None, "wrong") else [])
             return False
         if len(steps) == 1:
-            self._refuse(steps[0], checked, only_last=True)
+            plain = replace(edits.static(steps[0]), has_gradients=False)
+            is_refused_anyway = plain != steps[0] and (again := self.checker.check(plain)).symptom == "error"
+            self._refuse(*((plain, again) if is_refused_anyway else (steps[0], checked)), only_last=True)
             return True
         # The error often names the operator, which saves halving the list to find it.
         words = set(re.findall(r"[a-z][a-z\d]+", checked.detail.lower().replace("_", "")))
@@ -149,6 +151,9 @@ class Search:
             )
         )
         self.known.note_failed(program, only_last=only_last)
+        is_plain = len(forms) == 1 and not _marks(program) and not re.search("int|bool|float64", forms[0])
+        if is_plain and checked.cause and checked.cause.lacking:
+            self.known.note_lacking(program.operators[-1])
 
     def _follow_up(self, number: int, program: Program, checked: Checked) -> None:
         if not checked.symptom:

@@ -29,7 +29,7 @@ from torchparity.runner import machine
 from torchparity.verdict.quantity import Kind
 
 _VERBS = {"wrong": "gives a wrong result", "crash": "crashes", "hang": "hangs", "error": "raises an error"}
-_PACKAGES = ("torch", "onnx", "onnxscript", "onnxruntime", "openvino")
+_PACKAGES = ("torch", "onnx", "onnxscript", "onnxruntime")
 
 
 def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
@@ -56,7 +56,12 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
     text = template.render(
         title=escape(title),
         model=source.model(
-            program, [f"...  # shape {each.data(0).shape}" for each in program.inputs if each.is_weight]
+            program,
+            [
+                "..." if len(each.data(0).values) > 8 else source.literal(each, 0)
+                for each in program.inputs
+                if each.is_weight
+            ],
         ),
         arguments={each.name: f"{each.dtype} {list(each.data(0).shape)}" for each in program.arguments},
         detail=escape(checked.detail),
@@ -86,7 +91,9 @@ def _title(case: Case, program: Program, symptom: str) -> str:
 
 def _versions(checker: Checker) -> str:
     found = machine.environment(checker.threads)
-    packages = ", ".join(f"{name} {found.packages[name]}" for name in _PACKAGES if name in found.packages)
+    packages = ", ".join(
+        f"{name} {found.packages[name]}" for name in (*_PACKAGES, checker.backend.extra) if name in found.packages
+    )
     return f"{packages} on {found.machine['platform']}, {found.machine['cpu']}, device {checker.device}"
 
 

@@ -1,0 +1,80 @@
+"""What ``fuzz`` finds, what it must not find, and how fast it is. The part ``speed`` needs an idle machine.
+
+planted: ten back ends that each corrupt one pair of operators. A search goes on in rounds of 20 s, for at most three
+minutes, and ends after the round that finds the fault. clean: back ends that are right. speed: programs a second.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from bench_fuzz_backends import PLANTED
+from torchparity.results import store
+from torchparity.results.payloads import FuzzData
+from watch import target, watch
+
+BACKENDS = Path(__file__).with_name("bench_fuzz_backends.py")
+CLEAN = {f"{BACKENDS}:Eager": 10_000, "aot_eager": 1_000}
+RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 0.5}
+ROUND_SECONDS, ROUNDS, MOST_OPERATORS = 20, 9, 4
+
+
+def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzData]]:
+    """The parts of the search, and the findings by name."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "torchparity", "fuzz", "--backend", backend, "--out", out, *map(str, flags)]
+        watch(command, exit_codes=(0, 1))
+        results = store.load(Path(out)).results
+    if broken := [result for result in results if result.status.is_failure and not FuzzData.of(result).lines]:
+        raise SystemExit(f"{broken[0].case_id}: {broken[0].detail}")
+    data = {result.model: FuzzData.of(result) for result in results}
+    return [each for each in data.values() if each.generated], {name: each for name, each in data.items() if each.lines}
+
+
+def planted(seed: int) -> bool:
+    missed = 0
+    for name in PLANTED:
+        first, seconds, found = 0, 0, dict[str, FuzzData]()
+        while not found and seconds < ROUND_SECONDS * ROUNDS:
+            parts, found = fuzz(f"{BACKENDS}:{name}", "--seconds", ROUND_SECONDS, "--seed", seed, "--first", first)
+            first, seconds = first + sum(part.generated for part in parts), seconds + ROUND_SECONDS
+        sizes = [len(each.lines) - 1 for each in found.values()]
+        print(f"{name}: {', '.join(found) or 'nothing'} within {seconds} s and {first} programs", flush=True)
+        missed += len(sizes) != 1 or sizes[0] > MOST_OPERATORS
+    return target(f"faults of {len(PLANTED)} that were missed, doubled or not shrunk", missed, 1)
+
+
+def clean(seed: int) -> bool:
+    held = []
+    for backend, programs in CLEAN.items():
+        parts, found = fuzz(backend, "--programs", programs, "--seed", seed)
+        print(f"{Path(backend).name}: {sum(part.checked for part in parts)} programs checked", *found)
+        held.append(target("findings", len(found), 0))
+    return all(held)
+
+
+def speed(seed: int) -> bool:
+    held = []
+    for backend, least in RATES.items():
+        parts, _ = fuzz(backend, "--seconds", 120, "--seed", seed)
+        rate = sum(part.checked for part in parts) / max(part.seconds for part in parts)
+        print(
+            f"{backend}: {rate:.3g} programs a second (at least {least}) {'ok' if rate >= least else 'MISSED'}",
+            flush=True,
+        )
+        held.append(rate >= least)
+    return all(held)
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (planted, clean, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    return 0 if all([parts[name](arguments.seed) for name in arguments.only or parts]) else 1  # noqa: C419 (run all)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
