@@ -125,9 +125,10 @@ class Checker:
     def options(self, has_gradients: bool) -> CaseOptions:
         return CaseOptions(training=has_gradients, search="off", device=self.device)
 
-    def check(self, program: Program, file: Path | None = None) -> Checked:
-        """With ``file``, check the target that was written for the program."""
-        checked: Checked = self.ask(_check, file or program, program.has_gradients)
+    def check(self, program: Program, file: Path | None = None, *, is_quick: bool = False) -> Checked:
+        """With ``file``, check the target that was written for the program. A quick check's failure may be no fault."""
+        options = replace(self.options(program.has_gradients), perturb=not is_quick)
+        checked: Checked = self.ask(_check, file or program, options)
         return checked
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -186,7 +187,7 @@ class Checker:
             connection.send(function(self, Steps(lambda stage, _: connection.send(stage), verbose=False), *arguments))
 
 
-def _check(checker: Checker, steps: Steps, program: Program | Path, has_gradients: bool) -> Checked:
+def _check(checker: Checker, steps: Steps, program: Program | Path, options: CaseOptions) -> Checked:
     target, workspace = as_target(program, checker.folder), Workspace(checker.folder, checker.threads, steps)
-    outcome = pipeline.run_check(target, checker.backend, checker.options(has_gradients), workspace)
+    outcome = pipeline.run_check(target, checker.backend, options, workspace)
     return Checked(outcome.status, outcome.stage, outcome.detail, outcome.cause, outcome.accuracy)

@@ -3,6 +3,7 @@
 They share it through a file to which each appends lines.
 """
 
+import functools
 import re
 from collections import Counter
 from contextlib import suppress
@@ -29,6 +30,7 @@ class _Lesson(BaseModel):
     finding: FuzzFinding | None = None
 
 
+@functools.lru_cache(maxsize=256)
 def forms(program: Program) -> list[str]:
     """Each step without its sizes and constants, such as ``sum: int32.sum(_, keepdim=True)``."""
     values, found = evaluation.run(program), []

@@ -63,14 +63,14 @@ class Search:
         if not (batch := self._steered(batch)):
             return
         joined = join(list(batch.values()))
-        checked = self.checker.check(joined)
+        checked = self.checker.check(joined, is_quick=len(batch) > 1)
         if checked.is_right:
             self._count(list(batch.values()), have_passed=True)
         elif len(batch) == 1:
             self._follow_up(*next(iter(batch.items())), checked)
         elif checked.symptom == "wrong" and (wrong := _owners(batch, joined, checked)):
             rest = {number: program for number, program in batch.items() if number not in wrong}
-            self._confirm(batch, wrong, checked)
+            self._confirm(batch, wrong)
             if checked.cause and checked.cause.other_errors:
                 self._check(rest)
             else:
@@ -93,14 +93,16 @@ class Search:
         if have_passed:
             self.known.note_passed(programs)
 
-    def _confirm(self, batch: Batch, wrong: list[int], together: Checked) -> None:
+    def _confirm(self, batch: Batch, wrong: list[int]) -> None:
         """Check each program alone that was wrong in its batch."""
         for number in wrong:
             if self._steered({number: batch[number]}).get(number) is not batch[number]:
                 continue  # An earlier one has shown its cause.
             program, checked = batch[number], self.checker.check(batch[number])
             if checked.is_right and len(wrong) == 1:
-                program, checked = self._fewest(list(batch.values()), together)
+                together = self.checker.check(join(list(batch.values())))
+                if together.symptom == "wrong":
+                    program, checked = self._fewest(list(batch.values()), together)
             self._follow_up(number, program, checked)
 
     def _fewest(self, programs: list[Program], failure: Checked) -> tuple[Program, Checked]:
@@ -125,7 +127,7 @@ class Search:
         """Whether the back end refuses any of them. ``failure`` says that it does."""
         if not steps or self.is_late():
             return False
-        checked = failure if failure and len(steps) > 1 else self.checker.check(join(steps))
+        checked = failure if failure and len(steps) > 1 else self.checker.check(join(steps), is_quick=True)
         if checked.symptom != "error":
             self.known.note_passed(steps if checked.symptom in (None, "wrong") else [])
             return False

@@ -33,6 +33,7 @@ class LoadedModel:
     precision: torch.dtype  # the coarsest type whose rounding is accepted
     tolerance: Tolerance | None
     probes: bool  # Inputs are derived from the example.
+    perturb: bool  # The tolerance takes in runs with perturbed inputs and weights.
     seed: int
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
     states_loss: bool = False  # The user has stated a precision or a tolerance.
@@ -157,6 +158,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         precision=max(floats | stated, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
         tolerance=target.tolerance,
         probes=search != "off" and not built.has_varied_inputs,
+        perturb=options.perturb,
         is_mixed=len(floats) > 1 and not stated,
         search="off" if options.saved_input else search,
         saved_input=options.saved_input,

@@ -60,7 +60,7 @@ def derive(
         key for key in noises if not reference.random or (key.kind == Kind.OUTPUT and key.path not in reference.random)
     ]
     collect(Noise.add_float64, _float64(reference, calls, monitor(), is_generated), fixed)
-    for kind in set(precisions.values()):
+    for kind in set(precisions.values()) if loaded.perturb else ():
         keys, size = [key for key in noises if precisions[key] == kind], margin(kind) * torch.finfo(kind).eps
         for draw in range(_draws(loaded, seen)):
             collect(Noise.add_perturbed, perturbed(size, draw), keys)
