@@ -14,7 +14,7 @@ class Eager:
     supports_training = True
 
     def prepare(self, request: Any) -> Callable[..., Any]:
-        return request.module  # type: ignore[no-any-return]
+        return request.module
 
 
 def _one_percent(value: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ class Planted(NamedTuple):
             return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
 
         class Corrupting(torch.fx.Interpreter):
-            def run_node(interpreter, node: Any) -> Any:  # noqa: N805 (`self` is the fault)
+            def run_node(interpreter, node: Any) -> Any:
                 value = super().run_node(node)
                 is_hit = name(node) == self.second and self.first in map(name, node.all_input_nodes)
                 return self.corrupt(value) if is_hit else value

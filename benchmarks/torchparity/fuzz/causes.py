@@ -1,5 +1,6 @@
 """Telling which findings have one cause, and naming it. This module does not import torch."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from torchparity.fuzz.operators import OPERATORS
@@ -40,15 +41,17 @@ def _includes(one: set[str], other: set[str]) -> bool:
 
 def distinct(findings: Iterable[FuzzFinding], known: Sequence[str] = ()) -> dict[str, FuzzFinding]:
     """The smallest finding of each cause, with the count of all. A cause with a ``known`` name keeps that name."""
-    groups: dict[str, list[FuzzFinding]] = {}
-    for finding in sorted(
-        findings, key=lambda each: (len(each.operators), not each.is_shrunk, name_of(each), each.number)
-    ):
-        met = (name for name, group in groups.items() if any(is_same(finding, member) for member in group))
-        named = (
-            name
-            for name in sorted(known, key=lambda name: name != name_of(finding))
-            if is_same(finding, from_name(name))
-        )
-        groups.setdefault(next(met, None) or next(named, name_of(finding)), []).append(finding)
-    return {name: group[0].model_copy(update={"count": len(group)}) for name, group in groups.items()}
+    groups: list[list[FuzzFinding]] = []
+    for finding in findings:
+        met = [group for group in groups if any(is_same(finding, member) for member in group)]
+        groups = [*(group for group in groups if group not in met), [finding, *itertools.chain(*met)]]
+    named: dict[str, list[FuzzFinding]] = {}
+    for group in sorted((sorted(group, key=_size) for group in groups), key=lambda group: _size(group[0])):
+        own = name_of(group[0])
+        old = [name for name in known if any(is_same(member, from_name(name)) for member in group)]
+        named.setdefault(own if own in old or not old else old[0], []).extend(group)
+    return {name: group[0].model_copy(update={"count": len(group)}) for name, group in named.items()}
+
+
+def _size(finding: FuzzFinding) -> tuple[int, bool, int, str, int]:
+    return len(finding.operators), not finding.is_shrunk, len(finding.aten_operators), name_of(finding), finding.number

@@ -110,7 +110,7 @@ class Checker:
     backend: BaseBackend
     folder: Path
     device: str = "cpu"
-    threads: int = 1
+    threads: int = 1  # The tensors are too small for more to help.
     timeout: float = 300.0
     on_stage: Callable[[Stage], None] = lambda stage: None
     _child: tuple[int, Connection] | None = None

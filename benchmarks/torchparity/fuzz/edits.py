@@ -112,13 +112,15 @@ def fewer_keywords(step: Step) -> Iterator[Step]:
             yield replace(step, template=step.template[: match.start()] + step.template[match.end() :])
 
 
-def static(program: Program) -> Program:
-    inputs = tuple(replace(each, samples=each.samples[:2]) for each in program.inputs)
+def static(program: Program, samples: tuple[int, int] = (0, 1)) -> Program:
+    inputs = tuple(x if x.is_weight else replace(x, samples=tuple(map(x.data, samples))) for x in program.inputs)
     return replace(program, inputs=inputs, is_dynamic=False)
 
 
-def _changed(each: Input, change: Callable[[torch.Tensor], torch.Tensor]) -> Input:
-    return replace(each, samples=tuple(_data(change(evaluation.tensor(each, i))) for i in range(len(each.samples))))
+def _changed(each: Input, change: Callable[..., torch.Tensor], *arguments: int) -> Input:
+    return replace(
+        each, samples=tuple(_data(change(evaluation.tensor(each, i), *arguments)) for i in range(len(each.samples)))
+    )
 
 
 def _narrowed(each: Input, dims: list[int], size: int) -> Input:
@@ -133,7 +135,7 @@ def smaller_shapes(program: Program) -> Iterator[Program]:
         for new in (size for size in dict.fromkeys((1, 2, 3, 4, old // 2, old - 1)) if 0 < size < old):
             dims = [[dim for dim, size in enumerate(shape) if size == old] for shape in shapes]
             inputs = tuple(_narrowed(each, own, new) for each, own in zip(program.inputs, dims, strict=True))
-            indices = tuple(_changed(x, lambda t, n=new: t % n) if x.dtype == "int64" else x for x in inputs)  # type: ignore[misc]
+            indices = tuple(_changed(x, torch.remainder, new) if x.dtype == "int64" else x for x in inputs)
             literal = re.compile(rf"(?<![\w.{{]){old}(?![\w.}}])")
             steps = tuple(replace(step, template=literal.sub(str(new), step.template)) for step in program.steps)
             variants = (replace(program, inputs=i, steps=s) for i in (inputs, indices) for s in (program.steps, steps))
@@ -144,7 +146,5 @@ def smaller_shapes(program: Program) -> Iterator[Program]:
             yield replace(program, inputs=inputs)
     rank = max(map(len, shapes))
     for dim in (0, -1) if rank > 1 else ():
-        squeezed = (
-            _changed(x, lambda t, d=dim: t.squeeze(d)) if len(x.data(0).shape) == rank else x for x in program.inputs
-        )  # type: ignore[misc]
+        squeezed = (_changed(x, torch.squeeze, dim) if len(x.data(0).shape) == rank else x for x in program.inputs)
         yield replace(program, inputs=tuple(squeezed))

@@ -1,30 +1,46 @@
 """Making program number ``i`` of a seed."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
+import torch
+
 from torchparity.fuzz import evaluation, schedule
 from torchparity.fuzz.draw import DoesNotFit, Draw, Value, random_shape
 from torchparity.fuzz.evaluation import Invalid
 from torchparity.fuzz.operators import OPERATORS
 from torchparity.fuzz.operators.entry import Operator
-from torchparity.fuzz.program import RUN_LENGTH, Dtype, Program
+from torchparity.fuzz.program import RUN_LENGTH, Dtype, Program, Step
 
-_ATTEMPTS, _ATTEMPTS_ON_EARLIER_VALUES, _ATTEMPTS_AT_A_STEP = 12, 3, 3
+_ATTEMPTS, _ATTEMPTS_ON_EARLIER_VALUES, _ATTEMPTS_AT_A_STEP = 10, 1, 3
 
 
 def generate(seed: int, number: int) -> Program:
     rng = random.Random(f"{seed} {number}")
     turn = number // RUN_LENGTH % 4
     program = Program(is_dynamic=turn == 1, has_gradients=turn == 3)
-    for first, second in schedule.pairs(seed, number, rng):
-        program = _with_pair(rng, program, OPERATORS[first], OPERATORS[second])
+    for chain in schedule.chains(seed, number, rng):
+        for position, (first, second) in enumerate(itertools.pairwise(OPERATORS[name] for name in chain)):
+            follows = position and program.operators[-1:] == [first.name]
+            program = (follows and _with_next(rng, program, second)) or _with_pair(rng, program, first, second)
     while not program.steps:
         program = _with_pair(rng, program, OPERATORS["mul"], rng.choice(list(OPERATORS.values())))
     return program.tidied()
+
+
+def _with_next(rng: random.Random, program: Program, operator: Operator) -> Program | None:
+    """The program with a step that reads its last result, if the operator fits that."""
+    for _ in range(2):
+        with suppress(Invalid):
+            grown = _with_step(rng, program, operator, program.steps[-1].result)
+            if operator.writes or not _is_constant(grown, operator):
+                evaluation.check(grown := with_outputs(grown))
+                return grown
+    return None
 
 
 def _with_pair(rng: random.Random, program: Program, first: Operator, second: Operator) -> Program:
@@ -83,17 +99,24 @@ def _is_constant(program: Program, first: Operator) -> bool:
 
 
 def with_outputs(program: Program) -> Program:
-    """Return what no later step reads. Everything else stays inside, where a compiler may fuse or drop it."""
+    """Return each value that no later step passes on. The others stay inside, where a compiler may fuse them."""
     return replace(program, outputs=tuple(dict.fromkeys(_outputs(program))))
 
 
 def _outputs(program: Program) -> Iterator[str]:
     values = evaluation.run(program)
     for position, step in enumerate(program.steps):
-        if not any(step.result in later.operands for later in program.steps[position + 1 :]):
+        readers = [later for later in program.steps[position + 1 :] if step.result in later.operands]
+        if all(_hides(later, values[step.result], values[later.result]) for later in readers):
             yield step.result
         if not step.name:  # What a write shows through is the first value in that memory.
             sharing = (
                 s.name for s in program.steps if s.name and evaluation.shares(values[s.name], values[step.result])
             )
             yield from filter(None, [next(sharing, None)])
+
+
+def _hides(step: Step, operand: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether a small error in the operand is likely to leave no trace in the result."""
+    is_coarser = operand.is_floating_point() and not result.is_floating_point()
+    return is_coarser or OPERATORS[step.operator].kind in ("comparison", "constant", "normalisation", "rounding")

@@ -32,5 +32,12 @@ class FuzzOptions(o.Options):
     first: Annotated[int, Option(min=0, max=10**12, metavar="N", help="The number of the first program.")] = 0
     device: Annotated[str, Option(metavar="DEVICE", help="A torch device.")] = "cpu"
     check_timeout: Annotated[
-        float, Option("--timeout", min=0.001, metavar="SECONDS", help="A check that takes longer counts as a hang.")
+        float,
+        Option(
+            "--timeout",
+            min=0.001,
+            max=MAX_SECONDS,
+            metavar="SECONDS",
+            help="A check that takes longer counts as a hang.",
+        ),
     ] = 300.0

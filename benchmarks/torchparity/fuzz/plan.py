@@ -63,8 +63,6 @@ def _parts(options: FuzzOptions, streams: int) -> dict[str, dict[str, int]]:
 def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
     if options.seconds is not None and options.programs is not None:
         raise UsageError("give --seconds or --programs, not both")
-    if not math.isfinite(options.seconds or 0) or not math.isfinite(options.check_timeout):
-        raise UsageError("--seconds and --timeout take a number of seconds")
     device, accelerators = parse_devices([options.device])
     configured = config.read()
     name = options.backend.strip()

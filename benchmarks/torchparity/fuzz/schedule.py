@@ -1,7 +1,7 @@
-"""Which pairs of operators a program is built around.
+"""Which operators a program is built around.
 
-Each list of pairs is walked in an order that the seed fixes, so that no pair comes again before all have had a turn.
-A program's pairs depend on its number alone, and not on what ran before it, in which worker or in which shard.
+Pairs come in an order that the seed fixes, so that no pair comes again before all have had a turn. A program's pairs
+depend on its number alone, and not on what ran before it, in which worker or in which shard.
 """
 
 import functools
@@ -10,23 +10,32 @@ from collections.abc import Sequence
 
 from torchparity.fuzz.operators import COMMON, KINDS, OPERATORS
 
+PAIRS_IN_A_CHAIN = 4
+
 
 @functools.cache
-def _order(seed: int, count: int) -> list[int]:
-    return random.Random(f"{seed} {count}").sample(range(count), count)
+def _tour(seed: int, count: int) -> list[int]:
+    """A closed walk in which each item is followed once by each, itself included (Hierholzer's method)."""
+    rng = random.Random(f"{seed} {count}")
+    unused = [rng.sample(range(count), count) for _ in range(count)]
+    path, tour = [rng.randrange(count)], []
+    while path:
+        if unused[path[-1]]:
+            path.append(unused[path[-1]].pop())
+        else:
+            tour.append(path.pop())
+    return tour[:-1]
 
 
-def _pair(items: Sequence[str], seed: int, position: int) -> tuple[str, str]:
-    order = _order(seed, len(items) ** 2)
-    first, second = divmod(order[position % len(order)], len(items))
-    return items[first], items[second]
+def _stretch(items: Sequence[str], seed: int, position: int, pairs: int) -> list[str]:
+    tour = _tour(seed, len(items))
+    return [items[tour[(position * pairs + offset) % len(tour)]] for offset in range(pairs + 1)]
 
 
-def pairs(seed: int, number: int, rng: random.Random) -> list[tuple[str, str]]:
-    """Two pairs of common operators, and by turns a pair of kinds or a pair from the whole table."""
+def chains(seed: int, number: int, rng: random.Random) -> list[list[str]]:
+    """A chain of common operators, and by turns a pair of kinds or two pairs from the whole table."""
     if number % 2:
-        rare = _pair(list(OPERATORS), seed, number // 2)
+        rare = _stretch(list(OPERATORS), seed, number // 2, 2)
     else:
-        first, second = _pair(list(KINDS), seed, number // 2)
-        rare = rng.choice(KINDS[first]), rng.choice(KINDS[second])
-    return rng.sample([rare, _pair(COMMON, seed, 2 * number), _pair(COMMON, seed, 2 * number + 1)], 3)
+        rare = [rng.choice(KINDS[kind]) for kind in _stretch(list(KINDS), seed, number // 2, 1)]
+    return rng.sample([rare, _stretch(COMMON, seed, number, PAIRS_IN_A_CHAIN)], 2)

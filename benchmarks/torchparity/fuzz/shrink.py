@@ -22,10 +22,10 @@ class Shrinker:
     _tried: set[Program] = field(default_factory=set)
 
     def operators(self, *, to_plainest: bool = True) -> None:
-        self._try(replace(self.program, has_gradients=False))
-        self._try(edits.static(self.program))
+        self._repeat(_fewer_demands)
         self._repeat(edits.slices)
         self._repeat(_fewer_steps)
+        self._repeat(_fewer_demands)
         if to_plainest:
             before = self.program
             self._repeat(_plainer_steps)
@@ -53,6 +53,13 @@ class Shrinker:
             self._tried.add(self.program)
             self.program, self.failure = candidate, checked
         return is_kept
+
+
+def _fewer_demands(program: Program) -> Iterator[Program]:
+    yield replace(program, has_gradients=False)
+    if program.is_dynamic:
+        yield edits.static(program)
+        yield edits.static(program, samples=(2, 2))
 
 
 def _fewer_steps(program: Program) -> Iterator[Program]:

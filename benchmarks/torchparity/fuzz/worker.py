@@ -30,9 +30,7 @@ def run(task: Task, channel: Channel) -> None:
     torch.set_num_threads(1)  # This process forks, which a pool of threads would not survive.
     channel.working_on([case])
     channel.stage(Stage.LOAD)
-    checker = Checker(
-        settings.backend.resolve(), task.scratch / "check", task.device, task.shared_threads, settings.timeout
-    )
+    checker = Checker(settings.backend.resolve(), task.scratch / "check", task.device, timeout=settings.timeout)
     with closing(checker):
         if plan.is_finding(case):
             checker.on_stage = channel.stage
@@ -62,7 +60,7 @@ def _search(case: Case, checker: Checker, settings: Settings, task: Task, channe
         return settings.seconds is not None and bool(has_begun) and channel.clock() - start > settings.seconds
 
     search = Search(checker, Knowledge(task.scratch.parent / "fuzz.jsonl"), settings.seed, is_late)
-    # A compiler's time grows with the graph, so a smaller batch costs it little and makes a failure cheaper to follow up.
+    # A compiler's time grows with the graph, so a smaller batch costs it little, and loses less to a failure.
     for numbers in _batches(case, settings, RUN_LENGTH // 2 if checker.backend.fuses else RUN_LENGTH):
         if is_late():
             break

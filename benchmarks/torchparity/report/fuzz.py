@@ -44,10 +44,12 @@ def _coverage(parts: Sequence[FuzzData]) -> list[str]:
     kind_pairs = {pair for part in parts for pair in part.kind_pairs}
     checked, generated = sum(part.checked for part in parts), sum(part.generated for part in parts)
     table, kinds = parts[0].table_size, parts[0].kind_count
+    rate, steered = checked / sum(part.seconds for part in parts), sum(part.steered for part in parts)
     return [
-        f"{checked} of {generated} programs checked, at {checked / sum(part.seconds for part in parts):.3g} a second in each worker.",
-        f"{sum(part.steered for part in parts)} times, steps that are refused or known to fail were taken out of a program.",
-        f"Covered: {len(operators)} of {table} operators, {len(pairs)} pairs of them, and {len(kind_pairs)} of {kinds**2} pairs of their kinds.",
+        f"{checked} of {generated} programs were checked, at {rate:.3g} a second in each worker.",
+        *([f"Steps that are refused or known to fail were taken out {steered} times."] if steered else []),
+        f"Covered: {len(operators)} of {table} operators, {len(pairs)} pairs of them, "
+        f"and {len(kind_pairs)} of {kinds**2} pairs of their kinds.",
     ]
 
 

@@ -14,10 +14,10 @@ VIEW_KINDS = ("view", "transpose", "slice")
 
 # What most models are made of. Their pairs are tried first.
 _COMMON = """
-    add sub mul div pow neg abs exp log sqrt rsqrt sin cos floor clamp maximum minimum where masked_fill gt eq float long
-    relu sigmoid tanh gelu silu leaky_relu view reshape flatten unsqueeze squeeze expand contiguous transpose permute t
-    slice select narrow split chunk clone flip roll repeat tril cat stack pad gather index_select index scatter
-    scatter_add add_ mul_ copy_ relu_ assign_slice sum mean amax max var argmax cumsum sort matmul linear conv2d
-    max_pool2d avg_pool2d softmax log_softmax layer_norm batch_norm attention
+    add sub mul div pow neg abs exp log sqrt rsqrt sin cos floor clamp maximum minimum where masked_fill gt eq float
+    long relu sigmoid tanh gelu silu leaky_relu view reshape flatten unsqueeze squeeze expand contiguous transpose
+    permute t slice select narrow split chunk clone flip roll repeat tril cat stack pad gather index_select index
+    scatter scatter_add add_ mul_ copy_ relu_ assign_slice sum mean amax max var argmax cumsum sort matmul linear
+    conv2d max_pool2d avg_pool2d softmax log_softmax layer_norm batch_norm attention
 """
 COMMON = _COMMON.split()

@@ -81,7 +81,7 @@ _LOGIC: dict[str, Form] = {
     "select_by": lambda d: f"torch.where({d.x}, {d.tensor(*d.shape, dtype='float32')}, {d.number()})",
 }
 _BITS: dict[str, Form] = {
-    **calls("torch", "bitwise_and bitwise_or bitwise_xor", lambda d: d.pick(d.same, lambda: d.between(-2, 6))()),
+    **calls("torch", "bitwise_and bitwise_or bitwise_xor", lambda d: d.same() if d.flag() else d.between(-2, 6)),
     **calls("torch", "bitwise_left_shift bitwise_right_shift", lambda d: d.between(0, 3)),
     **calls("torch", "bitwise_not"),
 }
