@@ -21,8 +21,10 @@ def from_name(name: str) -> FuzzFinding:
 
 def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
     """Whether two shrunk programs differ only in how they spell or reach one combination of operators."""
-    if one.marks != other.marks:
-        return False
+    if one.marks != other.marks:  # An operator whose result has a wrong shape makes a later one raise an error.
+        single, later = sorted((one, other), key=lambda each: len(each.marks))
+        is_error = not single.marks and later.marks == ["error"]
+        return is_error and len(single.operators) == 1 and single.operators[0] in later.operators
     if one.error and one.error == other.error:
         return True
     ours, theirs = set(one.operators), set(other.operators)

@@ -47,6 +47,10 @@ def _family(form: str) -> tuple[str, str, bool]:
     return operator, _DTYPE.findall(text)[0], " with " in text
 
 
+def _keywords(form: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+=[\w'-]+", form))
+
+
 def _setting(program: Program) -> str:
     return " with dynamic shapes" * program.is_dynamic + " with gradients" * program.has_gradients
 
@@ -59,6 +63,7 @@ class Knowledge:
         self._avoided: set[frozenset[str]] = set()
         self._failures: Counter[tuple[str, str, bool]] = Counter()  # of single forms
         self._lacking: set[str] = set()
+        self._bad_keywords: set[tuple[str, frozenset[str]]] = set()  # with which an operator has failed by itself
         self.findings: list[FuzzFinding] = []
 
     def refresh(self) -> None:
@@ -71,6 +76,8 @@ class Knowledge:
             self._avoided.update(map(frozenset, lesson.avoided))
             self._failures.update(_family(group[0]) for group in lesson.avoided if len(group) == 1)
             self._lacking.add(lesson.lacking)
+            singles = (group[0] for group in lesson.avoided if len(group) == 1 and " with " not in group[0])
+            self._bad_keywords |= {(_family(form)[0], _keywords(form)) for form in singles if _keywords(form)}
             self.findings += filter(None, [lesson.finding])
 
     def _tell(self, lesson: _Lesson) -> None:
@@ -120,6 +127,7 @@ class Knowledge:
             operator, dtype, _ = _family(form)
             failures = sum(self._failures[family] for family in {_family(form), _family(form + setting)})
             is_hopeless = operator in self._lacking or failures >= (_MOST_FAILED_FORMS if dtype == "float32" else 1)
+            is_hopeless |= any(name == operator and words <= _keywords(form) for name, words in self._bad_keywords)
             if is_hopeless and form + setting not in self._passed:
                 unwanted.add(position)
         for finding in self.findings:

@@ -181,7 +181,7 @@ class Search:
         is_new = not self.known.is_known(finding)
         self.known.note_failed(shrinker.program, finding)
         if is_new:
-            shrinker.details()
+            shrinker.shapes()
             finding = _finding(number, shrinker.program, shrinker.failure).model_copy(update={"is_shrunk": True})
         self.findings.append(finding)
         print(f"program {number}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)

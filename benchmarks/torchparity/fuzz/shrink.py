@@ -33,11 +33,10 @@ class Shrinker:
                 self._repeat(edits.slices)
                 self._repeat(_fewer_steps)
 
-    def details(self) -> None:
-        """Shapes and keyword arguments."""
-        limit = len(self._tried) + _MOST_CHECKS_OF_SHAPES
-        self._repeat(_fewer_keywords, limit)
-        self._repeat(edits.smaller_shapes, limit)
+        self._repeat(_fewer_keywords)
+
+    def shapes(self) -> None:
+        self._repeat(edits.smaller_shapes, len(self._tried) + _MOST_CHECKS_OF_SHAPES)
 
     def _repeat(self, candidates: Callable[[Program], Iterator[Program]], limit: float = float("inf")) -> None:
         while any(self._try(each) for each in candidates(self.program) if len(self._tried) < limit):
@@ -69,9 +68,13 @@ def _fewer_steps(program: Program) -> Iterator[Program]:
             with suppress(Invalid):
                 yield edits.cut(program, position, is_rounded)
     for position in reversed(positions):
-        for operand in program.steps[position].operands:
+        step = program.steps[position]
+        for operand in step.operands if step.name else ():
             with suppress(Invalid):
                 yield edits.bypassed(program, position, operand)
+    if not program.steps[-1].name:
+        with suppress(Invalid):
+            yield edits.cut(program, positions[-1], is_rounded=False)
 
 
 def _plainer_steps(program: Program) -> Iterator[Program]:
