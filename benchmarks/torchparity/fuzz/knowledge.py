@@ -18,7 +18,7 @@ from torchparity.fuzz.program import Program
 from torchparity.results.payloads import FuzzFinding
 
 # An operator that has failed on float32 in this many forms is avoided there in every form that has not passed.
-# On another dtype one is enough, since the dtype is then the likely cause.
+# A finding counts twice. On another dtype one is enough, since the dtype is then the likely cause.
 _MOST_FAILED_FORMS = 4
 _DTYPE = re.compile(r"float64|int64|int32|bool|float32")
 
@@ -74,7 +74,8 @@ class Knowledge:
         for lesson in map(_Lesson.model_validate_json, lines):
             self._passed.update(lesson.passed)
             self._avoided.update(map(frozenset, lesson.avoided))
-            self._failures.update(_family(group[0]) for group in lesson.avoided if len(group) == 1)
+            for group in (group for group in lesson.avoided if len(group) == 1):
+                self._failures[_family(group[0])] += 2 if lesson.finding else 1
             self._lacking.add(lesson.lacking)
             singles = (group[0] for group in lesson.avoided if len(group) == 1 and " with " not in group[0])
             self._bad_keywords |= {(_family(form)[0], _keywords(form)) for form in singles if _keywords(form)}

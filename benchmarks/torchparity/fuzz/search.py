@@ -16,6 +16,8 @@ from torchparity.fuzz.shrink import Shrinker
 from torchparity.results.payloads import FuzzData, FuzzFinding, FuzzRefusal
 
 Batch = dict[int, Program]  # by the programs' numbers
+_SMALLEST_BATCH, _RECENT_PROGRAMS, _MOST_GUESSES = 4, 64, 2
+_DTYPES = {"int64", "int32", "bool"}
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Search:
     findings: list[FuzzFinding] = field(default_factory=list)
     refusals: list[FuzzRefusal] = field(default_factory=list)
     last_problem: str = ""
+    _error_rate: float = 0.1  # refusals for each of the recent programs
 
     def run(self, numbers: Sequence[int]) -> None:
         """Check programs that are alike in having dynamic shapes or gradients."""
@@ -37,7 +40,14 @@ class Search:
         if not self.checker.backend.supports_training:
             batch = {number: replace(program, has_gradients=False) for number, program in batch.items()}
         self.counts["generated"] += len(batch)
-        self._check(batch)
+        items = list(batch.items())
+        while items:
+            # An error costs a second check of its batch, so batches are small while errors are frequent.
+            size, before = max(_SMALLEST_BATCH, round(0.4 / max(self._error_rate, 0.01))), len(self.refusals)
+            size = len(items) if len(items) < 1.5 * size else size
+            self._check(dict(items[:size]))
+            self._error_rate += (len(self.refusals) - before - size * self._error_rate) / _RECENT_PROGRAMS
+            items = items[size:]
 
     def record(self) -> FuzzData:
         return FuzzData(
@@ -59,13 +69,18 @@ class Search:
         self.counts["steered"] += sum(steered[number] is not program for number, program in batch.items())
         return {number: program for number, program in steered.items() if program}
 
-    def _check(self, batch: Batch, *, has_tried_steps: bool = False) -> None:
+    def _check(self, batch: Batch) -> None:
         if not (batch := self._steered(batch)):
             return
         joined = join(list(batch.values()))
         checked = self.checker.check(joined, is_quick=len(batch) > 1)
         if checked.is_right:
             self._count(list(batch.values()), have_passed=True)
+        elif checked.symptom == "error" and self.is_late() and len(batch) > 1:
+            pass
+        elif checked.symptom == "error" and self._find_refused(batch, checked):
+            self.last_problem = checked.detail
+            self._check(batch)
         elif len(batch) == 1:
             self._follow_up(*next(iter(batch.items())), checked)
         elif checked.symptom == "wrong" and (wrong := _owners(batch, joined, checked)):
@@ -75,15 +90,10 @@ class Search:
                 self._check(rest)
             else:
                 self._count(list(rest.values()), have_passed=True)
-        elif checked.symptom == "error" and self.is_late():
-            pass
-        elif checked.symptom == "error" and not has_tried_steps:
-            self._try_steps(self._untried_steps(batch))
-            self._check(batch, has_tried_steps=True)
         else:
             items = list(batch.items())
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                self._check(dict(half), has_tried_steps=True)
+                self._check(dict(half))
 
     def _count(self, programs: list[Program], *, have_passed: bool) -> None:
         self.counts["checked"] += len(programs)
@@ -113,35 +123,30 @@ class Search:
                 programs, failure = rest, checked
         return join(programs).tidied(), failure
 
-    def _untried_steps(self, batch: Batch) -> list[Program]:
-        """The steps that the back end has not yet accepted, each as a program. What it refuses is likely among them."""
-        steps: dict[str, Program] = {}
+    def _find_refused(self, batch: Batch, failure: Checked) -> bool:
+        """Try alone the steps that an error seems to name, which saves halving the batch. Whether one was refused."""
+        words = _words(f"{failure.detail} {failure.cause.message if failure.cause else ''}")
+        steps: dict[str, tuple[int, Program]] = {}
         for program in batch.values():
             for form, position in self.known.untried(program).items():
                 with suppress(Invalid):
-                    if form not in steps and (step := edits.alone(program, position)).arguments:
-                        steps[form] = step
-        return list(steps.values())
+                    step = edits.alone(program, position)
+                    names = _words(" ".join([step.operators[-1], *evaluation.aten_operators(step)])) - {"clone"}
+                    steps[form] = (len(names & words) + bool(_DTYPES & words & _words(form))), step
+        ranked = sorted(steps.values(), key=lambda each: -each[0])
+        for score, step in ranked if len(batch) == 1 else ranked[:_MOST_GUESSES]:
+            if step.arguments and (score or len(batch) == 1) and self._is_refused(step):
+                return True
+        return False
 
-    def _try_steps(self, steps: list[Program], failure: Checked | None = None) -> bool:
-        """Whether the back end refuses any of them. ``failure`` says that it does."""
-        if not steps or self.is_late():
-            return False
-        checked = failure if failure and len(steps) > 1 else self.checker.check(join(steps), is_quick=True)
+    def _is_refused(self, step: Program) -> bool:
+        checked = self.checker.check(step, is_quick=True)
         if checked.symptom != "error":
-            self.known.note_passed(steps if checked.symptom in (None, "wrong") else [])
+            self.known.note_passed([step])
             return False
-        if len(steps) == 1:
-            plain = replace(edits.static(steps[0]), has_gradients=False)
-            is_refused_anyway = plain != steps[0] and (again := self.checker.check(plain)).symptom == "error"
-            self._refuse(*((plain, again) if is_refused_anyway else (steps[0], checked)), only_last=True)
-            return True
-        # The error often names the operator, which saves halving the list to find it.
-        words = set(re.findall(r"[a-z][a-z\d]+", checked.detail.lower().replace("_", "")))
-        named = [step for step in steps if step.operators[-1].replace("_", "") in words]
-        first = named if 0 < len(named) < len(steps) and not failure else steps[: len(steps) // 2]
-        is_in_first = self._try_steps(first)
-        self._try_steps([step for step in steps if step not in first], None if is_in_first else checked)
+        plain = replace(edits.static(step), has_gradients=False)
+        is_refused_anyway = plain != step and (again := self.checker.check(plain, is_quick=True)).symptom == "error"
+        self._refuse(*((plain, again) if is_refused_anyway else (step, checked)), only_last=True)
         return True
 
     def _refuse(self, program: Program, checked: Checked, *, only_last: bool = False) -> None:
@@ -185,6 +190,11 @@ class Search:
             finding = _finding(number, shrinker.program, shrinker.failure).model_copy(update={"is_shrunk": True})
         self.findings.append(finding)
         print(f"program {number}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)
+
+
+def _words(text: str) -> set[str]:
+    """Such that ``node_max_pool2d``, ``MaxPool`` and ``max_pool2d`` have one in common."""
+    return set(re.findall(r"[a-z][a-z\d]+", re.sub(r"node_|_|\dd\b", "", text.lower())))
 
 
 def _is_refusal(program: Program, checked: Checked) -> bool:
