@@ -135,11 +135,16 @@ class Packed(torch.nn.Module):
         self.templates = [_template(call) for call in calls]
 
     def forward(self, tensors: list[list[torch.Tensor]]) -> list[Any]:
-        results = [
-            self.function(*_fill(args, own), **{key: _fill(value, own) for key, value in kwargs.items()})
-            for (args, kwargs), own in zip(self.templates, tensors, strict=True)
-        ]
-        return results if self.factor is None else [_multiplied(result, self.factor) for result in results]
+        return self._results(tensors, 0, len(tensors))
+
+    def _results(self, tensors: list[list[torch.Tensor]], start: int, stop: int) -> list[Any]:
+        """By halves, and not in a loop: a graph break inside a loop makes dynamo leave the whole function to eager."""
+        if stop - start > 1:
+            middle = (start + stop) // 2
+            return self._results(tensors, start, middle) + self._results(tensors, middle, stop)
+        args, kwargs = _fill(self.templates[start], tensors[start])
+        result = self.function(*args, **kwargs)
+        return [result if self.factor is None else _multiplied(result, self.factor)]
 
 
 def _multiplied(value: Any, factor: torch.Tensor) -> Any:
@@ -165,6 +170,8 @@ def _fill(value: Any, tensors: list[torch.Tensor]) -> Any:
         return tensors[value.index]
     if type(value) in (tuple, list):
         return type(value)([_fill(item, tensors) for item in value])
+    if type(value) is dict:
+        return {key: _fill(item, tensors) for key, item in value.items()}
     return value
 
 
