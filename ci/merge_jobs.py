@@ -75,7 +75,7 @@ def main() -> int:
     problems = [problem for job in jobs for problem in merge_results(job, args.source)]
     problems += merge_coverage([args.source / session for job in jobs if job.covered for session in job.sessions])
     for problem in problems:
-        print(f"RED: {problem}")
+        print(f"FAILED: {problem}")
     return 1 if problems else 0
 
 

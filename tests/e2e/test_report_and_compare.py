@@ -73,7 +73,7 @@ def visit(browser):
         page.goto(path.as_uri())
         yield page
         assert page.locator("img, main a").count() == 0
-        assert page.title().startswith(("RED", "GREEN"))
+        assert page.title().startswith(("FAILED", "PASSED"))
         page.close()
         assert (noise, requests) == ([], [path.as_uri()])
 
@@ -95,7 +95,7 @@ def test_a_run_ends_by_naming_its_report_and_tells_actions(module_cli, runs):
 @pytest.mark.needs("browser")
 def test_sort_filter_and_open_a_failure(module_cli, runs, visit):
     with visit(module_cli.folder / "new/report.html") as page:
-        assert page.locator("#verdict").inner_text() == "RED"
+        assert page.locator("#verdict").inner_text() == "FAILED"
         assert page.locator("h2").first.inner_text() == "Needs attention"
         grid = page.locator("#results .table").last
         assert column(grid) == ["models.py:broken", "models.py:steady", "models.py:net"]
@@ -128,7 +128,7 @@ def test_compare_catches_arithmetic_that_eager_and_the_export_share(module_cli, 
     for out in ("old", "new"):
         assert {r["status"] for r in module_cli.results(out) if r["model"] == "models.py:net"} == {"pass"}
     done = module_cli("compare", "old", "new", code=1)
-    assert "RED: 1 moved; 6 case(s) compared, and the reference outputs of 2 model(s)" in done.stdout
+    assert "FAILED: 1 moved; 6 case(s) compared, and the reference outputs of 2 model(s)" in done.stdout
     assert "2 of 2 timing(s) not judged, too few samples" in done.stdout
     with visit(module_cli.folder / "reports/compare/compare.html") as page:
         page.locator("#needs-attention tbody button").click()
@@ -174,7 +174,7 @@ def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, 
         return page.locator(f"{section} .js-plotly-plot").evaluate_all("all => all.map(e => e.data.map(t => t.y))")
 
     with visit(publish.publish(run, gate.judge(run, known))) as page:
-        assert page.locator("#verdict").inner_text() == "GREEN"
+        assert page.locator("#verdict").inner_text() == "PASSED"
         assert page.locator(".warning").text_content() == HOSTILE
         assert HOSTILE in column(page.locator("#results .table").last)
         assert page.locator("#speed-ups .legendtext").text_content().startswith("=1 </script><img src=x")

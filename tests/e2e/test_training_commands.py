@@ -28,7 +28,7 @@ def test_finetune_runs_under_accelerate_launch(cli):
     finished = cli("finetune", "--dataset", "digits", *small, "--out", "out", program=launcher, code=0)
     (result,) = cli.results("out")
     assert (result["status"], result["variant"]["nproc"]) == ("pass", 2)
-    assert finished.stdout.count("GREEN: 1 pass") == 1
+    assert finished.stdout.count("PASSED: 1 case (1 pass)") == 1
     listed = cli(*shlex.split(result["repeat"])[1:], "--list", code=0).stdout
     assert listed == result["case_id"].replace("/nproc=2", "") + "\n"
 

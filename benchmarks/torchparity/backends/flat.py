@@ -16,6 +16,18 @@ _ROOT = "out"
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
+def with_own_names(message: str, paths: Sequence[str]) -> str:
+    """An exporter's message, with the model's own arguments in place of those of the flat model.
+
+    Example:
+        >>> with_own_names("inputs[1].shape[0] and L['tensors']['batch_ids'].size()[0]", ["x", "batch.ids"])
+        'batch.ids.shape[0] and batch.ids.size()[0]'
+    """
+    by_key = dict(zip(identifiers(paths), paths, strict=True)) | {str(i): path for i, path in enumerate(paths)}
+    flat = r"(?:\b(?:L|inputs)\['tensors'\]|\binputs|\btensors)\['?(\w+)'?\]"
+    return re.sub(flat, lambda match: by_key.get(match[1], match[0]), message)
+
+
 class FlatModel(torch.nn.Module):
     """Python numbers among the outputs become tensors, so that one frozen at export is found out."""
 

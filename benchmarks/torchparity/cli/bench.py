@@ -31,6 +31,9 @@ def bench(
     """Check and time a suite of models or operators.
 
     Every combination of the repeatable flags is run. Weights are seeded, so nothing is downloaded.
+
+    A back end of your own is a class with a method prepare(request). It gets request.module, request.args and
+    request.kwargs, and returns a function that is called as the model is.
     """
     from torchparity.cli import running
     from torchparity.experiments.check.plan import Planner

@@ -9,7 +9,7 @@ from torchparity.experiments.check.options import CheckOptions
 
 
 def check(options: Annotated[CheckOptions, Without({"filter", "exclude", "tier"})], flags: RunFlags) -> None:
-    """Check any model against its eager self.
+    """Export or compile a model, and compare its outputs with those of eager PyTorch.
 
     A TARGET is file.py:function, package.module:function, timm:NAME, torchvision:NAME, or hf: with a class
     name, hub id or folder. The function returns (module, args), (module, args, kwargs) or a

@@ -19,7 +19,8 @@ def init(
 ) -> None:
     """Add the gate to the repository in this folder.
 
-    It writes an example target, the config, Nox sessions and a GitHub workflow, and overwrites nothing.
+    It writes an example target, the config, Nox sessions and a GitHub workflow, and overwrites nothing. The
+    sessions install your project with its dependencies, so a target can be package.module:function.
     """
     from torchparity.report import terminal
     from torchparity.starter import scaffold

@@ -12,6 +12,7 @@ import typer
 from torchparity import __version__
 from torchparity.cli import amp, bench, bisect, check, compare, explain, finetune, fuzz, init, merge, report, sweep
 from torchparity.cli.command import with_flags
+from torchparity.cli.help import Command, Commands
 from torchparity.errors import TorchParityError
 
 COMMANDS: tuple[Callable[..., None], ...] = (
@@ -30,6 +31,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
 )
 
 app = typer.Typer(
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -37,7 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in COMMANDS:
-    app.command()(with_flags(command))
+    app.command(cls=Command)(with_flags(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,9 +52,10 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """After export or compilation, does a PyTorch model still compute the same thing, and how fast?
+    """After export, compilation or quantisation, does a PyTorch model still compute the same thing, and how fast?
 
-    Exit codes: 0 every case as expected, 1 a case not as expected, 2 bad usage or input.
+    Start with `torchparity check model.py:build`, where build() returns (module, example_arguments). `torchparity
+    COMMAND --help` shows examples. The exit code is 0 if the run passes, 1 if it fails, and 2 for bad usage or input.
     """
 
 

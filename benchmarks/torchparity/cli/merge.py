@@ -12,7 +12,7 @@ from torchparity.errors import UsageError
 
 @collector.paused(to_the_end=True)
 def merge(
-    sources: Annotated[list[Path], typer.Argument(metavar="DIR...", show_default=False)],
+    sources: Annotated[list[Path], typer.Argument(metavar="DIR", show_default=False)],
     flags: Annotated[RunFlags, SCHEDULING],
 ) -> None:
     """Combine shards, and check that every planned case has exactly one result.

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from torchparity.errors import UsageError, describe, unknown
-from torchparity.models import conditioning, hf_generation, preprocessing
+from torchparity.models import conditioning, hf_generation, hub, preprocessing
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -24,18 +24,14 @@ _MOST_SEEDED_LAYERS = 4  # a head, and perhaps a pooler
 _ONE_PASS = "only one forward pass was checked; --generate checks generation with a cache"
 
 
-def is_class_name(name: str) -> bool:
-    """Whether ``hf:NAME`` means a class. Hub ids without an owner, such as ``gpt2``, are in lower case."""
-    return name.isidentifier() and name[0].isupper() and not Path(name).is_dir()
-
-
 def check_name(name: str) -> None:
-    if is_class_name(name):
+    if hub.is_class_name(name):
         if not hasattr(transformers, name):
             raise unknown("transformers class", name, dir(transformers))
         return
+    hub.require([name])
     try:
-        transformers.AutoConfig.from_pretrained(Path(name).expanduser() if name.startswith("~") else name)
+        transformers.AutoConfig.from_pretrained(str(Path(name).expanduser()) if name.startswith("~") else name)
     except Exception as error:
         raise UsageError(f"hf:{name} is no class, model folder or reachable hub id: {describe(error, 200)}") from None
 

@@ -9,7 +9,7 @@ import torch
 
 from torchparity import devices, provenance
 from torchparity.errors import UsageError
-from torchparity.models import catalogue, fingerprint, names
+from torchparity.models import catalogue, fingerprint, hub, names
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -41,7 +41,7 @@ def locate(model: str, options: CaseOptions) -> tuple[Entry | None, CaseOptions]
     if name.library is None:
         return None, options
     if name.library == "hf":
-        if not builder("hf").is_class_name(name.member):
+        if not hub.is_class_name(name.member):
             return builder("hf").hub_entry(name.member), replace(options, pretrained=True, reduced=False)
         if listed := catalogue.entries("huggingface").get(name.member):
             return listed, options

@@ -67,11 +67,22 @@ def check(text: str, kind: str = "target") -> Name:
         siblings = [str(path) for path in Path(name.home).parent.glob("*.py")]
         raise unknown("file", name.home, siblings if nearest(name.home, siblings) else [])
     if source is None:
-        raise unknown("module or library", name.home, [*LIBRARIES, *(path.stem for path in Path().glob("*.py"))])
+        raise _no_module(name.home)
     defined = _defined_names(source)
     if defined is not None and name.member.partition(".")[0] not in defined:
         raise unknown("function" if kind == "target" else "object", name.member, defined, name.home)
     return name
+
+
+def _no_module(dotted: str) -> UsageError:
+    files = ((root, path) for root in _roots() for pattern in ("*.py", "*/*.py") for path in root.glob(pattern))
+    modules = [".".join(path.relative_to(root).with_suffix("").parts) for root, path in files]
+    if nearest(dotted, known := [*LIBRARIES, *modules]):
+        return unknown("module or library", dotted, known)
+    return UsageError(
+        f"unknown module or library {dotted!r}: it is not in this folder or in src/, and is not installed. Run "
+        f"torchparity in the root of your project, or install the package. The forms of a name are {_FORMS}"
+    )
 
 
 def sources(texts: list[str]) -> dict[str, str]:
@@ -80,12 +91,17 @@ def sources(texts: list[str]) -> dict[str, str]:
     return {name.member if name.library else name.home: digest(path) for name in names if (path := name.source())}
 
 
+def _roots() -> list[Path]:
+    """Where a repository keeps its packages. They are found there without being installed."""
+    return [Path.cwd(), *filter(Path.is_dir, [Path.cwd() / "src"])]
+
+
 def _module_file(dotted: str) -> Path | None:
     """Where a module lives. Unlike ``importlib.util.find_spec``, this imports no parent package."""
     first, *rest = dotted.split(".")
     if not all(part.isidentifier() for part in (first, *rest)):
         return None
-    spec = importlib.machinery.PathFinder.find_spec(first, [str(Path.cwd()), *sys.path])
+    spec = importlib.machinery.PathFinder.find_spec(first, [*map(str, _roots()), *sys.path])
     spec = spec or importlib.util.find_spec(first)
     for part in rest:
         places = list(spec.submodule_search_locations or []) if spec else []
@@ -109,7 +125,7 @@ def _defined_names(path: Path) -> list[str] | None:
 
 def resolve(name: Name) -> Any:
     """Import a user's object. Its file finds its neighbours, as it would when run as a script."""
-    for place in (Path.cwd(), *([Path(name.home).expanduser().resolve().parent] if name.is_file else [])):
+    for place in (*reversed(_roots()), *([Path(name.home).expanduser().resolve().parent] if name.is_file else [])):
         if str(place) not in sys.path:
             sys.path.insert(0, str(place))
     with provenance.users_code():

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from torchparity.report import advice
 from torchparity.report.document import Cell, Tone, number, shorten, text_of
 from torchparity.results.gate import Gate
 from torchparity.results.record import Accuracy, Case, Result, Status
@@ -59,11 +60,18 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
 
 def tally(run: Run, gate: Gate) -> str:
     counts = Counter(result.status for result in run.results)
-    tally = ", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "no cases"
-    known = f" ({len(gate.known_failures):,} known)" if gate.known_failures else ""
+    tally = ", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "no results"
+    known = f"; {len(gate.known_failures):,} known to fail" if gate.known_failures else ""
     partly = sum(bool(unchecked(result)) for result in run.results)
     gaps = f"; {partly:,} passed with parts unchecked" if partly else ""
-    return ("" if gate.passed else f"{len(gate.findings):,} not as expected; ") + tally + known + gaps
+    failed = {finding.case_id for finding in gate.findings if finding.case_id}
+    total = len(failed | {result.case_id for result in run.results})
+    cases = f"{total:,} case{'s' * (total != 1)}"
+    others = sum(not finding.case_id for finding in gate.findings)
+    heads = [f"{len(failed):,} of {cases}"] * bool(failed) + [
+        f"{others} problem{'s' * (others > 1)} with the run"
+    ] * bool(others)
+    return f"{', and '.join(heads) or cases} ({tally}{known}){gaps}"
 
 
 def unchecked(result: Result) -> list[str]:
@@ -187,6 +195,7 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
             "recorded reason",
             entry.remark if entry.remark not in ("", result.detail) else "listed in the expectations",
         )
+    yield "what to do", advice.for_result(result) if entry.tone == "bad" else ""
     yield "ended at", f"{result.stage}, after {result.seconds:.1f} s"
     yield "weights", result.weights or ""
     yield "GPU", result.card or ""
@@ -197,7 +206,7 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
         if accuracy.sensitivity is not None:
             share = f"an error of {accuracy.sensitivity:.0e} of the largest value"
             yield "smallest error caught", share if accuracy.sensitivity else "any difference"
-        yield "worst error", text_of(number(accuracy.worst_error, " times the allowed one"))
+        yield "worst error", text_of(number(accuracy.worst_error, " times the tolerance"))
         yield "insensitive outputs", ", ".join(accuracy.blind_outputs)
         yield "dropped inputs", "; ".join(f"{name}: {why}" for name, why in accuracy.dropped_inputs.items())
         yield "dynamic axes", tried_sizes(accuracy)

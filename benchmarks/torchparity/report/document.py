@@ -77,7 +77,7 @@ class Document:
 
     @property
     def verdict(self) -> str:
-        return "RED" if self.alerts else "GREEN"
+        return "FAILED" if self.alerts else "PASSED"
 
 
 def number(value: object, unit: str = "", scale: float = 1) -> Cell | str:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,15 +14,30 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from torchparity.report import cases, quality
+from torchparity.report import advice, cases, quality
 from torchparity.report.document import shorten, text_of
 from torchparity.results.gate import Finding, Gate
-from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.results.record import Activity, Result, Stage, Status
 from torchparity.results.store import Run
 
 MAX_ROWS, MAX_FINDINGS = 200, 30
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _MOST_WITH_EXAMPLES = 4
+_LOG_SECONDS = 20
+_DOING = {
+    Stage.PLAN: "starting",
+    Stage.LOAD: "loading the model",
+    Stage.PREDICT: "predicting memory",
+    Stage.EAGER: "running in eager",
+    Stage.REFERENCE: "computing the reference",
+    Stage.EXPORT: "exporting",
+    Stage.SESSION: "loading the export",
+    Stage.COMPILE: "compiling",
+    Stage.RUN: "running",
+    Stage.TRAIN: "training",
+    Stage.COMPARE: "comparing",
+    Stage.TIMING: "timing",
+}
 _UNBOUNDED = 10_000
 _HEADERS = (
     "model", "back end", "", "status", "sensitivity", "inputs", "sizes", "build s", "eager ms", "back end ms",
@@ -64,15 +80,14 @@ def status_text(status: Status, known: bool = False) -> Text:
 
 
 class Progress:
-    """A line for each result and, on a terminal, one for what is running.
-
-    Nothing is drawn on a timer, which would disturb a worker that is timing.
-    """
+    """A line for each result. What is running is shown live on a terminal, and now and then in a log."""
 
     def __init__(self) -> None:
         self._console = console(errors=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._done = self._total = 0
+        self._shown: list[str] = []
+        self._logged_at = time.monotonic()
 
     def note(self, message: str) -> None:
         self._console.print(plain(message, "yellow"), soft_wrap=True)
@@ -83,10 +98,20 @@ class Progress:
         if self._console.is_terminal:
             self._live.start()
 
-    def activity(self, current: list[tuple[Case, Stage]]) -> None:
-        if self._live.is_started:
-            lines = [plain(f"  {case.model}, {case.backend}: {stage} ...", "dim") for case, stage in current]
-            self._live.update(Text("\n").join(lines), refresh=True)
+    def activity(self, current: list[Activity]) -> None:
+        lines = [
+            f"  {case.model}, {case.backend}: {_DOING[stage]}, {int(seconds)} s so far"
+            + (context and f" ({shorten(context, 50)})")
+            for case, stage, context, seconds in current
+        ]
+        if self._live.is_started and lines != self._shown:
+            self._shown = lines
+            self._live.update(Text("\n").join(plain(line, "dim") for line in lines), refresh=True)
+        elif not self._live.is_started and time.monotonic() - self._logged_at >= _LOG_SECONDS:
+            slow = [line for line, each in zip(lines, current, strict=True) if each.seconds >= _LOG_SECONDS]
+            self._logged_at = time.monotonic() if slow else self._logged_at
+            for line in slow:
+                self._console.print(plain(f"still running: {line.strip()}"), soft_wrap=True)
 
     def result(self, result: Result) -> None:
         self._done += 1
@@ -159,6 +184,7 @@ def _finding(finding: Finding, folder: Path) -> None:
         say(f"  what:    {finding.message}")
     if result := finding.result:
         for label, text in (
+            ("fix", advice.for_result(result)),
             ("log", result.log and folder / result.log),
             ("repeat", result.repeat),
             ("explain", result.explain),
@@ -182,5 +208,8 @@ def verdict(run: Run, gate: Gate, report: Path) -> None:
     if len(findings) > MAX_FINDINGS:
         say(f"... and {len(findings) - MAX_FINDINGS} more, all in the report")
     say()
-    say(f"{'GREEN' if gate.passed else 'RED'}: {cases.tally(run, gate)}", "bold green" if gate.passed else "bold red")
+    say(
+        f"{'PASSED' if gate.passed else 'FAILED'}: {cases.tally(run, gate)}",
+        "bold green" if gate.passed else "bold red",
+    )
     say(f"report: {report}")

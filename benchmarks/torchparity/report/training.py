@@ -36,7 +36,7 @@ def _arm_rows(result: Result, gate: Gate, metrics: list[str]) -> Iterator[list[o
         row += [_over_seeds(arm.final[metric]) if arm else "" for metric in metrics]
         for phase in ("train", "eval"):
             times = (_milliseconds(getattr(arm, f"{phase}_{which}_ms", None)) for which in ("first", "steady"))
-            row.append(" > ".join(filter(None, times)))
+            row += times
         if arm or side == "compiled":
             yield [*row, _break_even(result) if side == "compiled" else ""]
 
@@ -63,12 +63,13 @@ def show_finetune(run: Run, gate: Gate) -> None:
         say(f"{task}: {results[0].model} on {results[0].variant.get('dataset')}", "bold")
         for note in facts.notes:
             say(note, "dim")
-        headers = ["dtype", "arm", "status", *metrics, "train ms: first > steady", "eval ms", "compile pays after"]
+        headers = ["dtype", "back end", "status", *metrics, "first training step ms", "later steps ms"]
+        headers += ["first evaluation ms", "later ones ms", "compiling pays off after"]
         table(headers, [row for result in results for row in _arm_rows(result, gate, metrics)], left=3)
         if facts.arms:
             chance = ", ".join(f"{name} {_number(value)}" for name, value in facts.chance.items())
             before = ", ".join(f"{name} {_over_seeds(facts.untrained[name])}" for name in metrics)
-            say(f"chance: {chance}; before training: {before}; ± is the deviation over seeds", "dim")
+            say(f"chance: {chance}; before training: {before}; ± is the standard deviation over seeds", "dim")
         for result in results:
             if result.status == Status.PASS:
                 say(f"{result.dtype}, {result.backend}: {result.detail}", "dim")
@@ -106,8 +107,16 @@ def show_amp(run: Run, gate: Gate) -> None:
         ranks = f" on each of {first.variant['nproc']} processes" if "nproc" in first.variant else ""
         say()
         say(f"{first.model} on {data}, batch {first.batch_size}{ranks}, {first.device}", "dim")
-        headers = ["level", "loss scale", "fp32 bn", "optimizer", "dtype", "status", "weights bn outputs updates"]
-        table([*headers, "last loss", "skipped", "images/s"], [_amp_row(r, gate, several) for r in ran], left=7)
+        headers = [
+            "level",
+            "loss scale",
+            "float32 batch norm",
+            "optimizer",
+            "dtype",
+            "status",
+            "weights, norms, outputs, updates",
+        ]
+        table([*headers, "last loss", "skipped steps", "images/s"], [_amp_row(r, gate, several) for r in ran], left=7)
     if run.plan and (baseline := run.plan.settings.get("baseline")):
         say(f"also compared with the baseline in {baseline}", "dim")
     for detail in dict.fromkeys(result.detail for result in ran if result.status == Status.PASS and result.detail):

@@ -47,7 +47,7 @@ def surprise(result: Result, expected: Expectation | None) -> str | None:
         return None
     wanted = f"{expected.status} at {expected.stage}" if expected.stage else str(expected.status)
     if result.status == Status.PASS and expected.status != Status.PASS:
-        return f"unexpected pass (expected {wanted}); update the expectations"
+        return f"unexpected pass (expected {wanted}); if it is fixed, record that with --update-expected"
     if result.status != expected.status or (result.status.is_failure and expected.stage not in (None, result.stage)):
         return f"{got} (expected {wanted}){detail}"
     if result.cause and (news := signature.news(expected.signature, result.cause.signature)):
@@ -77,7 +77,11 @@ def incomplete(run: Run) -> list[Finding]:
     findings = [Finding(f"doubled: {n} results for one case", id_) for id_, n in counts.items() if n > 1]
     if run.plan:
         planned = dict.fromkeys(run.plan.own_ids)
-        findings += [Finding("missing: planned, but has no result", id_) for id_ in planned if id_ not in counts]
+        findings += [
+            Finding("missing: planned, but has no result. If its run was cut short, --resume runs it", id_)
+            for id_ in planned
+            if id_ not in counts
+        ]
         findings += [Finding("unplanned: has a result, but no plan", id_) for id_ in counts if id_ not in planned]
     return findings
 

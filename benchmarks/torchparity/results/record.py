@@ -1,7 +1,7 @@
 """A planned case and its one result: the lines of ``results.jsonl``."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator, model_validator
 
@@ -98,6 +98,15 @@ class Case(Record):
     def result(self, status: Status, stage: Stage, detail: str = "", **more: Any) -> "Result":
         axes = {name: getattr(self, name) for name in Case.model_fields}
         return Result(**axes, status=status, stage=stage, detail=detail, **more)
+
+
+class Activity(NamedTuple):
+    """Where a running case is."""
+
+    case: Case
+    stage: Stage
+    context: str
+    seconds: float
 
 
 class OutputSample(Record):

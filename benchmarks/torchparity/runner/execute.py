@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from torchparity.errors import Interrupted, TorchParityError, UsageError
 from torchparity.results import gate, store
 from torchparity.results.plan import Plan
-from torchparity.results.record import Case, CauseKind, Result, Stage
+from torchparity.results.record import Activity, CauseKind, Result
 from torchparity.results.store import Run
 from torchparity.runner import jobs, machine, process, resume
 from torchparity.runner.channel import Task
@@ -30,7 +30,7 @@ _PREFLIGHT_SECONDS = 600
 class Observer(Protocol):
     def note(self, message: str) -> None: ...
     def started(self, run: Run, remaining: int) -> None: ...
-    def activity(self, current: list[tuple[Case, Stage]]) -> None: ...
+    def activity(self, current: list[Activity]) -> None: ...
     def result(self, result: Result) -> None: ...
 
 
@@ -56,6 +56,7 @@ def execute(
 ) -> Run:
     """Run an experiment into ``options.out``, which the caller has locked, and read the run back."""
     machine.refuse_unsupported()
+    experiment.precheck()
     plan = make_plan(experiment, options.shard)
     chosen = jobs.select(experiment.jobs, options.shard)
     cores = machine.cores()

@@ -36,6 +36,7 @@ class Experiment:
     worker: str  # (Task, Channel) -> None; delivers one result for each of the task's cases
     repeat: Callable[[Case], list[str]]  # the arguments of `torchparity` that run one case
     settings: dict[str, Any] = field(default_factory=dict)  # JSON; the same on every shard
+    precheck: Callable[[], None] = lambda: None  # raises UsageError before torch is imported; --list skips it
     preflight: str | None = None  # (Task) -> facts about the machine; raises UsageError before any work
     preload: Sequence[str] = ()  # modules to import, or `module:function` to call, once before forking
     sources: dict[str, str] = field(default_factory=dict)  # hashes of the user's files

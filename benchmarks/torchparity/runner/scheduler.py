@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from torchparity.results.record import Case, Result, Stage, Status
+from torchparity.results.record import Activity, Result, Stage, Status
 from torchparity.runner import machine, process
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import Child, ForkServer
@@ -16,6 +16,7 @@ from torchparity.runner.jobs import Job
 from torchparity.runner.partner import Partner, order
 from torchparity.runner.worker import State, Worker
 
+_TIMING_TICKS = 25
 _TICK_SECONDS = 0.2
 _MEMORY_RESERVE = 200 * 2**20
 _ALL_MEMORY = 2**62
@@ -32,7 +33,7 @@ class Scheduler:
     slots: int = 1
     partner: Partner | None = None  # There is then one slot.
     accelerators: Sequence[str] = ()
-    on_activity: Callable[[list[tuple[Case, Stage]]], None] = lambda current: None
+    on_activity: Callable[[list[Activity]], None] = lambda current: None
     check_interrupt: Callable[[], None] = lambda: None
 
     def run(self, jobs: Sequence[Job]) -> None:
@@ -43,13 +44,14 @@ class Scheduler:
         else:
             self._queue = sorted(jobs, key=lambda job: -job.cost)
         self._workers: list[Worker] = []
-        self._numbers, self._memory_checked = itertools.count(), 0.0
+        self._numbers, self._memory_checked, self._activity_shown = itertools.count(), 0.0, 0.0
         try:
             while self._queue or self._workers:
                 self.check_interrupt()
                 self._start_what_fits()
                 self._listen()
                 self._enforce_limits()
+                self._show_activity()
                 self._grant()
             self.check_interrupt()
         finally:
@@ -75,6 +77,14 @@ class Scheduler:
             self._workers.append(Worker(self.server, job, self.template.model_copy(update=own)))
             for worker in self._workers:
                 worker.had_company |= len(self._workers) > 1
+
+    def _show_activity(self) -> None:
+        """At most once a tick. While a case is timed, once in many, since drawing takes a core from it."""
+        pause = _TIMING_TICKS * _TICK_SECONDS if any(worker.timing for worker in self._workers) else _TICK_SECONDS
+        if time.monotonic() - self._activity_shown >= pause:
+            self._activity_shown = time.monotonic()
+            busy = (worker for worker in self._workers if worker.pending)
+            self.on_activity([Activity(w.blamed()[0], w.stage, w.context, w.case_seconds) for w in busy])
 
     def _machine_wanted(self) -> bool:
         return any(worker.timing or worker.state is State.WANTS_MACHINE for worker in self._workers)
@@ -118,7 +128,6 @@ class Scheduler:
             worker.active = [case_id for case_id in message["working_on"] if case_id in worker.pending]
         if "stage" in message:
             worker.stage, worker.context = Stage(message["stage"]), message["context"]
-            self.on_activity([(w.blamed()[0], w.stage) for w in self._workers if w.pending])
         if message.get("exclusive") is False:
             worker.timing = False
             if self.partner:

@@ -5,11 +5,12 @@ import sys
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torchparity.errors import UsageError
 from torchparity.files import read_text
 from torchparity.runner import machine
-from torchparity.starter import source
+from torchparity.starter import project, source
 
 _PINNED = ("torch", "torchvision", "onnx", "onnxruntime", "onnxscript", "transformers", "timm")
 _NOXFILE, _SPARE_NOXFILE = "noxfile.py", "noxfile_parity.py"
@@ -27,7 +28,9 @@ def noxfile_name(root: Path) -> str:
 
 def write(root: Path, requirement: str | None, shards: int) -> Iterator[str]:
     """Yields a line for each file, saying what became of it."""
-    config = _config_addition(root / "pyproject.toml")  # This may refuse, so it comes before any writing.
+    pyproject, config = _config_addition(root / "pyproject.toml")  # This may refuse, so it comes before any writing.
+    own, ignored = project.requirements(root, pyproject), project.ignore_lines(root, pyproject)
+    package_list = project.package_list(root, pyproject) if config else ""
     files: dict[str, bytes] = {}
     if not (root / "parity" / "requirements.txt").exists() and not (
         requirement := requirement or source.git_requirement()
@@ -37,7 +40,7 @@ def write(root: Path, requirement: str | None, shards: int) -> Iterator[str]:
     workflow = _template("workflow.yml").replace("@NOXFILE@", noxfile_name(root))
     workflow = workflow.replace("@SHARDS@", str(list(range(1, shards + 1))))
     texts = {
-        "parity/requirements.txt": _requirements(requirement or ""),
+        "parity/requirements.txt": _requirements(requirement or "", own),
         noxfile_name(root): _template("noxfile.py"),
         ".github/workflows/parity.yml": workflow.replace("@PYTHON@", "{}.{}".format(*sys.version_info)),
     }
@@ -52,28 +55,42 @@ def write(root: Path, requirement: str | None, shards: int) -> Iterator[str]:
         except FileExistsError:
             yield f"kept {name}, which exists already"
     if config:
-        with (root / "pyproject.toml").open("ab") as file:
-            file.write(config)
+        _append(root / "pyproject.toml", config + package_list)
+    if package_list:
+        yield "named your package under [tool.setuptools] in pyproject.toml, so that parity/ is not taken for one"
+    if ignored:
+        _append(root / ".gitignore", "".join(f"{line}\n" for line in ignored), gap="")
+        yield f"added {', '.join(ignored)} to .gitignore"
     yield "added [tool.torchparity] to pyproject.toml" if config else "kept [tool.torchparity] in pyproject.toml"
 
 
-def _requirements(torchparity: str) -> str:
+def _requirements(torchparity: str, own: list[str]) -> str:
     installed = machine.environment(threads=1).packages
     pins = [f"{name}=={installed[name].partition('+')[0]}" for name in _PINNED if name in installed]
-    comment = "# What the gate runs with. Add what your models import. A pull request that changes a pin is gated too."
-    return "\n".join([comment, torchparity, *pins, ""])
+    comment = (
+        "# What the gate runs with. A pull request that changes a pin is gated too. Add what else your models import."
+    )
+    return "\n".join([comment, torchparity, *pins, *own, ""])
 
 
-def _config_addition(path: Path) -> bytes:
-    """What to append to ``pyproject.toml``, in its line endings; nothing if it has our table."""
-    raw, text = (path.read_bytes(), read_text(path)) if path.exists() else (b"", "")
-    addition = ("\n" if text.endswith("\n") else "\n\n" if text else "") + _template("config.toml")
+def _config_addition(path: Path) -> tuple[dict[str, Any], str]:
+    """``pyproject.toml``, and what to append to it: nothing if it has our table."""
+    text = read_text(path) if path.exists() else ""
     try:
-        if "torchparity" in map(str.casefold, tomllib.loads(text).get("tool", {})):
-            return b""
-        tomllib.loads(text + addition)
+        if "torchparity" in map(str.casefold, (pyproject := tomllib.loads(text)).get("tool", {})):
+            return pyproject, ""
+        tomllib.loads(f"{text}\n{_template('config.toml')}")
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"cannot add to {path}, so nothing was written: {error}") from None
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UsageError(f"cannot add to {path}, so nothing was written: save it as UTF-8 first")
-    return addition.replace("\n", "\r\n" if b"\r\n" in raw else "\n").encode()
+    for each in filter(Path.exists, (path, path.with_name(".gitignore"))):
+        if each.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UsageError(f"cannot add to {each}, so nothing was written: save it as UTF-8 first")
+    return pyproject, _template("config.toml")
+
+
+def _append(path: Path, text: str, gap: str = "\n") -> None:
+    """In the file's own line endings."""
+    old = path.read_bytes() if path.exists() else b""
+    text = ("" if not old else gap if old.endswith(b"\n") else f"\n{gap}") + text
+    with path.open("ab") as file:
+        file.write(text.replace("\n", "\r\n" if b"\r\n" in old else "\n").encode())

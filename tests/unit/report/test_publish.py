@@ -150,7 +150,7 @@ def test_the_summary_shrinks_to_its_limit_and_says_what_it_left_out(tmp_path):
     for limit in (markdown.SUMMARY_LIMIT, 100_000, 30_000, 200):
         text = markdown.render(document, limit)
         assert len(text.encode()) <= limit
-        assert "RED" in text
+        assert "FAILED" in text
     assert markdown.render(document, 10) == ""
 
 
@@ -169,7 +169,7 @@ def test_under_actions_the_summary_and_ten_annotations_come_by_themselves(tmp_pa
     for _ in range(11):
         actions.announce(document_of(run))
     assert summary.read_text().startswith("earlier\n## ")
-    assert summary.read_text().count("torchparity check: RED") == 12
+    assert summary.read_text().count("torchparity check: FAILED") == 12
     assert summary.stat().st_size <= markdown.SUMMARY_LIMIT
 
 

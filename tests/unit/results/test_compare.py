@@ -313,7 +313,12 @@ def test_the_command_says_what_changed_and_what_it_could_not_judge(command):
     assert done.exit_code == 1
     assert ["onnxruntime", "1.31.0", "1.32.0"] in [line.split() for line in done.output.splitlines()]
     assert "2.14.1" not in done.output
-    for words in ("RED: 1 worse, 1 slower", "not judged, too few samples", "different processors", "inputs differ: m"):
+    for words in (
+        "FAILED: 1 worse, 1 slower",
+        "not judged, too few samples",
+        "different processors",
+        "inputs differ: m",
+    ):
         assert words in done.output
     commands = [line for line in done.output.splitlines() if line.lstrip().startswith("::error")]
     assert [line[:14] for line in commands] == ["::error title="] * 2
@@ -327,7 +332,7 @@ def test_allowed_changes_are_shown_and_green(command):
     assert command("--allow", "worse").exit_code == 1
     done = command("--allow", "worse", "--allow", "Slower")
     assert done.exit_code == 0
-    assert "GREEN: 1 worse (allowed), 1 slower (allowed)" in done.output
+    assert "PASSED: 1 worse (allowed), 1 slower (allowed)" in done.output
 
 
 @pytest.mark.parametrize(

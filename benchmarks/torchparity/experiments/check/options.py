@@ -21,7 +21,7 @@ _Words = list[str]
 
 @dataclass(frozen=True, kw_only=True)
 class CheckOptions(o.Variant):
-    targets: Annotated[_Words, Argument(metavar="[TARGET]...", show_default=False)] = o.repeatable()
+    targets: Annotated[_Words, Argument(metavar="TARGET", show_default=False)] = o.repeatable()
     backend: Annotated[
         _Words,
         Option(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
-from torchparity.backends import stepping
+from torchparity.backends import flat, stepping
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.experiments.check.calls import BackendCalls
@@ -124,6 +124,8 @@ def run_check(
         outcome = _compare(calls, options)
     except CaseFailed as failure:
         outcome = Outcome.of(failure)
+    if outcome.stage == Stage.EXPORT and shared.loaded and not backend.compiles_when_called:
+        outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
     outcome.cause = outcome.cause and _with_lacking(outcome.cause, backend)
     if calls:
         compilation = outcome.compilation or _compilation(calls.prepared)

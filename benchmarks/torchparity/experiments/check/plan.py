@@ -18,7 +18,7 @@ from torchparity.experiments.check.options import CheckOptions
 from torchparity.experiments.check.settings import DataSpec, Settings
 from torchparity.files import digest
 from torchparity.inputs import images
-from torchparity.models import names, suites
+from torchparity.models import hub, names, suites
 from torchparity.models.case_options import CaseOptions, default_batch_size
 from torchparity.options import parse_devices
 from torchparity.results.expectations import Expectations
@@ -211,7 +211,8 @@ class Planner:
         for case in cases:
             groups[_shared_work(case, settings.backends[case.backend])].append(case)
         firsts = [members[0] for members in groups.values()]
-        sources = names.sources(list(dict.fromkeys(settings.model_name(case) for case in firsts if not case.suite)))
+        own = list(dict.fromkeys(settings.model_name(case) for case in firsts if not case.suite))
+        sources = names.sources(own)
         preload = [
             _WORKER,
             *(name for case in firsts for name in suites.get(case.suite).preload(settings.model_name(case))),
@@ -227,6 +228,7 @@ class Planner:
             name=firsts[0].experiment if firsts else "check",
             jobs=[_job(members, settings) for members in groups.values()],
             worker=f"{_WORKER}:run",
+            precheck=lambda: hub.require(name.member for name in map(names.split, own) if name.library == "hf"),
             preflight=f"{_WORKER}:preflight",
             preload=preload,
             settings=settings.model_dump(mode="json", exclude_defaults=True),

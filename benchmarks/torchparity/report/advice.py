@@ -1,0 +1,46 @@
+"""What to do about a failure, for a reader who has only just met it."""
+
+from torchparity.results.record import GENERATED, QUANTISED, CauseKind, Result, Stage, Status
+
+_ACCEPT = "If you accept it for now, record it with --expected FILE --update-expected."
+_BY_STATUS = {
+    Status.TIMEOUT: "Allow more time with --timeout, or check a smaller input.",
+    Status.OOM: "Use a smaller input, fewer workers (--jobs 1), or a machine with more memory.",
+    Status.MODEL_FAIL_TO_LOAD: "Make the target's function run by itself. The log has the traceback.",
+    Status.EAGER_FAIL_TO_RUN: "The model fails in plain PyTorch. Correct the model, or the target's inputs.",
+    Status.EAGER_TWO_RUNS_DIFFER: "Draw random numbers from torch's default generator, and keep state in buffers.",
+}
+_NOT_COMPILED = "Find the code that torch.compile cannot trace: repeat the case with TORCH_LOGS=graph_breaks set."
+_FIXED_SIZE = ("specialized it to be a constant", "tracing inferred a static shape")
+_INCONCLUSIVE = {
+    "the stated tolerance": "Lower the tolerance. For a quantised model, use --data with --require in its place.",
+    "the check is strict": "Give an input that reaches that part with Target(more_inputs=...), or turn strict off.",
+    "could not have failed": "Give an example, and weights, for which the outputs are finite and depend on the input.",
+}
+
+
+def for_result(result: Result) -> str:
+    """Nothing where the result's own detail says what to do."""
+    cause = result.cause
+    if result.status == Status.MODEL_FAIL_TO_LOAD and cause and cause.error_type == "ModuleNotFoundError":
+        return (
+            "Install that module where torchparity runs. With the files of `init`, add it to parity/requirements.txt."
+        )
+    if cause and cause.kind == CauseKind.MACHINE:
+        return "The machine ended this case, not the model. Run it again with --resume."
+    if cause and cause.kind in (CauseKind.NO_GRAPH, CauseKind.EAGER_FALLBACK):
+        return _NOT_COMPILED
+    if result.status == Status.INCONCLUSIVE:
+        return next((advice for words, advice in _INCONCLUSIVE.items() if words in result.detail), "")
+    if result.status in _BY_STATUS:
+        return _BY_STATUS[result.status]
+    if result.experiment == "fuzz" and result.stage != Stage.LOAD:
+        return f"Report it to the back end's makers; a draft is beside the finding's file. {_ACCEPT}"
+    if cause and any(words in cause.message for words in _FIXED_SIZE):
+        return "The model's code allows only one size there. Make it work for any size, or take that dynamic axis away."
+    if result.is_unsupported:
+        return f"Write that step with other operators, or try another back end or opset. {_ACCEPT}"
+    if not result.explain or not result.status.is_failure or QUANTISED in result.detail:
+        return ""
+    unless = "If the input is realistic, run" if GENERATED in result.detail else "Run"
+    return f"{unless} the explain command to find the layer and line, and rewrite that step. {_ACCEPT}"
