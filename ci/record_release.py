@@ -1,6 +1,6 @@
 """Records what a release promises, in tests/released/VERSION: its interface, and files that it stored.
 
-tests/unit/test_released.py holds every later version to them. Run it once, when a version is released.
+tests/unit/test_released.py checks every later version against them. Run it once, when a version is released.
 """
 
 import inspect
@@ -34,6 +34,8 @@ RUNS = {
     "sweep": ("sweep --model squeezenet --mode eval -b 1 -b 8192 --memory-budget 1GiB -n 2", 0),
     "finetune": ("finetune --task cv_classification --dtype float32 --backend aot_eager --steps 30", 0),
     "amp": ("amp --opt-level O2 --loss-scale dynamic --keep-batchnorm-fp32 False", 0),
+    "fuzz": ("fuzz --backend torchscript-onnx --programs 2", 1),
+    "generation": ("bench --suite generation --model gpt2 --backend torchscript-onnx --max-new-tokens 4", 0),
 }
 
 

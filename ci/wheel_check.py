@@ -1,12 +1,18 @@
-"""Builds the sdist and the wheel, installs the wheel into a clean environment, and uses it from an empty folder."""
+"""Builds the sdist and the wheel, installs the wheel into a clean environment, and uses it from an empty folder.
+
+It then follows the manual's task pages with that wheel, and with the last commit installed from a git URL.
+"""
 
 import argparse
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import manual
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMANDS = (
@@ -17,6 +23,7 @@ COMMANDS = (
     "check --out checked",
     "explain parity/example.py:build --backend dynamo-onnx",
     "bisect --help",
+    "fuzz --backend eager --programs 16 --out fuzz",
     "sweep --model alexnet --mode eval -b 1 --out sweep",
     "finetune --task cv_classification --dtype float32 --out finetune",
     "amp --opt-level O2 --loss-scale dynamic --out amp",
@@ -33,6 +40,31 @@ def run(command: list[str], folder: Path) -> None:
         sys.exit(f"exit code {code}: {shlex.join(command)}")
 
 
+def follow_the_manual(programs: Path, folder: Path) -> None:
+    for page in manual.TASK_PAGES:
+        print(f"# {page}", flush=True)
+        manual.follow(ROOT / page, folder / Path(page).stem, programs)
+
+
+def gate_a_fresh_clone(programs: Path, scratch: Path) -> None:
+    """The session that ``init`` writes must install the project and its dependency, which this environment lacks."""
+    project = shutil.copytree(ROOT / "examples" / "shop", scratch / "shop")
+    run([str(programs / "torchparity"), "init"], project)
+    config = project / "pyproject.toml"
+    config.write_text(config.read_text().replace("parity/example.py:build", "shop.model:build"))
+    author = ["-c", "user.name=check", "-c", "user.email=check@example.org"]
+    for arguments in (
+        ["init", "-q"],
+        ["add", "."],
+        [*author, "commit", "-qm", "Add the gate"],
+        ["clone", "-q", ".", "../clone"],
+    ):
+        run(["git", *arguments], project)
+    run([sys.executable, "-m", "nox", "-s", "parity"], scratch / "clone")
+    if changes := subprocess.check_output(["git", "status", "--porcelain"], cwd=scratch / "clone", text=True):
+        sys.exit(f"the gate leaves files that git does not ignore:\n{changes}")
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -46,7 +78,14 @@ def main() -> None:
         run([str(programs / "pip"), "install", "--quiet", "--constraint", pins, f"{wheel}[train]"], scratch)
         for command in COMMANDS:
             run([str(programs / "torchparity"), *shlex.split(command)], empty)
-    print(f"{wheel.name} installs, and its {len(COMMANDS)} commands ran")
+        follow_the_manual(programs, scratch / "from the wheel")
+        run(
+            [str(programs / "pip"), "install", "--quiet", "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}"],
+            scratch,
+        )
+        follow_the_manual(programs, scratch / "from git")
+        gate_a_fresh_clone(programs, scratch)
+    print(f"{wheel.name} installs, its {len(COMMANDS)} commands ran, and the manual's tasks work")
 
 
 if __name__ == "__main__":

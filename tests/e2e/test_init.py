@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tomllib
+import zipfile
 
 import pytest
 
@@ -13,6 +14,36 @@ def test_the_generated_session_checks_the_example(cli):
     results = cli.results("reports/check")
     assert [(r["model"], r["backend"], r["status"]) for r in results] == [("example", "serving", "pass")] * 2
     assert {1, 8, 11} < set(results[0]["accuracy"]["dynamic_axes"]["batch"])
+
+
+def test_a_project_in_src_is_found_and_installed(cli):
+    cli.write("pyproject.toml", '[project]\nname = "shop"\nversion = "1"\ndependencies = ["einops"]')
+    cli.write("src/shop/model.py", "def build(): ...")
+    (cli.folder / ".gitignore").write_bytes(b"*.whl\r\nreports")
+    cli("init", "--source", "torchparity", code=0)
+    assert "-e ." in (cli.folder / "parity/requirements.txt").read_text().splitlines()
+    ignored = (cli.folder / ".gitignore").read_bytes()
+    assert ignored.startswith(b"*.whl\r\nreports\r\n.nox/\r\n") and ignored.endswith(b"!parity/*.whl\r\n")
+    assert "check/shop.model:build/inductor" in cli("check", "shop.model:build", "--list", code=0).stdout
+    assert "Did you mean 'shop.model'" in cli("check", "shop.modle:build", code=2).stderr
+    assert "is not installed" in cli("check", "elsewhere.net:build", code=2).stderr
+
+
+@pytest.mark.parametrize(("file", "built"), [("shop/__init__.py", "shop/__init__.py"), ("shop.py", "shop.py")])
+def test_a_project_in_the_root_still_builds(cli, file, built):
+    cli.write("pyproject.toml", '[project]\nname = "shop"\nversion = "1"')
+    cli.write(file, "")
+    cli("init", "--source", "torchparity", code=0)
+    cli(program=["-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"], code=0)
+    with zipfile.ZipFile(next(cli.folder.glob("dist/*.whl"))) as wheel:
+        assert [name for name in wheel.namelist() if name.endswith(".py")] == [built]
+
+
+def test_a_project_without_a_package_gets_its_dependencies(cli):
+    cli.write("pyproject.toml", '[project]\nname = "shop"\ndependencies = ["einops>=0.8"]')
+    cli.write("requirements.txt", "tqdm")
+    cli("init", "--source", "torchparity", code=0)
+    assert (cli.folder / "parity/requirements.txt").read_text().endswith("einops>=0.8\n-r ../requirements.txt\n")
 
 
 def test_the_wheel_that_it_writes_installs(cli):

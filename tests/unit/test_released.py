@@ -62,7 +62,9 @@ def test_a_run_keeps_its_verdict_and_can_be_merged_and_compared(folder, tmp_path
 
 @each_run
 def test_the_same_flags_still_name_the_same_case(folder):
-    for result in store.load(folder).results:
+    run = store.load(folder)
+    found = {case.case_id for case in run.plan.found}  # A finding of `fuzz` is repeated by checking its file.
+    for result in (result for result in run.results if result.case_id not in found):
         listed = CliRunner().invoke(app, [*shlex.split(result.repeat)[1:], "--list"], catch_exceptions=False)
         assert result.case_id in listed.stdout.splitlines()
 

@@ -15,7 +15,7 @@ from torchparity.files import near
 if TYPE_CHECKING:
     from torchparity.experiments.check.plan import Planner
     from torchparity.explain.record import Explanation
-    from torchparity.results.record import Case, Result
+    from torchparity.results.record import Activity, Case, Result
 
 # `explain` and `bisect` are about one case, so they take each flag once.
 OneCase = Annotated[
@@ -50,7 +50,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     from torchparity.explain import record
     from torchparity.report import terminal
     from torchparity.results import folders, store
-    from torchparity.results.record import Status
+    from torchparity.results.record import Stage, Status
     from torchparity.runner import execute
 
     planner, case = one_case(options, "explain")
@@ -67,6 +67,9 @@ def explain(options: OneCase, flags: OneRun) -> None:
             folders.claim(folder, files)
             case_id = case.case_id
             terminal.say(f"explaining {case_id}; progress is in {folder / folders.log_name(case_id)}", errors=True)
+
+        def activity(self, current: list["Activity"]) -> None:
+            super().activity([each._replace(stage=Stage.RUN, context="looking for the fault") for each in current])
 
         def result(self, result: "Result") -> None:
             """The findings say more."""

@@ -40,7 +40,9 @@ def for_result(result: Result) -> str:
         return "The model's code allows only one size there. Make it work for any size, or take that dynamic axis away."
     if result.is_unsupported:
         return f"Write that step with other operators, or try another back end or opset. {_ACCEPT}"
-    if not result.explain or not result.status.is_failure or QUANTISED in result.detail:
+    if not result.status.is_failure or QUANTISED in result.detail:
         return ""
+    if not result.explain:
+        return _ACCEPT
     unless = "If the input is realistic, run" if GENERATED in result.detail else "Run"
     return f"{unless} the explain command to find the layer and line, and rewrite that step. {_ACCEPT}"

@@ -89,7 +89,7 @@ def worst_examples(entries: Sequence[Entry]) -> Section:
         if result.accuracy and (found := result.accuracy.quality) and found.metrics
         for each in found.worst
     ]
-    return Section("Worst examples", "", [Table(["back end or file", "where", "example", "value"], rows)])
+    return Section("Worst examples", "", [Table(["back end or file", "worst examples", "example", "value"], rows)])
 
 
 def _estimate(estimate: Estimate | None) -> Cell | str:

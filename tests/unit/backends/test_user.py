@@ -1,4 +1,4 @@
-import re
+import runpy
 
 import torch
 from torch import nn, randn
@@ -13,11 +13,8 @@ class TwoHeads(nn.Module):
         return {"scores": self.layer(x) - shift, "doubled": x * 2}
 
 
-def test_the_example_in_the_docs_works(repository, check):
-    (code,) = re.findall(r"```python\n(# my_backend.py\n.*?)```", (repository / "docs/own-models.md").read_text(), re.S)
-    namespace = {}
-    exec(code, namespace)
-    backend = namespace["ReferenceEvaluator"]()
+def test_the_example_works(repository, check):
+    backend = runpy.run_path(str(repository / "examples/my_backend.py"))["Backend"]()
     assert check(TwoHeads(), randn(3, 4), randn(3, 4), backend=backend, shapes="dynamic_batch").status == "pass"
     assert (
         check(lambda a, b: a // b, torch.tensor([-7, 7]), torch.tensor([2, -2]), backend=backend).status

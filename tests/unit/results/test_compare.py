@@ -162,11 +162,25 @@ def test_the_speed_of_the_machine_changes_no_outcome(machine, slow_down, count):
     assert outcomes(old, new) == [Outcome.SAME if slow_down == 1 else Outcome.SLOWER] * count
 
 
+@pytest.mark.parametrize(
+    ("turns", "slow_down", "outcome"),
+    [("t", 1.15, Outcome.SLOWER), ("t", 1, Outcome.SAME), (None, 1.15, Outcome.NOISY)],
+)
+def test_rounds_that_were_timed_in_turns_cancel_the_drift(turns, slow_down, outcome):
+    def drifting(seed, factor):
+        result = timed("m", seed, samples=30, backend=factor)
+        samples = [ms * (0.6 + turn / 30) for turn, ms in enumerate(result.performance.backend_samples_ms)]
+        figures = result.performance.model_copy(update={"backend_samples_ms": samples, "turns": turns})
+        return result.model_copy(update={"performance": figures})
+
+    assert outcomes([drifting(0, 1)], [drifting(1, slow_down)]) == [outcome]
+
+
 def test_the_threshold_is_the_users():
     assert outcomes([timed("a", 0)], [timed("a", 1, backend=1.25)], threshold=0.4) == [Outcome.SAME]
 
 
-def test_many_noisy_cases_are_not_red_although_some_alone_would_be():
+def test_many_noisy_cases_are_no_failure_although_some_alone_would_be():
     reruns = [[timed(str(model), f"/{seed}", noise=0.2) for model in range(100)] for seed in range(21)]
     together = alone = 0
     for old, new in itertools.pairwise(reruns):
@@ -182,7 +196,7 @@ def test_one_disturbed_sample_hides_no_slow_down():
 
 
 @pytest.mark.parametrize(("drifts", "outcome"), [(False, Outcome.SLOWER), (True, Outcome.NOISY)])
-def test_a_slow_down_within_a_runs_own_drift_is_not_red(drifts, outcome):
+def test_a_slow_down_within_a_runs_own_drift_is_no_failure(drifts, outcome):
     new = timed("m", 2, samples=60)
     paces = [0.9, 1.05, 1.2, 1.35, 1.5]
     factors = [paces[turn // 12 if drifts else turn % 5] for turn in range(60)]

@@ -97,3 +97,11 @@ def test_a_saved_input_loads_as_it_was(tmp_path, dtype):
     a, b, k = calls.inputs[1].args
     assert (name, k) == ("mine", 3.0) and torch.equal(a, memory[:8]) and torch.equal(b, memory[4:])
     assert a[4:].data_ptr() == b.data_ptr()
+
+
+def test_the_inputs_that_are_tried_do_not_grow_with_the_number_of_arguments(check):
+    def tried(count):
+        offsets = [torch.tensor([0, 2, 5]) + number for number in range(count)]
+        return len(check(lambda offsets: torch.stack(offsets).sum(0), offsets).accuracy.inputs)
+
+    assert tried(40) == tried(20)
