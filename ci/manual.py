@@ -28,7 +28,7 @@ def _outline(text: str) -> str:
 
 
 def follow(page: Path, folder: Path, programs: Path) -> None:
-    """Run a page's commands in ``folder``, beside a copy of the examples. Raises if a line of the page is not printed."""
+    """Run a page's commands beside a copy of the examples. Raises if a line of the page is not printed."""
     commands, shown = opening(page)
     shutil.copytree(ROOT / "examples", folder / "examples")
     environment = {key: value for key, value in os.environ.items() if not key.startswith("GITHUB_")}

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 
-@pytest.mark.parametrize(("listens", "reason"), [(True, "did not answer within 3 s"), (False, "refused")])
+@pytest.mark.parametrize(("listens", "reason"), [(True, "did not answer within 6 s"), (False, "refused")])
 def test_a_hub_that_cannot_be_reached_is_a_usage_error(cli, listens, reason):
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchparity.errors import UsageError, describe
 
-_SECONDS = 3.0
+_SECONDS = 6
 
 
 def is_class_name(name: str) -> bool:
@@ -42,19 +42,18 @@ def _unreachable() -> str:
 
     if constants.HF_HUB_OFFLINE:
         return "HF_HUB_OFFLINE is set"
-    seconds = constants.HF_HUB_ETAG_TIMEOUT if "HF_HUB_ETAG_TIMEOUT" in os.environ else _SECONDS
-    reasons = [f"it did not answer within {seconds:g} s; HF_HUB_ETAG_TIMEOUT allows more"]
+    reasons = [f"it did not answer within {_SECONDS} s"]
 
     def ask() -> None:
         try:
-            get_session().head(constants.ENDPOINT, timeout=seconds + 1, follow_redirects=False)
+            get_session().head(constants.ENDPOINT, timeout=_SECONDS + 1, follow_redirects=False)
             reasons.append("")
         except Exception as error:
             reasons.append(describe(error, 120))
 
     # The client's time limit does not cover looking up the host's name.
     (thread := threading.Thread(target=ask, daemon=True)).start()
-    thread.join(seconds)
+    thread.join(_SECONDS)
     if reason := reasons[-1]:
         constants.HF_HUB_OFFLINE, os.environ["HF_HUB_OFFLINE"] = True, "1"  # The second is for the workers.
     return reason and f"{constants.ENDPOINT} cannot be reached ({reason})"

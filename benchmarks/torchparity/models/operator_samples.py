@@ -97,7 +97,12 @@ def samples(
     with warnings.catch_warnings(action="ignore"):
         first, second = (_generate(info, dtype, device, seed + draw, training) for draw in (0, 1))
         order = random.Random(seed).sample(range(len(first)), len(first))
-        numbers = sorted(itertools.islice((n for n in order if _runs(info.op, first[n], place)), most))
+        runnable = (n for n in order if _runs(info.op, first[n], place))
+        numbers = list(itertools.islice(runnable, most))
+        if all(Sample(n, first[n], first[n]).is_degenerate for n in numbers):  # They alone would show nothing.
+            better = next((n for n in runnable if not Sample(n, first[n], first[n]).is_degenerate), None)
+            numbers[-1:] = numbers[-1:] if better is None else [better]
+        numbers.sort()
         chosen = [Sample(n, first[n], _other_values(info.op, first[n], second[n : n + 1], place)) for n in numbers]
     return sorted(chosen, key=lambda sample: sample.is_degenerate)
 

@@ -83,6 +83,8 @@ def test_an_empty_or_huge_grid_is_refused():
         grid.read(saved("model,mode,batch_size\n# nothing\n"))
     with pytest.raises(UsageError, match="the limit is 10,000"):
         grid.read(saved("alexnet,eval,1\n" * 10_002))
+    with pytest.raises(UsageError, match="2 MiB"):
+        grid.read(saved("alexnet,eval,1\n" * 200_000))
 
 
 def test_flags_filter_a_file():
