@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torchparity.backends.protocol import Backend, Request
     from torchparity.models.target import Axis, Target, Tolerance
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Axis", "Backend", "Request", "Target", "Tolerance", "assert_parity"]
 
 _HOMES = {
