@@ -89,8 +89,8 @@ class Command(TyperCommand):
         name = self.name or ""
         formatter.write_paragraph()
         formatter.write_heading("Examples" if len(EXAMPLES[name]) > 1 else "Example")
-        for purpose, arguments in EXAMPLES[name].items():
-            formatter.write(f"  # {purpose}.\n  torchparity {arguments}\n")
+        for purpose, line in EXAMPLES[name].items():
+            formatter.write(f"  # {purpose}.\n  torchparity {line}\n")
         found = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
         records = {flag: (record[0], _without_limits(record[1])) for flag, record in found.items() if record}
         arguments = [each.name for each in self.params if each.param_type_name == "argument"]  # in the usage line
