@@ -133,7 +133,8 @@ def grouped(members: Iterable[Entry], key: Callable[[Case], Any]) -> dict[Any, l
 
 def axes(case: Case) -> tuple[str, ...]:
     """What tells cases apart besides model, back end and scenario."""
-    return (case.mode, case.dtype, case.device, *case.qualifiers)
+    qualifiers = [] if case.experiment == "fuzz" else case.qualifiers  # There, the name tells all.
+    return (case.mode, case.dtype, case.device, *qualifiers)
 
 
 def distinguish(keys: Iterable[Sequence[str]]) -> Callable[[Sequence[str]], str]:

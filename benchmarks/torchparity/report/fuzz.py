@@ -21,7 +21,14 @@ def _findings(results: Sequence[Result], gate: Gate) -> Table:
             status = Cell(f"{result.status}{' (known)' * is_known}", tone="known" if is_known else "bad")
             reproducer = {True: "fails", False: "does not fail", None: ""}[data.is_reproduced]
             rows.append(
-                [result.model, status, str(data.count), data.fault_stage, reproducer, "; ".join(data.lines[:-1])]
+                [
+                    result.model,
+                    status,
+                    str(data.count),
+                    data.fault_stage.replace("_", " "),
+                    reproducer,
+                    "; ".join(data.lines[:-1]),
+                ]
             )
     return Table(["finding", "status", "programs", "stage", "reproducer", "shrunk program"], rows)
 

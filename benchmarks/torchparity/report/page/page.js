@@ -62,7 +62,10 @@
     const look = tone ? `pill ${tone}` : "link";
     let content = tone ? make("span", { className: look }, text) : text;
     if (opens.length) content = make("button", { className: look, onclick: () => open(opens) }, text);
-    return make("td", { className }, content, aside && " ", aside && make("small", {}, aside));
+    const cell = make("td", { className }, content, aside && " ", aside && make("small", {}, aside));
+    // A narrow screen then scrolls the table, and does not break short names in the middle of a word.
+    if (!tone && text.length > 8) cell.style.minWidth = `${Math.min(text.length, 20) + 3}ch`;
+    return cell;
   }
 
   function compareCells(a, b) {
