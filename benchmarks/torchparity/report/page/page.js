@@ -64,7 +64,7 @@
     if (opens.length) content = make("button", { className: look, onclick: () => open(opens) }, text);
     const cell = make("td", { className }, content, aside && " ", aside && make("small", {}, aside));
     // A narrow screen then scrolls the table, and does not break short names in the middle of a word.
-    if (!tone && text.length > 8) cell.style.minWidth = `${Math.min(text.length, 20) + 3}ch`;
+    if (!tone && text.length > 8) cell.style.minWidth = `min(${Math.min(text.length, 20) + 3}ch, 36vw)`;
     return cell;
   }
 
