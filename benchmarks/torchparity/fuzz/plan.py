@@ -23,6 +23,7 @@ from torchparity.runner.jobs import Experiment, Job
 
 _WORKER = "torchparity.fuzz.worker"
 _LEAST_PARTS, _MOST_RUNS_IN_A_PART = 8, 16
+_MOST_SECONDS_OF_A_PART = 600  # An interruption loses only the parts that are running.
 
 
 class Settings(BaseModel):
@@ -68,15 +69,17 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
     name = options.backend.strip()
     backend = configured.backend(name)
     backend.validate_for(device)
+    seconds = options.seconds or DEFAULT_SECONDS
+    rounds = math.ceil(seconds / _MOST_SECONDS_OF_A_PART)
     settings = Settings(
         backend=backend,
         backend_names=list(configured.backends),
         seed=options.seed,
         first=options.first,
-        seconds=None if options.programs else options.seconds or DEFAULT_SECONDS,
+        seconds=None if options.programs else seconds / rounds,
         timeout=options.check_timeout,
     )
-    parts = _parts(options, 1 if accelerators else streams)
+    parts = _parts(options, rounds * (1 if accelerators else streams))
 
     def follow_up(run: Run, expectations: Expectations) -> list[Job]:
         found = (finding for result in run.results for finding in FuzzData.of(result).findings)

@@ -105,14 +105,14 @@ class Search:
 
     def _confirm(self, batch: Batch, wrong: list[int]) -> None:
         """Check each program alone that was wrong in its batch."""
+        right = 0
         for number in wrong:
             if self._steered({number: batch[number]}).get(number) is not batch[number]:
                 continue  # An earlier one has shown its cause.
             program, checked = batch[number], self.checker.check(batch[number])
-            if checked.is_right and len(wrong) == 1:
-                together = self.checker.check(join(list(batch.values())))
-                if together.symptom == "wrong":
-                    program, checked = self._fewest(list(batch.values()), together)
+            right += checked.is_right
+            if right == len(wrong) and (together := self.checker.check(join(list(batch.values())))).symptom == "wrong":
+                program, checked = self._fewest(list(batch.values()), together)
             self._follow_up(number, program, checked)
 
     def _fewest(self, programs: list[Program], failure: Checked) -> tuple[Program, Checked]:
