@@ -29,7 +29,7 @@ def test_sessions_and_matrix_follow_one_edit(checkout):
     matrix = json.loads(checkout("pull-request", program=["ci/job_table.py"], code=0).stdout)
     listed = json.loads(checkout("-l", "--json", "-t", "pull-request", code=0, **NOX).stdout)
     assert matrix == [session["session"] for session in listed]
-    assert matrix[2:] == ["onnx_shard-1", "onnx_shard-2", "onnx_shard-3", "inductor_shard-1", "inductor_shard-2"]
+    assert matrix[2:] == ["onnx_shard-1", "onnx_shard-2", "onnx_shard-3", *(f"inductor_shard-{n}" for n in range(1, 5))]
 
 
 def test_a_failing_step_hides_no_later_one(checkout):

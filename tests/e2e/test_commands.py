@@ -62,12 +62,12 @@ def test_the_printed_command_repeats_the_failure(module_cli, checked):
     assert module_cli(*shlex.split(failed["repeat"])[1:], "--list", code=0).stdout == failed["case_id"] + "\n"
 
 
-def test_known_failures_are_green_once_recorded(module_cli, checked):
+def test_known_failures_pass_once_recorded(module_cli, checked):
     update = ["merge", "all", "--out", "first", "--expected", "known.csv", "--update-expected"]
     assert "not recorded" in module_cli(*update, code=1).stdout
     assert "model_fail_to_load" not in (module_cli.folder / "known.csv").read_text()
     module_cli(*update, "--record-load-failures", code=0)
-    assert "(4 known)" in module_cli("merge", "first", "--out", "second", code=0).stdout
+    assert "4 known to fail" in module_cli("merge", "first", "--out", "second", code=0).stdout
     known = module_cli.folder / "known.csv"
     known.write_text(known.read_text().replace(",pass,", ",crash,"))
     assert "unexpected pass" in module_cli("merge", "all", "--out", "third", "--expected", known, code=1).stdout

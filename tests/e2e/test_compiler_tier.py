@@ -23,10 +23,10 @@ def test_the_tier_has_three_dtypes_and_gradients_for_the_floats(cli):
 
 @pytest.mark.needs("g++")
 def test_a_result_says_what_was_passed_to_aten(cli):
-    models = [f"--model={name}" for name in ("abs", "mm", "nonzero")]
+    models = [f"--model={name}" for name in ("abs", "mm", "masked_select")]
     cli("bench", "--suite", "operators", *models, "--backend", "inductor", "--samples", "2", "--out", "out", code=0)
     results = {result["model"]: result for result in cli.results("out")}
     assert results["abs"]["compilation"]["aten_calls"] == []
     assert any("mm" in name for name in results["mm"]["compilation"]["aten_calls"])
-    assert results["nonzero"]["compilation"]["stats"]["graph_breaks"] > 0
+    assert results["masked_select"]["compilation"]["stats"]["graph_breaks"] > 0
     assert {result["data"]["samples"] for result in results.values()} == {2}

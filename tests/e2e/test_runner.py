@@ -250,7 +250,7 @@ def test_an_interrupted_run_has_its_expectations(cli):
     wait_until(lambda: len(pids(cli)) == 6)
     process.kill()
     process.wait()
-    assert "1 crash (1 known)" in cli("report", OUT, code=1).stdout
+    assert "1 crash; 1 known to fail" in cli("report", OUT, code=1).stdout
 
 
 @pytest.mark.parametrize("name", ["summary.md", "junit.xml", "report.html", "expected-statuses.csv", "results.jsonl"])

@@ -209,7 +209,7 @@ def test_a_truncated_last_line_costs_that_record_alone(tmp_path):
     assert done.exit_code == 1
     for text in (done.output, (tmp_path / "summary.md").read_text(), (tmp_path / "report.html").read_text()):
         assert "line 3 is cut short" in text
-        assert "1 not as expected; 2 pass" in text
+        assert "1 of 3 cases (2 pass)" in text
     assert done.output.splitlines()[-1] == f"report: {tmp_path / 'report.html'}"
     assert (tmp_path / "results.jsonl").read_bytes() == damaged
 

@@ -91,7 +91,7 @@ def test_only_a_status_that_got_worse_fails(old, new, kind):
     assert comparison.passed == (kind != Kind.WORSE)
 
 
-def test_a_vanished_case_is_red_unless_allowed_and_an_added_one_is_not():
+def test_a_vanished_case_fails_unless_allowed_and_an_added_one_is_not():
     few, many = run(ended("a")), run(ended("a"), ended("b", Status.CRASH))
     assert kinds(compare(few, many)) == {"b": Kind.ADDED}
     assert compare(few, many).passed
@@ -100,7 +100,7 @@ def test_a_vanished_case_is_red_unless_allowed_and_an_added_one_is_not():
     assert not compare(few, run(ended("other")), allowed=[Kind.VANISHED]).passed
 
 
-def test_an_incomplete_run_is_red_as_new_and_a_warning_as_old():
+def test_an_incomplete_run_fails_as_new_and_a_warning_as_old():
     whole = run(ended("a"))
     cut = Run(Path("cut"), Plan(experiment="bench", cases=[case("a"), case("b")]), None, [ended("a")])
     assert "NEW does not match its plan" in compare(whole, cut).problems[0]
@@ -221,7 +221,7 @@ def test_the_test_is_yuens(monkeypatch):
     assert compare(run(pair[0]), run(pair[1])).timings[0].p_value == pytest.approx(expected)
 
 
-def test_compile_time_memory_and_uncontrolled_latency_are_shown_and_green():
+def test_compile_time_memory_and_uncontrolled_latency_are_shown_and_pass():
     def built(seconds, breaks, scale):
         data = {"latency_ms": scale, "predicted_peak_bytes": scale * 10**8}
         compiled = ended("a", compilation=Compilation(seconds=seconds, stats={"graph_breaks": breaks}))
@@ -342,7 +342,7 @@ def test_the_command_says_what_changed_and_what_it_could_not_judge(command):
     assert [(change["kind"], change["red"]) for change in stored["changes"]] == [("worse", True), ("slower", True)]
 
 
-def test_allowed_changes_are_shown_and_green(command):
+def test_allowed_changes_are_shown_and_pass(command):
     assert command("--allow", "worse").exit_code == 1
     done = command("--allow", "worse", "--allow", "Slower")
     assert done.exit_code == 0

@@ -82,7 +82,7 @@ def test_merge_names_shards_that_do_not_belong_together(second, words, tmp_path)
     assert not findings if words is None else words in findings[0].message
 
 
-def test_merge_is_red_for_shards_that_imported_other_code(tmp_path):
+def test_merge_fails_for_shards_that_imported_other_code(tmp_path):
     results = [result(model).model_copy(update={"sources": {"net.py": model, "same.py": "x"}}) for model in "ab"]
     shards = [run(tmp_path, [each], shard=(index, 2)) for index, each in enumerate(results, 1)]
     assert merge.merge(shards, tmp_path).problems == ["net.py differs between the shards"]

@@ -11,6 +11,7 @@ from torchparity.experiments.check.workspace import Workspace
 from torchparity.models import hf_generation
 from torchparity.models.case_options import CaseOptions
 from torchparity.results.failure import Steps
+from torchparity.results.record import Performance
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def generate(tmp_path):
     return run
 
 
-def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(generate):
+def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(monkeypatch, generate):
     outcome = generate(decoders.mistral())
     assert outcome.status == "pass", outcome.detail
     assert outcome.accuracy.inputs == [
@@ -37,6 +38,7 @@ def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(generate):
         "a prompt that reaches past the sliding_window of 60",
     ]
     assert {len(errors) for errors in outcome.accuracy.step_errors.values()} == {20}
+    monkeypatch.setattr(Performance, "disturbed", False)  # Other tests run beside this one.
     timed = performance.measure(generate.shared.reference(Steps()), outcome.prepared, 2, 1, "", lambda: None)
     assert timed.eager_generation.first_token_ms.interval and timed.backend_generation.first_token_ms.value > 0
 
