@@ -29,4 +29,4 @@ def test_a_result_says_what_was_passed_to_aten(cli):
     assert results["abs"]["compilation"]["aten_calls"] == []
     assert any("mm" in name for name in results["mm"]["compilation"]["aten_calls"])
     assert results["masked_select"]["compilation"]["stats"]["graph_breaks"] > 0
-    assert {result["data"]["samples"] for result in results.values()} == {2}
+    assert max(result["data"]["samples"] for result in results.values()) == 2

@@ -7,6 +7,7 @@ from torchparity.fuzz.operators import OPERATORS
 from torchparity.results.payloads import FuzzFinding
 
 _MARKS = ("dynamic", "gradient", "crash", "hang", "error")
+_INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
 
 
 def name_of(finding: FuzzFinding) -> str:
@@ -28,7 +29,8 @@ def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
     if one.error and one.error == other.error:
         return True
     ours, theirs = set(one.operators), set(other.operators)
-    if ours == theirs or _includes(ours, theirs) or _includes(set(one.aten_operators), set(other.aten_operators)):
+    reached = (set(each.aten_operators) - _INCIDENTAL for each in (one, other))
+    if ours == theirs or _includes(ours, theirs) or _includes(*reached):
         return True
     if one.aten_operators and set(one.aten_operators) == set(other.aten_operators):
         return True

@@ -79,7 +79,8 @@ def cut(program: Program, position: int, is_rounded: bool) -> Program:
     """With a step's result as an argument. A write is left out."""
     step, rest = program.steps[position], (*program.steps[:position], *program.steps[position + 1 :])
     new = (as_argument(program, step.name, position + 1, is_rounded),) if step.name else ()
-    outputs = tuple(name for name in program.outputs if name != step.name)
+    is_written = any(not later.name for later in program.steps[position + 1 :])
+    outputs = tuple(name for name in program.outputs if name != step.name or is_written)
     return needed(replace(program, inputs=(*program.inputs, *new), steps=rest, outputs=outputs))
 
 
