@@ -1,6 +1,6 @@
 """What ``fuzz`` finds, what it must not find, and how fast it is. The part ``speed`` needs an idle machine.
 
-planted: ten back ends that each corrupt one pair of operators. A search goes on in rounds of 20 s, for at most three
+planted: ten back ends that each corrupt one pair of operators. A search goes on in rounds of 30 s, for at most three
 minutes, and ends after the round that finds the fault. clean: back ends that are right. speed: programs a second.
 """
 
@@ -17,7 +17,7 @@ from watch import target, watch
 BACKENDS = Path(__file__).with_name("bench_fuzz_backends.py")
 CLEAN = {f"{BACKENDS}:Eager": 10_000, "aot_eager": 1_000}
 RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 0.5}
-ROUND_SECONDS, ROUNDS, MOST_OPERATORS = 20, 9, 4
+ROUND_SECONDS, ROUNDS, MOST_OPERATORS = 30, 6, 4
 
 
 def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzData]]:

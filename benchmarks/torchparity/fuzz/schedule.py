@@ -8,7 +8,7 @@ import functools
 import random
 from collections.abc import Sequence
 
-from torchparity.fuzz.operators import COMMON, KINDS, OPERATORS
+from torchparity.fuzz.operators import COMMON, KINDS, OPERATORS, USUAL
 
 PAIRS_IN_A_CHAIN = 4
 
@@ -38,4 +38,12 @@ def chains(seed: int, number: int, rng: random.Random) -> list[list[str]]:
         rare = _stretch(list(OPERATORS), seed, number // 2, 2)
     else:
         rare = [rng.choice(KINDS[kind]) for kind in _stretch(list(KINDS), seed, number // 2, 1)]
-    return rng.sample([rare, _stretch(COMMON, seed, number, PAIRS_IN_A_CHAIN)], 2)
+    # Once the common operators have had all their pairs, three chains in four are of a longer list.
+    later = number - len(COMMON) ** 2 // PAIRS_IN_A_CHAIN
+    if later < 0:
+        usual = _stretch(COMMON, seed, number, PAIRS_IN_A_CHAIN)
+    elif later % 4 == 0:
+        usual = _stretch(COMMON, seed, later // 4, PAIRS_IN_A_CHAIN)
+    else:
+        usual = _stretch(USUAL, seed, later - later // 4 - 1, PAIRS_IN_A_CHAIN)
+    return rng.sample([rare, usual], 2)
