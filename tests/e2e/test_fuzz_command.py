@@ -37,9 +37,9 @@ class Backend:
 
 
 def _faulty(before, name, result):
-    if (before, name) == ("cos", "expand"):
+    if (before, name) == ("silu", "tril"):
         return result * 1.01
-    if (before, name) == ("gelu", "conv2d"):
+    if (before, name) == ("gelu", "index_select"):
         os.abort()
     if name == "cat":
         raise NotImplementedError("no <b>cat</b> here")
@@ -53,7 +53,7 @@ def _refusing(before, name, result):
 faulty, right, refusing = Backend(_faulty), Backend(lambda before, name, result: result), Backend(_refusing)
 """
 FAULTY = ["fuzz", "--backend", "backends.py:faulty", "--programs", "48"]
-WRONG, CRASH = "cos-expand", "gelu-conv2d-crash"
+WRONG, CRASH = "silu-tril", "gelu-index_select-crash"
 
 
 @pytest.fixture(scope="module")
