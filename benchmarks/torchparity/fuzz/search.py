@@ -180,7 +180,7 @@ class Search:
             if self.known.steered(program) is not program:
                 self._check({number: program})
             return
-        self._count([program], have_passed=False)
+        self._count([program if checked.symptom == "wrong" else shrinker.program], have_passed=False)
         self.known.refresh()
         finding = _finding(number, shrinker.program, shrinker.failure)
         is_new = not self.known.is_known(finding)
