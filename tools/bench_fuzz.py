@@ -5,6 +5,7 @@ minutes, and ends after the round that finds the fault. clean: back ends that ar
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -24,6 +25,7 @@ def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzDa
     """The parts of the search, and the findings by name."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "torchparity", "fuzz", "--backend", backend, "--out", out, *map(str, flags)]
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{out}/inductor"  # An earlier run's kernels must not help.
         watch(command, exit_codes=(0, 1))
         results = store.load(Path(out)).results
     if broken := [result for result in results if result.status.is_failure and not FuzzData.of(result).lines]:
@@ -57,7 +59,7 @@ def clean(seed: int) -> bool:
 def speed(seed: int) -> bool:
     held = []
     for backend, least in RATES.items():
-        parts, _ = fuzz(backend, "--seconds", 120, "--seed", seed)
+        parts, _ = fuzz(backend, "--seconds", 90, "--seed", seed)
         rate = sum(part.checked for part in parts) / max(part.seconds for part in parts)
         print(
             f"{backend}: {rate:.3g} programs a second (at least {least}) {'ok' if rate >= least else 'MISSED'}",
