@@ -109,6 +109,32 @@ def test_a_right_back_end_passes_and_one_that_runs_nothing_does_not(module_cli, 
     assert "no program could be checked" in finished.output
 
 
+@pytest.mark.needs("g++")
+def test_gradients_are_checked_after_the_generator_has_run_autograd(cli):
+    cli("fuzz", "--backend", "inductor", "--first", "48", "--programs", "1", "--out", "out", code=0)
+    assert [result["data"]["checked"] for result in cli.results("out")] == [1]
+
+
+@pytest.mark.nightly
+def test_a_hang_is_a_finding(cli):
+    cli.write("backends.py", BACKENDS.replace("os.abort()", "__import__('time').sleep(60)"))
+    cli(
+        "fuzz",
+        "--backend",
+        "backends.py:faulty",
+        "--first",
+        "6",
+        "--programs",
+        "1",
+        "--timeout",
+        "3",
+        "--out",
+        "out",
+        code=1,
+    )
+    assert {r["model"]: r["status"] for r in cli.results("out")}["gelu-index_select-hang"] == "timeout"
+
+
 def test_bad_usage(cli):
     assert "not both" in cli("fuzz", "--seconds", "1", "--programs", "1", code=2).stderr
     assert "--seconds" in cli("fuzz", "--seconds", "nan", code=2).stderr

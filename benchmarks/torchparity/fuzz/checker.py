@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -116,6 +117,13 @@ class Checker:
     _child: tuple[int, Connection] | None = None
     _checks: int = 0
 
+    def __post_init__(self) -> None:
+        # Once a process has run a backward pass, autograd may refuse to run in any process that it forks. The generator
+        # runs such passes, so the children come from a copy that is made before it does.
+        self._control, theirs = Pipe()
+        with theirs:
+            self._spawner = process.fork(lambda: self._spawn(theirs))
+
     @property
     def _output(self) -> Path:
         """What the child printed during the last check. Exporters print whole graphs, which would fill the log."""
@@ -134,8 +142,8 @@ class Checker:
     def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """What ``function(checker, steps, *arguments)`` returns in the child, or a ``Checked`` for the child's end."""
         if self._checks >= _CHECKS_IN_A_PROCESS:
-            self.close()
-        pid, connection = self._child = self._child or self._start()
+            self._end_child()
+        _, connection = self._child = self._child or self._start()
         self._checks += 1
         os.truncate(self._output, 0)
         stage, deadline = Stage.LOAD, time.monotonic() + self.timeout
@@ -147,33 +155,46 @@ class Checker:
                 if reply != stage:
                     self.on_stage(stage := reply)
         except (EOFError, ConnectionError):
-            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            self._child = None
-            process.kill_tree(pid)
+            code = self._end_child(is_dead=True)
             print(self._output.read_text(encoding="utf-8", errors="replace")[-3000:])
             kind = CauseKind.MACHINE if code == -9 else CauseKind.CRASH
             return Checked(
                 Status.CRASH, stage, f"the process {process.describe_exit(code)} during {stage}", Cause(kind=kind)
             )
-        self.close()
+        self._end_child()
         return Checked(Status.TIMEOUT, stage, f"still in {stage} after {self.timeout:g} s")
 
     def on(self, backend: BaseBackend) -> "Checker":
         return replace(self, backend=backend, _child=None, _checks=0)
 
     def close(self) -> None:
-        if self._child:
-            process.kill_tree(self._child[0])
-            os.waitpid(self._child[0], 0)
-        self._child, self._checks = None, 0
+        self._end_child()
+        process.kill_tree(self._spawner)
+        os.waitpid(self._spawner, 0)
+
+    def _end_child(self, *, is_dead: bool = False) -> int:
+        """Returns its exit code."""
+        if not self._child:
+            return 0
+        (pid, connection), self._child, self._checks = self._child, None, 0
+        if is_dead:
+            self._control.poll(5)  # Its connection closes just before it exits.
+        process.kill_tree(pid)
+        connection.close()
+        return int(self._control.recv())
 
     def _start(self) -> tuple[int, Connection]:
         ours, theirs = Pipe()
-        with self._output.open("ab") as output:
-            pid = process.fork(lambda: self._serve(theirs), output.fileno())
-        theirs.close()
-        self._checks = 0
-        return pid, ours
+        with theirs:
+            send_handle(self._control, theirs.fileno(), self._spawner)
+        return self._control.recv(), ours
+
+    def _spawn(self, control: Connection) -> None:
+        while True:
+            with Connection(recv_handle(control)) as connection, self._output.open("ab") as output:
+                pid = process.fork(lambda: self._serve(connection), output.fileno())
+            control.send(pid)
+            control.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
     def _serve(self, connection: Connection) -> None:
         torch.set_num_threads(self.threads)

@@ -24,7 +24,7 @@ from torchparity.report.markdown import escape
 from torchparity.results import store
 from torchparity.results.failure import Steps
 from torchparity.results.payloads import FuzzData, FuzzFinding
-from torchparity.results.record import Case, Cause, CauseKind, Result, Stage, Status
+from torchparity.results.record import Case, Cause, Result, Stage, Status
 from torchparity.runner import machine
 from torchparity.verdict.quantity import Kind
 
@@ -73,9 +73,8 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
     )
     write_text(out / files["report"], text)
     data = data.model_copy(update={"files": files, "fault_stage": stage, "is_reproduced": does_fail})
-    # Another seed shrinks the same cause to other sizes and outputs, which must not make a known finding new.
-    cause = Cause(kind=checked.cause.kind if checked.cause else CauseKind.CRASH)
-    cause = checked.cause if symptom == "error" and checked.cause else cause
+    # Another seed shrinks the same cause to other sizes, outputs and messages, which must not make a known finding new.
+    cause = checked.cause and Cause(kind=checked.cause.kind)
     return case.result(checked.status, checked.stage, checked.detail, cause=cause, accuracy=checked.accuracy, data=data)
 
 
