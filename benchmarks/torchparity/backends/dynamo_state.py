@@ -116,6 +116,8 @@ class Session:
         """Why the calls so far do not count as compiled, or None when they do."""
         counts, counters = self.stats(), self._new_counts()
         reasons = [*counters["unimplemented"], *counters["graph_break"]]
+        # A function that is resumed inside a loop fails on its iterator, which is an effect of an earlier reason.
+        reasons.sort(key=lambda reason: "implements '__next__'" in reason)
         cause = f": {reasons[0].strip().splitlines()[0]}" if reasons else ""
         if not counts["unique_graphs"]:
             return Cause(kind=CauseKind.NO_GRAPH, message=f"torch.compile captured no graph, so only eager ran{cause}")
