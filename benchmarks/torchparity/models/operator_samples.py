@@ -155,7 +155,9 @@ class Packed(torch.nn.Module):
 def _multiplied(value: Any, factor: torch.Tensor) -> Any:
     if isinstance(value, tuple | list):
         return [_multiplied(item, factor) for item in value]
-    return value * factor if isinstance(value, torch.Tensor) and not value.is_complex() else value
+    # torch does not promote the wide unsigned types.
+    is_plain = isinstance(value, torch.Tensor) and not value.is_complex() and value.dtype != torch.uint64
+    return value * factor if is_plain else value
 
 
 @dataclass(frozen=True)
