@@ -21,7 +21,7 @@ MODELS = [f"{SUBJECTS}:convolutional", f"{SUBJECTS}:transformer"]
 
 def compared(folder: Path, model: str, slow_down: float, flags: list[str]) -> compare.Comparison:
     command = [sys.executable, "-m", "torchparity", "check", model, "--backend", f"{SUBJECTS}:Slowed", *flags]
-    command += ["--scenario", "performance", "--search", "off", "--take-turns", str(folder / "turns"), "--out"]
+    command += ["--scenario", "performance", "--take-turns", str(folder / "turns"), "--out"]
     sides = {folder / "old": 0, folder / "new": slow_down}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     runs = [
