@@ -15,6 +15,8 @@ _FIXED_SIZE = ("specialized it to be a constant", "tracing inferred a static sha
 _INCONCLUSIVE = {
     "the stated tolerance": "Lower the tolerance. For a quantised model, use --data with --require in its place.",
     "the check is strict": "Give an input that reaches that part with Target(more_inputs=...), or turn strict off.",
+    "since the search is off": "Leave the search on, or give a second input with Target(more_inputs=...).",
+    "was the only input": "Give a second input with Target(more_inputs=...).",
     "could not have failed": "Give an example, and weights, for which the outputs are finite and depend on the input.",
 }
 

@@ -66,6 +66,8 @@ def execute(
         min(slots, options.jobs or slots, 1 if options.take_turns else slots if experiment.follow_up else len(chosen)),
     )
     threads = options.threads or cores
+    # The other run that takes turns with this one works on the same cores between the turns.
+    workers = slots * (2 if options.take_turns else 1)
     with _partner(options, observer) as partner, closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
         template = Task(
             entry=experiment.worker,
@@ -75,7 +77,7 @@ def execute(
             scratch=server.scratch,
             threads=threads,
             memory=machine.free_memory(),
-            shared_threads=min(threads, max(1, cores // slots)),
+            shared_threads=min(threads, max(1, cores // workers)),
         )
 
         def fingerprint(source: str) -> str:

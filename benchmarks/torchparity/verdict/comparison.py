@@ -228,7 +228,9 @@ class Comparison:
         elif tolerance := self.reference.loaded.tolerance:
             why = f"no output depends on the input by more than the stated tolerance of {tolerance.relative:g}"
         elif sum(not answer.resized for answer in self.reference.answers) == 1:
-            why = "there was no second input that the model accepts; give one with Target(more_inputs=...)"
+            is_searched = self.reference.loaded.probes or self.reference.loaded.search != "off"
+            cause = "the model accepts no other" if is_searched else "the search is off"
+            why = f"the example was the only input, since {cause}"
         else:
             why = "no output depends on the input by more than its rounding noise"
         return f"the check could not have failed: {why}"

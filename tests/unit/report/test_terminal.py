@@ -29,6 +29,7 @@ def test_every_stage_has_words():
         (Status.FAIL_TO_RUN, "", Cause(kind="error", lacking="no translation"), "opset"),
         (Status.FAIL_ACCURACY, "", None, "explain"),
         (Status.INCONCLUSIVE, "could not have failed: by more than the stated tolerance of 0.9", None, "Lower the"),
+        (Status.INCONCLUSIVE, "could not have failed: the only input, since the search is off", None, "search on"),
     ],
 )
 def test_a_failure_says_what_to_do(status, detail, cause, words):

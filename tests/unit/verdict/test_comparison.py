@@ -162,6 +162,15 @@ def test_an_insensitive_check_is_inconclusive(check, model, words):
     assert words in outcome.detail
 
 
+def test_a_single_input_is_inconclusive_and_says_why_there_was_no_other(check):
+    x = randn(30)
+    off = check(torch.tanh, x, search="off")
+    alone = check(Target(nn.Tanh(), (x,), valid=lambda other: torch.equal(other, x)))
+    assert (off.status, alone.status) == ("inconclusive", "inconclusive")
+    assert off.detail.endswith("the search is off")
+    assert alone.detail.endswith("the model accepts no other")
+
+
 def test_an_insensitive_output_is_listed_and_still_compared(check):
     x = randn(30)
     assert check(lambda x: (x * 2, x * 0), x).accuracy.blind_outputs == ["out[1]"]
