@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchparity.errors import UsageError, describe, unknown
-from torchparity.models import conditioning, preprocessing
+from torchparity.models import conditioning, preprocessing, reduction
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.catalogue import Entry
@@ -37,7 +37,7 @@ def construct(entry: Entry, options: CaseOptions) -> nn.Module:
             raise UsageError(f"no real weights for {entry.architecture}: {describe(error)}") from None
         raise
     if options.reduced:
-        _drop_repeats(module)
+        reduction.drop_repeats(module, image_shape(entry, module))
     return module
 
 
@@ -57,15 +57,6 @@ def _torchvision(entry: Entry, options: CaseOptions) -> Any:
     if "weights_backbone" in inspect.signature(builder).parameters:
         settings["weights_backbone"] = None  # It would be downloaded even with weights=None.
     return builder(weights="DEFAULT" if options.pretrained else None, **settings)
-
-
-def _drop_repeats(module: nn.Module) -> None:
-    """In every run of identical blocks, keep the first two."""
-    for stack in [layer for layer in module.modules() if isinstance(layer, nn.Sequential | nn.ModuleList)]:
-        looks = [repr(block) for block in stack]
-        for index in reversed(range(2, len(looks))):
-            if looks[index] == looks[index - 1] == looks[index - 2]:
-                del stack[index]
 
 
 def image_shape(entry: Entry, module: nn.Module) -> tuple[int, ...]:

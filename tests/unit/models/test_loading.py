@@ -37,6 +37,16 @@ def test_reduced_drops_repeated_blocks():
     )
 
 
+@pytest.mark.parametrize("name", ["ese_vovnet19b_dw", "res2next50", "twins_pcpvt_small"])
+def test_reduced_keeps_the_blocks_that_a_model_needs(name):
+    entry = Entry(library="timm", architecture=name)
+    with torch.device("meta"):
+        module = loading.builder("timm").construct(entry, CaseOptions(reduced=True)).eval()
+        assert module(torch.empty(1, 3, 224, 224)).shape == (1, 1000)
+    if name != "ese_vovnet19b_dw":  # The others have runs that can be shortened as well.
+        assert sum(each.numel() for each in module.parameters()) < loading.count_parameters(entry, CaseOptions())
+
+
 def test_a_folder_loads_its_own_weights_unaltered(tmp_path):
     config = transformers.ViTConfig(image_size=16, patch_size=8, **TINY)
     saved = transformers.ViTForImageClassification(config)
