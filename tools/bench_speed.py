@@ -1,4 +1,4 @@
-"""How long the main jobs take, as a share of what release 0.1.0 takes. Needs an idle machine, and git.
+"""How long the main jobs take, as a share of what release 0.1.0 takes. Needs an idle machine, git and pip.
 
 Both versions run in this environment, one after the other. Tests that 0.1.0 did not have are taken off the new time.
 """
@@ -19,7 +19,7 @@ import bench_report
 from torchparity.runner.machine import cores
 from watch import target
 
-RELEASE = "e47ce45"
+RELEASE, RELEASE_NEEDS = "e47ce45", "pytest-split==0.11.0"
 ROOT = Path(__file__).parents[1].resolve()
 TINY = """
 import torch
@@ -119,6 +119,8 @@ def main() -> int:
         old, scratch = Path(name, "old"), Path(name)
         subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, old], check=True)
         subprocess.run(["git", "-C", old, "checkout", "--quiet", "--detach", RELEASE], check=True)
+        install = ["-m", "pip", "install", "--quiet", "--no-deps", "--target", str(old / "benchmarks"), RELEASE_NEEDS]
+        subprocess.run([sys.executable, *install], check=True)
         held = [each for part in chosen for each in PARTS[part](old, scratch)]
     return 0 if all(held) else 1
 

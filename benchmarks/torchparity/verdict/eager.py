@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from torchparity import devices
 from torchparity.errors import UsageError, describe
 from torchparity.inputs import derived, saved, sizes
@@ -12,7 +14,7 @@ from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
 from torchparity.results.record import Stage, Status
-from torchparity.verdict import answers, determinism, sampling, state
+from torchparity.verdict import answers, chunks, determinism, sampling, state
 from torchparity.verdict.observe import Observation, nesting_encoders, observe
 from torchparity.verdict.quantity import Kind
 from torchparity.verdict.reference import EXAMPLE, INVALID, Reference
@@ -200,6 +202,10 @@ def _find_state(reference: Reference, calls: Calls) -> None:
     reference.state = later or (reference.changed if reference.is_stateful else [])
 
 
+def _total_size(tensor: torch.Tensor) -> float:
+    return sum(float(chunk.float().abs().nan_to_num(0, 0, 0).sum()) for (chunk,) in chunks.split(tensor))
+
+
 def _fingerprint(loaded: LoadedModel) -> str:
     """Changes when a weight or the example does.
 
@@ -207,5 +213,5 @@ def _fingerprint(loaded: LoadedModel) -> str:
     through a coarse sum. Those of a seeded model are left out: they follow from its arithmetic, which is under test.
     """
     buffers = () if loaded.weights == "seeded" else loaded.module.buffers()
-    sums = (f"{float(b.detach().to_dense().float().abs().nan_to_num(0, 0, 0).sum()):.3g}".encode() for b in buffers)
+    sums = (f"{_total_size(buffer.detach().to_dense()):.3g}".encode() for buffer in buffers)
     return fingerprint.of_values([*loaded.module.parameters(), *loaded.example.tensors().values(), *sums])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchparity.verdict import chunks
 
@@ -17,6 +18,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 _SIMPLE = (bool, int, float, str, type(None))
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000
 _ABSENT = object()
+_COPIES = WeakIdKeyDictionary()  # the last copy of each large tensor
 
 
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -27,6 +29,16 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
         a, b = a.to_dense(), b.to_dense()
     same = [torch.equal(x, y) or ((x == y) | (x.isnan() & y.isnan())).all() for x, y in chunks.split(a, b)]
     return all(same)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that must not be written to. Comparing a large table with its last copy is faster than making another."""
+    if tensor.numel() < chunks.LARGE:
+        return tensor.detach().clone()
+    last = _COPIES.get(tensor)
+    if last is None or last.device != tensor.device or not identical(tensor.detach(), last):
+        last = _COPIES[tensor] = tensor.detach().clone()
+    return last
 
 
 class Snapshot:
@@ -60,7 +72,7 @@ class Snapshot:
             if self._structure and value.is_leaf:
                 self._tensors.append((name, value, value.data))
             elif not self._structure and not isinstance(value, nn.Parameter):
-                self._tensors.append((name, value, value.detach().clone()))
+                self._tensors.append((name, value, _copy(value)))
         elif isinstance(value, dict | list | deque | set | tuple):
             if type(value) in (dict, OrderedDict, defaultdict, list, deque, set):
                 self._containers.append((name, value, copy.copy(value)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchparity import Target, assert_parity
-from torchparity.verdict import chunks, reference
+from torchparity.verdict import chunks, reference, state
 from torchparity.verdict.spread import Noise
 
 
@@ -57,3 +57,18 @@ def test_answers_in_files_still_find_a_fault_on_the_last_input(small_chunks, mon
     inputs[-1][0][33, 2] = 99
     with pytest.raises(AssertionError, match=r"input 4.*1 of 200 .* at \[33, 2\]"):
         assert_parity(Target(torch.nn.Tanh(), inputs[0], more_inputs=inputs[1:]), backend=WrongOnLargeValues())
+
+
+def test_a_large_buffer_is_restored_to_what_it_held_at_each_snapshot(small_chunks):
+    small_chunks()
+    module = torch.nn.Module()
+    module.register_buffer("table", torch.zeros(100))
+    for outer in (0.0, 0.0, 1.0):
+        module.table.data[-1] = outer  # This does not change the tensor's version.
+        with state.restored(module) as start:
+            assert not start.changed_buffers()
+            module.table[-1] = 5
+            with state.restored(module):
+                module.table[-1] = 7
+            assert start.changed_buffers()["table"][-1] == 5
+        assert module.table[-1] == outer
