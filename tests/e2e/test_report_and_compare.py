@@ -84,6 +84,11 @@ def column(table, number=1):
     return table.locator(f"tbody td:nth-child({number})").all_text_contents()
 
 
+def timed_undisturbed(cli, out):
+    """Other tests run beside these, and a timing that they disturb gives no speed-up."""
+    return {r["model"] for r in cli.results(out) if r["performance"] and not Performance(**r["performance"]).disturbed}
+
+
 def test_a_run_ends_by_naming_its_report_and_tells_actions(module_cli, runs):
     lines = runs["new"].stdout.splitlines()
     assert lines[-1] == "report: new/report.html"
@@ -118,7 +123,7 @@ def test_sort_filter_and_open_a_failure(module_cli, runs, visit):
         assert (module_cli.folder / "new" / opened.locator("a").get_attribute("href")).is_file()
         page.keyboard.press("Escape")
         assert not page.locator("dialog").is_visible()
-        assert page.locator("#speed-ups .scatterlayer .errorbar").count() == 2
+        assert page.locator("#speed-ups .scatterlayer .errorbar").count() == len(timed_undisturbed(module_cli, "new"))
         assert page.locator("#export-and-compile-time .barlayer .point").count() == 2
         assert "onnxruntime" in column(page.locator("#environment"))
 
@@ -129,7 +134,9 @@ def test_compare_catches_arithmetic_that_eager_and_the_export_share(module_cli, 
         assert {r["status"] for r in module_cli.results(out) if r["model"] == "models.py:net"} == {"pass"}
     done = module_cli("compare", "old", "new", code=1)
     assert "FAILED: 1 moved; 6 case(s) compared, and the reference outputs of 2 model(s)" in done.stdout
-    assert "2 of 2 timing(s) not judged, too few samples" in done.stdout
+    idle = len(timed_undisturbed(module_cli, "old") & timed_undisturbed(module_cli, "new"))
+    for count, reason in ((idle, "too few samples"), (2 - idle, "timed on a busy machine")):
+        assert (f"{count} of 2 timing(s) not judged, {reason}" in done.stdout) == (count > 0)
     with visit(module_cli.folder / "reports/compare/compare.html") as page:
         page.locator("#needs-attention tbody button").click()
         assert "models.py:net" in page.locator("dialog h3").inner_text()
