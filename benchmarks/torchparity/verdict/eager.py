@@ -9,6 +9,7 @@ import torch
 from torchparity import devices
 from torchparity.errors import UsageError, describe
 from torchparity.inputs import derived, saved, sizes
+from torchparity.measure import memory
 from torchparity.models import fingerprint
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
@@ -66,6 +67,8 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
                 _derive(reference, name, sizes.resized(loaded, resized), resized)
                 if name in reference.dropped and bound.was_asked_for(size):
                     reference.unchecked.append(f"not checked at {name}, which was asked for: {reference.dropped[name]}")
+    if sum(tensor.data.numel() for tensor in state.weights(loaded.module)) >= chunks.LARGE:
+        memory.return_freed()  # The freed float64 weights would otherwise add to the exporter's peak.
     return reference
 
 
