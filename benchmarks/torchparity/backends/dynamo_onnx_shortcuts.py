@@ -6,6 +6,7 @@ exports are only slower.
 
 import copy
 import functools
+import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -29,6 +30,9 @@ def warm_up() -> None:
     """Pay, before workers are forked, what each one's first export would pay: it imports 400 modules on its way."""
     install()
     if not devices.has_accelerators():
+        # An export defines these operators only after it has built its table, which every worker would then rebuild.
+        with suppress(ImportError):
+            importlib.import_module("torch.ao.quantization.fx._decomposed")
         torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
 
 
