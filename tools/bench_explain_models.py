@@ -29,8 +29,8 @@ class Block(nn.Module):
             return hidden
         # The layer gets its own example, but as the result of earlier layers, and every later one inherits its error.
         zero = hidden.mean() * 0
-        values = self.layer(*(extra + zero.to(extra.dtype) for extra in extras)).float().nan_to_num(3.0).clamp(-50, 50)
-        values = values.flatten()
+        values = self.layer(*(extra + zero.to(extra.dtype) for extra in extras)).float()
+        values = torch.where(values.isnan(), 3.0, values).clamp(-50, 50).flatten()  # OpenVINO has no nan_to_num.
         return hidden + (values * torch.arange(values.shape[0]).float().cos()).sum().sin()
 
 
