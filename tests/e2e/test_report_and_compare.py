@@ -184,6 +184,7 @@ def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, 
         assert page.locator("#verdict").inner_text() == "PASSED"
         assert page.locator(".warning").text_content() == HOSTILE
         assert HOSTILE in column(page.locator("#results .table").last)
+        assert page.locator("#speed-ups .scatterlayer .errorbar").count() == 1
         assert page.locator("#speed-ups .legendtext").text_content().startswith("=1 </script><img src=x")
         totals, operators = page.locator("#operator-support .table").all()
         assert totals.locator("td").all_text_contents() == ["onnx", "121", "120", "1", "99%"]

@@ -6,7 +6,6 @@ exports are only slower.
 
 import copy
 import functools
-import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,8 @@ from unittest import mock
 
 import torch
 
-from torchparity import devices
+from torchparity import devices, private_api
+from torchparity.errors import UsageError
 
 _ALWAYS_THERE = ("aten::", "prims::", "_operator::", "math::")
 
@@ -31,8 +31,8 @@ def warm_up() -> None:
     install()
     if not devices.has_accelerators():
         # An export defines these operators only after it has built its table, which every worker would then rebuild.
-        with suppress(ImportError):
-            importlib.import_module("torch.ao.quantization.fx._decomposed")
+        with suppress(UsageError):
+            private_api.get("torch.ao.quantization.fx._decomposed:")
         torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
 
 
