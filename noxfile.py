@@ -47,7 +47,7 @@ def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: l
         if not (ROOT / "reports" / other / "results.jsonl").exists():
             session.log(f"reports/{other} has no results yet, so that job runs first.")
             failed += run_job(session, python, JOBS[other], other, [])
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))}
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))}
     launcher = [python]
     if job.tools and session.venv_backend != "none":
         session.run(python, "ci/system_tools.py", *job.tools, external=True)

@@ -30,7 +30,7 @@ def merge_results(job: job_table.Job, source: Path) -> list[str]:
 def package_folders() -> dict[str, Path]:
     torch = importlib.util.find_spec("torch")
     assert torch and torch.origin, "the report needs the source of torch.onnx"
-    return {"torchparity": Path("benchmarks/torchparity").resolve(), "torch.onnx": Path(torch.origin).with_name("onnx")}
+    return {"torchparity": Path("src/torchparity").resolve(), "torch.onnx": Path(torch.origin).with_name("onnx")}
 
 
 def merge_coverage(sessions: list[Path]) -> list[str]:
@@ -43,7 +43,7 @@ def merge_coverage(sessions: list[Path]) -> list[str]:
     merged = coverage.Coverage(data_file=REPORTS / ".coverage")
     merged.set_option("run:parallel", False)
     # The shards ran in other folders, perhaps on other machines.
-    patterns = {"torchparity": "*/benchmarks/torchparity", "torch.onnx": "*/torch/onnx"}
+    patterns = {"torchparity": "*/src/torchparity", "torch.onnx": "*/torch/onnx"}
     merged.set_option("paths", {name: [str(folder), patterns[name]] for name, folder in folders.items()})
     merged.combine([str(file) for files in data for file in files], strict=True, keep=True)
     files = {name: sorted(map(str, folder.rglob("*.py"))) for name, folder in folders.items()}

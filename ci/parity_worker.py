@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from torchparity.backends import registry
-from torchparity.errors import describe
-from torchparity.experiments.check import worker
-from torchparity.experiments.check.pipeline import Outcome, run_check
-from torchparity.experiments.check.settings import Settings
-from torchparity.experiments.check.workspace import Workspace
-from torchparity.models import conditioning, loading, names, operator_samples
+from torchparity.check.pipeline import Outcome, run_check
+from torchparity.check.workspace import Workspace
+from torchparity.common.errors import describe
+from torchparity.models import conditioning, loading, names
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.suites import operator_samples
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Channel, Task
+from torchparity.workflows.check import worker
+from torchparity.workflows.check.settings import Settings
 
 
 class Function(torch.nn.Module):
@@ -101,14 +102,17 @@ def warm_up_onnx() -> None:
     import timm  # noqa: F401
     import transformers.modeling_utils  # noqa: F401
 
-    from torchparity.backends import dynamo_onnx_shortcuts, onnx_runtime  # noqa: F401
+    from torchparity.backends.onnx import (
+        dynamo,
+        runtime,  # noqa: F401
+    )
 
     operator_samples.warm_up()
-    dynamo_onnx_shortcuts.warm_up()
+    dynamo.warm_up()
 
 
 def warm_up_inductor() -> None:
-    from torchparity.backends import dynamo_state
+    from torchparity.backends.torch import dynamo_state
 
     operator_samples.warm_up()
     dynamo_state.warm_up_inductor()

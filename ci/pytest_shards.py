@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from torchparity.cli import running
-from torchparity.errors import UsageError
-from torchparity.files import write_text
+from torchparity.common.errors import UsageError
+from torchparity.common.files import write_text
 from torchparity.results import expectations_file, folders, gate, store
 from torchparity.results.expectations import Expectations
 from torchparity.results.plan import Plan

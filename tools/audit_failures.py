@@ -23,9 +23,10 @@ import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchparity.models import operator_samples, suites
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
+from torchparity.models.suites import operator_samples
+from torchparity.models.suites import registry as suites
 from torchparity.results import store
 from torchparity.results.record import Result
 

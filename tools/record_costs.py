@@ -14,9 +14,11 @@ from typing import Any
 
 import update_operator_table
 from torchparity.backends.registry import EXPORTERS
-from torchparity.files import write_text
-from torchparity.models import catalogue, catalogue_suite, loading, operator_table, suites
+from torchparity.common.files import write_text
+from torchparity.models import loading
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.suites import catalogue, catalogue_suite, operator_table
+from torchparity.models.suites import registry as suites
 from torchparity.results import store
 from torchparity.results.record import Result, Status
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from torchparity.models import loaded, operator_samples, operator_table, tree
+from torchparity.calls.observe import observe
+from torchparity.calls.quantity import Kind
+from torchparity.models import loaded, tree
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Calls
-from torchparity.models.operator_table import DTYPES, Operator
-from torchparity.verdict.observe import observe
-from torchparity.verdict.quantity import Kind
+from torchparity.models.suites import operator_samples, operator_table
+from torchparity.models.suites.operator_table import DTYPES, Operator
 
 HEADER = """\
 # The entries of torch's OpInfo database. tools/update_operator_table.py rewrites this file,

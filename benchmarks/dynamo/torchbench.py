@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[1])  # this checkout's torchparity
+    sys.path[0] = str(Path(__file__).resolve().parents[2] / "src")  # this checkout's torchparity
     from torchparity.cli.dropin import main
 
     main("torchbench")

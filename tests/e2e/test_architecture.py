@@ -9,7 +9,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def extended(module_cli, repository):
-    package = shutil.copytree(repository / "benchmarks/torchparity", module_cli.folder / "copy/torchparity")
+    package = shutil.copytree(repository / "src/torchparity", module_cli.folder / "copy/torchparity")
     page = (repository / "docs/architecture.md").read_text()
     files = re.findall(r"^Write `(\S+)`.*?```python\n(.*?)```", page, re.M | re.S)
     lines = re.findall(r"^Add this line to `(\w+)` in `(\S+)`:\s+```python\n(.*?)```", page, re.M | re.S)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchparity.experiments.check.options import CheckOptions
-from torchparity.experiments.check.plan import Planner
+from torchparity.workflows.check.options import CheckOptions
+from torchparity.workflows.check.plan import Planner
 
 CASES = Planner(CheckOptions(suite=["operators"], tier="pull-request", backend=["inductor"], samples=8)).cases
 

@@ -5,7 +5,7 @@ import pytest
 from torchparity.backends.registry import EXPORTERS
 from torchparity.models import loading
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.catalogue import Entry
+from torchparity.models.suites.catalogue import Entry
 
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 

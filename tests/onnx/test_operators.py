@@ -3,8 +3,8 @@
 import pytest
 
 from torchparity.backends.registry import EXPORTERS
-from torchparity.experiments.check.options import CheckOptions
-from torchparity.experiments.check.plan import Planner
+from torchparity.workflows.check.options import CheckOptions
+from torchparity.workflows.check.plan import Planner
 
 
 def planned_cases():

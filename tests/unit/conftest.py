@@ -4,8 +4,8 @@ import torch
 from torchparity import Target
 from torchparity.backends import registry, user
 from torchparity.backends.base import BaseBackend
-from torchparity.experiments.check.pipeline import run_check
-from torchparity.experiments.check.workspace import Workspace
+from torchparity.check.pipeline import run_check
+from torchparity.check.workspace import Workspace
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.runner.channel import Channel

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 from record_release import RELEASED, interface
 from torchparity import __version__
 from torchparity.cli.main import app
-from torchparity.errors import UsageError
-from torchparity.experiments.check import config
+from torchparity.common.errors import UsageError
 from torchparity.results import baseline, compare, expectations_file, folders, gate, store
+from torchparity.workflows.check import config
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
 each_run = pytest.mark.parametrize(

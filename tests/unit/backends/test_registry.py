@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchparity.backends import registry
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 
 
 @pytest.mark.parametrize(

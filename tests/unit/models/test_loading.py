@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 
-from torchparity.errors import UsageError
-from torchparity.models import catalogue, loading, names
+from torchparity.common.errors import UsageError
+from torchparity.models import loading, names
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.catalogue import Entry
+from torchparity.models.suites import catalogue
+from torchparity.models.suites.catalogue import Entry
 
 TINY = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3, "intermediate_size": 8}
 

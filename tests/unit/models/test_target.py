@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from torchparity import Axis, Target, Tolerance
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.models import loaded
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions

@@ -12,8 +12,9 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from torchparity.cli.main import app
-from torchparity.errors import UsageError
-from torchparity.report import actions, cases, junit, markdown, overview, publish
+from torchparity.common.errors import UsageError
+from torchparity.report import cases, overview, publish
+from torchparity.report.formats import actions, junit, markdown
 from torchparity.results import folders, gate, merge, store
 from torchparity.results.expectations import Expectation, Expectations
 from torchparity.results.plan import Environment, Plan

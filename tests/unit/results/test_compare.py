@@ -13,14 +13,15 @@ from scipy import stats
 from typer.testing import CliRunner
 
 from torchparity.cli.main import app
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.measure.statistics import speedup
-from torchparity.models.suites import SUITES
+from torchparity.models.suites.registry import SUITES
 from torchparity.report import cases
-from torchparity.results import compare_timing, pytorch_csv, store
+from torchparity.results import compare_timing, store
 from torchparity.results.compare import Kind, compare, load
 from torchparity.results.compare_timing import Outcome
 from torchparity.results.plan import Environment, Plan
+from torchparity.results.pytorch import pytorch_csv
 from torchparity.results.record import Accuracy, Case, Compilation, OutputSample, Performance, Stage, Status
 from torchparity.results.store import Run
 

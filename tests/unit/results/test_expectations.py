@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.results import expectations_file
 from torchparity.results.expectations import Expectation
 from torchparity.results.plan import Environment

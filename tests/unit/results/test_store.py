@@ -1,8 +1,9 @@
 import pytest
 
-from torchparity.errors import UsageError
-from torchparity.results import folders, gate, pytorch_csv, store
+from torchparity.common.errors import UsageError
+from torchparity.results import folders, gate, store
 from torchparity.results.plan import Environment, Plan
+from torchparity.results.pytorch import pytorch_csv
 from torchparity.results.record import Case, Compilation, Stage, Status
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.results.record import Case
 from torchparity.runner import jobs
 

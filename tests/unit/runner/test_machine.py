@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.runner import machine
 
 MIB = 2**20

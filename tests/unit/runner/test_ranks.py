@@ -1,6 +1,6 @@
 import pytest
 
-from torchparity.errors import UsageError
+from torchparity.common.errors import UsageError
 from torchparity.runner import ranks
 
 

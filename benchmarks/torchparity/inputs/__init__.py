@@ -1,1 +1,0 @@
-"""What a model is run on, beyond its example: derived inputs and real data."""

@@ -1,1 +1,0 @@
-"""Is it right: the reference, its tolerance, and the comparison."""

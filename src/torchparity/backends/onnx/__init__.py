@@ -1,0 +1,1 @@
+"""The ONNX exporters, existing ONNX files, and ONNX Runtime."""

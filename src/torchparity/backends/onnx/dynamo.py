@@ -1,0 +1,52 @@
+"""``torch.onnx.export(dynamo=True)``, run in ONNX Runtime."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchparity.backends.onnx.exporter import OnnxExporter
+
+if TYPE_CHECKING:
+    from torchparity.backends.flat import FlatModel
+
+
+class DynamoOnnx(OnnxExporter):
+    warm_up = [f"{__name__}:warm_up"]
+    tracing_checks = ("torch.onnx.is_in_onnx_export", "torch.compiler.is_compiling", "torch.compiler.is_exporting")
+    ignored_arguments = (
+        "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
+        "autograd_inlining",
+    )  # fmt: skip
+    follows_decisions = True
+    optimizer_switch = "optimize"
+    tracer = "torch.export"
+
+    def arguments(self, flat: "FlatModel") -> dict[str, Any]:
+        shapes = {"dynamic_shapes": tuple(map(flat.dynamic_axes.get, flat.input_names))} if flat.dynamic_axes else {}
+        return {"dynamo": True, "verbose": False} | shapes
+
+    def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
+        import torch
+
+        flat.refuse_scripted()
+        options = self._all_arguments(flat)
+        if flat.dynamic_axes:  # The flat model has one parameter, `*tensors`.
+            options["dynamic_shapes"] = (options["dynamic_shapes"],)
+        with torch.no_grad():
+            done = torch.onnx.export(
+                flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
+            )
+        return {"size_limits": flat.size_limits(done.exported_program)} if done and done.exported_program else {}
+
+    def capture(self, flat: "FlatModel") -> Callable[..., Any]:
+        return flat.run_program(flat.exported().module())
+
+
+def warm_up() -> None:
+    """Pay, before workers are forked, what each one's first export would pay: it imports 400 modules on its way."""
+    import torch
+
+    from torchparity.hardware import devices
+
+    if not devices.has_accelerators():
+        torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)

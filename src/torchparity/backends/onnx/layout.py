@@ -1,0 +1,133 @@
+"""What existing ONNX files hold, and which part each plays in the layout of the hub's generative models."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchparity.common.errors import UsageError
+
+PAST, PRESENT, BRANCH = "past_key_values", "present", "use_cache_branch"
+ENCODER_INPUTS = ("input_ids", "attention_mask", "input_features", "input_values", "pixel_values")
+DECODER_INPUTS = (
+    "input_ids", "decoder_input_ids", "attention_mask", "decoder_attention_mask", "position_ids", "cache_position",
+    "encoder_hidden_states", "encoder_attention_mask", BRANCH, "num_logits_to_keep",
+)  # fmt: skip
+_ENCODER, _FIRST = "encoder_model", "decoder_model"
+_WITH_CACHE = ("decoder_model_merged", "decoder_with_past_model", "model", _FIRST)  # in order of preference
+_INTEGER_PRODUCTS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm"}
+_INTEGER_PRODUCTS |= {"QLinearMatMul", "QLinearConv", "QAttention", "QuantizeLinear"}
+_QUANTISED = _INTEGER_PRODUCTS | {"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A file without its weights."""
+
+    inputs: dict[str, list[int | None] | None]  # Each has its shape, where the file gives one.
+    outputs: list[str]
+    operators: frozenset[str]
+    weight_files: list[Path]
+
+    @property
+    def cache(self) -> list[str]:
+        return [name for name in self.inputs if name.startswith(PAST)]
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.operators & _QUANTISED)
+
+    @property
+    def has_integer_products(self) -> bool:
+        return bool(self.operators & _INTEGER_PRODUCTS)
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from _graphs(inner)
+
+
+def outline(path: Path) -> Outline:
+    return _outline(path, path.stat().st_mtime_ns, path.stat().st_size)
+
+
+@functools.cache
+def _outline(path: Path, *_version: int) -> Outline:
+    import onnx
+
+    try:
+        graph = onnx.load(path, load_external_data=False).graph
+    except Exception:  # It may be in the runtime's own format. If it is damaged, the runtime says how.
+        graph = onnx.GraphProto()
+    weights = [tensor for each in _graphs(graph) for tensor in each.initializer]
+    places = {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
+    kinds = {value.name: value.type.tensor_type for value in graph.input if all(value.name != w.name for w in weights)}
+    return Outline(
+        {n: [d.dim_value if d.dim_value > 0 else None for d in t.shape.dim] or None for n, t in kinds.items()},
+        [value.name for value in graph.output],
+        frozenset(node.op_type for each in _graphs(graph) for node in each.node),
+        [path.parent / name for name in sorted(places)],
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    first: Path  # the decoder for the first step, which may be `later` itself
+    later: Path
+    encoder: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(filter(None, (self.later, self.first, self.encoder))))
+
+
+def _takes_source(file: Outline) -> bool:
+    return any("encoder" in name for name in file.inputs)
+
+
+def find(path: Path) -> Layout:
+    """``path`` is a folder, or one of the files, whose partners have the same ending, such as ``_quantized``."""
+    folder = (path if any(path.glob("*.onnx")) else path / "onnx") if path.is_dir() else path.parent
+    parts = None if path.is_dir() else re.fullmatch(rf"({'|'.join([*_WITH_CACHE, _ENCODER])})(.*)", path.name)
+
+    def named(stem: str) -> Path:
+        return folder / (stem + (parts[2] if parts else ".onnx"))
+
+    candidates = [] if path.is_dir() else [path]
+    candidates += [named(stem) for stem in _WITH_CACHE if path.is_dir() or (parts and parts[1] in (_ENCODER, _FIRST))]
+    later = next((file for file in candidates if file.is_file() and outline(file).cache), None)
+    if later is None:
+        there = ", ".join(sorted(file.name for file in folder.glob("*.onnx"))) or "no ONNX file"
+        what = f"{path} holds {there}" if path.is_dir() else f"{path} has no input named {PAST}.*"
+        raise UsageError(
+            f"--generate needs a decoder that takes a cache, but {what}. The usual names are "
+            + ", ".join(named(stem).name for stem in _WITH_CACHE[:3])
+        )
+    file = outline(later)
+    needs_first = _takes_source(file) and BRANCH not in file.inputs and any(".encoder." in name for name in file.cache)
+    has_first = later == named(_WITH_CACHE[1]) and named(_FIRST).is_file()
+    layout = Layout(
+        named(_FIRST) if needs_first or has_first else later, later, named(_ENCODER) if _takes_source(file) else None
+    )
+    for missing in (each for each in layout.files if not each.is_file()):
+        raise UsageError(f"{later} needs {missing.name} beside it, which is missing")
+    _check_names(layout)
+    return layout
+
+
+def _check_names(layout: Layout) -> None:
+    for path in layout.files:
+        file, known = outline(path), ENCODER_INPUTS if path == layout.encoder else DECODER_INPUTS
+        for name in (name for name in file.inputs if name not in (*known, *file.cache)):
+            raise UsageError(f"{path} has the unknown input {name!r}; the known ones are {', '.join(known)}, {PAST}.*")
+        if path != layout.encoder and "logits" not in file.outputs:
+            raise UsageError(f"{path} has no output named logits")
+        if path != layout.encoder and not {"input_ids", "decoder_input_ids"} & file.inputs.keys():
+            raise UsageError(f"{path} has no input named input_ids")
+    for name in outline(layout.later).cache:
+        source = layout.first if ".encoder." in name else layout.later
+        if (present := name.replace(PAST, PRESENT, 1)) not in outline(source).outputs:
+            raise UsageError(f"{source} has no output {present} to feed the input {name}")

@@ -1,0 +1,80 @@
+"""``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchparity.backends.diagnosis import Script
+from torchparity.backends.onnx.exporter import OnnxExporter
+from torchparity.backends.protocol import Request
+from torchparity.common import private_api
+from torchparity.results.record import Stage
+
+if TYPE_CHECKING:
+    from torchparity.backends.flat import FlatModel
+
+_TRACE = "torch.jit._trace:trace"  # It was torch.jit.trace until torch 2.16.
+
+
+class TorchScriptOnnx(OnnxExporter):
+    tracing_checks = ("torch.onnx.is_in_onnx_export",)
+    ignored_arguments = (
+        "external_data", "custom_translation_table", "report", "optimize", "verify", "profile",
+        "dump_exported_program", "artifacts_dir",
+    )  # fmt: skip
+    optimizer_switch = "do_constant_folding"
+    tracer = "the TorchScript tracer"
+    private_apis = (_TRACE,)
+
+    def arguments(self, flat: "FlatModel") -> dict[str, Any]:
+        return {"dynamo": False} | ({"dynamic_axes": flat.dynamic_axes} if flat.dynamic_axes else {})
+
+    def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
+        import torch
+
+        with torch.no_grad(), _plain_attention(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", torch.jit.TracerWarning)
+            # The exporter's own tracer cannot enter a scripted module; a trace of our own keeps its branches and loops.
+            traced: Any = self.capture(flat) if flat.is_scripted else flat
+            torch.onnx.export(
+                traced,
+                flat.inputs,
+                str(path),  # Given a name, it moves the weights of a model over 2 GB to files beside it.
+                input_names=flat.input_names,
+                output_names=flat.output_names,
+                **self._all_arguments(flat),
+            )
+        for warning in {(each.filename, each.lineno): each for each in caught}.values():
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        # The tracer warns wherever a tensor became a Python value.
+        return {"frozen_lines": {(w.filename, w.lineno) for w in caught if w.category is torch.jit.TracerWarning}}
+
+    def capture(self, flat: "FlatModel") -> Callable[..., Any]:
+        import torch
+
+        with torch.no_grad():
+            traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)
+        return traced
+
+    def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
+        import torch
+
+        has_attention = any(isinstance(layer, torch.nn.MultiheadAttention) for layer in request.module.modules())
+        settings = ["torch.backends.mha.set_fastpath_enabled(False)"] if has_attention else []
+        return [replace(script, settings=settings) for script in super().scripts(request, failed_at)]
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """Without gradients, torch's transformer layers take a fused path that this exporter cannot translate."""
+    import torch
+
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

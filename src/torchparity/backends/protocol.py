@@ -1,0 +1,121 @@
+"""What a back end is given, and what it gives back."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from torchparity.calls.quantity import Kind
+from torchparity.models.case_options import CaseOptions
+from torchparity.results.record import Cause, Stage
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchparity.backends.flat import FlatModel
+    from torchparity.models.inputs import Inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A model for a back end to prepare. Only torchparity makes these.
+
+    Attributes:
+        module: The model, on ``device``, in its dtype and mode. You may edit it in place.
+        args: The example's positional arguments.
+        kwargs: The example's keyword arguments.
+        dynamic_axes: For each tensor input that has any, its dynamic dimensions and their names. An input is
+            named by its parameter and its path there, as ``x`` or ``batch.ids``.
+        device: Where the inputs are.
+        training: Whether gradients will be taken of the outputs.
+        threads: How many CPU threads to use, so that timings compare with eager's.
+        folder: An empty folder for files, removed after the case.
+    """
+
+    module: "torch.nn.Module"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_axes: Mapping[str, Mapping[int, str]]
+    device: "torch.device"
+    training: bool
+    threads: int
+    folder: Path
+    _example_output: Any
+    _autocast_dtype: "torch.dtype | None" = None
+    _options: CaseOptions = field(default_factory=CaseOptions)
+    _states_loss: bool = False  # The user has stated a precision or a tolerance.
+    _shares_process: bool = False
+    _generation: Any = None  # for a back end that runs the whole loop from files of its own
+    _enter: Callable[[Stage], None] = field(default=lambda stage: None)
+
+    @property
+    def _inputs(self) -> "Inputs":
+        from torchparity.models.inputs import Inputs
+
+        return Inputs.of(self.module, self.args, self.kwargs)
+
+    def flatten(self) -> "FlatModel":
+        """The model as exporters like it: positional tensors in, and a tuple of tensors out.
+
+        The result is a module with ``inputs``, and with ``input_names``, ``output_names`` and ``dynamic_axes``
+        as ``torch.onnx.export`` takes them. Its ``restore(run)`` turns a function of those tensors into one
+        that is called like the model. Its other attributes are private.
+        """
+        from torchparity.backends.flat import FlatModel
+
+        return FlatModel(
+            self.module, self._inputs, self._example_output, self.device, self._autocast_dtype, self.dynamic_axes
+        )
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Any object with this method is a back end. Name it as ``--backend module:object``.
+
+    Training cases are skipped unless it also has ``supports_training = True``.
+
+    Example:
+        >>> import torch
+        >>> from torchparity import assert_parity
+        >>> class Exported:
+        ...     def prepare(self, request):
+        ...         flat = request.flatten()
+        ...         return flat.restore(torch.export.export(flat, flat.inputs).module())
+        >>> assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend=Exported())
+    """
+
+    def prepare(self, request: Request) -> Callable[..., Any]:
+        """Export or compile the model, and return a function that is called as the model is."""
+        ...
+
+
+@dataclass
+class Prepared:
+    """What the built-in back ends return: the function, and what the harness may ask of it."""
+
+    call: Callable[..., Any]
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
+    reset: Callable[[], None] = lambda: None  # returns its own copies of the model's buffers to the start state
+    reloads: bool = False  # That means loading a file again.
+    edits: Callable[[], AbstractContextManager[Any]] = nullcontext  # applies what the back end changed in the module
+    stats: Callable[[], dict[str, int]] = dict
+    aten_calls: Callable[[], list[str] | None] = lambda: None  # as in `Compilation`
+    fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so
+    release_memory: Callable[[], None] = lambda: None
+    weight_bytes: int | None = None  # where they differ from the module's
+    files: Sequence[Path] = ()
+    notes: Sequence[str] = ()  # what a reader must know to weigh the result
+    sessions: Mapping[Path, Any] = field(default_factory=dict)  # of existing ONNX files, for `explain` to look into
+    is_quantised: bool = False
+    lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
+    lost_effects: Sequence[Kind] = ()  # those of the back end's side effects that it is not meant to have here
+    size_limits: Mapping[str, Sequence[int]] = field(
+        default_factory=dict
+    )  # by axis: sizes just outside its graph's range
+    frozen_lines: Collection[tuple[str, int]] | None = (
+        None  # where it took a tensor's value for a constant, if it can tell
+    )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)

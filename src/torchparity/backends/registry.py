@@ -1,0 +1,61 @@
+"""The table of back ends: from a name, or from stored options, to the back end."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torchparity.common import private_api
+from torchparity.common.errors import unknown
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchparity.backends.base import BaseBackend
+
+BACKENDS = {
+    "dynamo-onnx": "onnx.dynamo:DynamoOnnx",
+    "torchscript-onnx": "onnx.torchscript:TorchScriptOnnx",
+    "inductor": "torch.compiled:Inductor",
+    "export": "torch.export:Export",
+    "aot-inductor": "torch.aot_inductor:AotInductor",
+    "openvino": "openvino:OpenVino",
+    "onnx-file": "onnx.file:OnnxFile",
+    "pt2-file": "torch.pt2_file:Pt2File",
+}
+FILE_FLAGS = {"onnx": "onnx-file", "pt2": "pt2-file"}  # the flags that name an existing file
+NAMES = [name for name in BACKENDS if name not in FILE_FLAGS.values()]
+EXPORTERS = ("dynamo-onnx", "torchscript-onnx")
+DEFAULT_COMPILER = "inductor"
+DEFAULT_BACKENDS = (*EXPORTERS, DEFAULT_COMPILER)
+
+
+def class_of(base: str) -> "type[BaseBackend]":
+    """A name that is not in the table is the user's ``module:object``, or else a back end of ``torch.compile``."""
+    home = BACKENDS.get(base) or ("user:UserBackend" if ":" in base else "torch.compiled:Compiled")
+    kind: type[BaseBackend] = pkgutil.resolve_name(f"torchparity.backends.{home}")
+    return kind
+
+
+def create(base: str, **options: Any) -> "BaseBackend":
+    return class_of(base)(base=base, **options)
+
+
+def parse(value: Any) -> Any:
+    """For pydantic: a stored or configured table, as the back end that its ``base`` names."""
+    if isinstance(value, Mapping) and isinstance(value.get("base"), str):
+        return class_of(value["base"]).model_validate(value)
+    return value
+
+
+def preflight(backend: "BaseBackend", device: "torch.device", configured: Sequence[str] = ()) -> None:
+    """Refuse, before any work, a back end that cannot run here. ``configured`` are the names in the config."""
+    import torch
+
+    compilers = [] if backend.base in BACKENDS or ":" in backend.base else torch.compiler.list_backends(exclude_tags=())
+    if compilers and backend.base not in compilers:
+        listed = ", ".join([*NAMES, *configured, "module:object", "or one of torch.compiler.list_backends()"])
+        raise unknown("back end", backend.base, [*NAMES, *configured, *compilers], listed=listed)
+    backend.validate_for(device.type)
+    for name in backend.private_apis:
+        private_api.get(name)
+    backend.preflight(device)

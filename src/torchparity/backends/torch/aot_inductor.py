@@ -1,0 +1,109 @@
+"""An AOTInductor package: the exported program, compiled ahead of time into a ``.pt2`` file."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchparity.backends.base import Rerunner
+from torchparity.backends.diagnosis import FaultStage, Script, keywords
+from torchparity.backends.protocol import Prepared, Request
+from torchparity.backends.torch.compiled import curing_switch, require_compiler
+from torchparity.backends.torch.export import Captured, ExportedBackend, Reloadable
+from torchparity.calls.quantity import Kind
+from torchparity.results.record import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+# Without it, a package that is given other shapes or strides than it was built for reads memory out of bounds.
+_CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
+
+
+class AotInductor(ExportedBackend):
+    options: dict[str, Any] = {}  # inductor's config
+
+    supports_freezing = uses_torch_threads = True
+    side_effects = (Kind.ARGUMENT,)
+    seconds = 30.0
+    private_apis = ("torch._inductor:aoti_compile_and_package", "torch._inductor:aoti_load_package")
+    preload = [*ExportedBackend.preload, "torch._inductor.compile_fx"]
+
+    def _config(self, request: Request) -> dict[str, Any]:
+        return {"fallback_random": True} | ({"freezing": True} if request._options.freezing else {}) | self.options
+
+    def preflight(self, device: "torch.device") -> None:
+        for device_type in {"cpu", device.type}:  # A package's wrapper is C++ on any device.
+            require_compiler(self.base, device_type)
+
+    def prepare(self, request: Request) -> Prepared:
+        import torch._inductor
+
+        flat, path = request.flatten(), request.folder / "model.pt2"
+        example = [tensor.clone() for tensor in flat.inputs]  # A clone has no gaps between its elements.
+        program = flat.exported(example, strict=self.strict)
+        request._enter(Stage.COMPILE)
+        with torch.no_grad():
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(path), inductor_configs=self._config(request)
+            )
+        request._enter(Stage.SESSION)
+        package = Reloadable(path, lambda path: load_package(path, request.device))
+        run = _in_layout(flat.run_program(package), [tensor.dim_order() for tensor in example])
+        return Prepared(
+            flat.restore(run), reset=package.reload, reloads=True, files=[path], size_limits=flat.size_limits(program)
+        )
+
+    def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        decomposed = rerun("decomposed", Captured(base=self.base, strict=self.strict, decomposed=True))
+        if decomposed.same_fault:
+            return FaultStage.AOT_AUTOGRAD, "it fails once the program is functionalized and decomposed"
+        evidence = f"the decomposed program {decomposed.verdict}"
+        return FaultStage.INDUCTOR, evidence + curing_switch(self, self.options, rerun)
+
+    def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
+        config = keywords({"inductor_configs": self._config(request)})
+        source = f"""
+            {self.export_source(request)}
+            path = torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"){config})
+            return torch._inductor.aoti_load_package(path)
+        """
+        return [
+            Script.of(
+                source,
+                imports=["import os", "import torch._inductor"],
+                settings=[f'os.environ["{_CHECK_INPUTS}"] = "1"'],
+            )
+        ]
+
+
+def load_package(path: Path, device: "torch.device") -> Any:
+    import torch._inductor
+
+    os.environ.setdefault(_CHECK_INPUTS, "1")
+    return torch._inductor.aoti_load_package(str(path), device_index=-1 if device.index is None else device.index)
+
+
+def _in_layout(run: Callable[..., Any], orders: Sequence[tuple[int, ...]]) -> Callable[..., Any]:
+    """A package is built for the strides of its example, so a caller has to copy other tensors into that layout."""
+    import torch
+
+    from torchparity.calls.state import identical
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = [
+            tensor
+            if tensor.permute(order).is_contiguous()
+            else torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+            for tensor, order in zip(tensors, orders, strict=True)
+        ]
+        copies = [
+            (tensor, copy, copy.clone()) for tensor, copy in zip(tensors, given, strict=True) if copy is not tensor
+        ]
+        outputs = run(*given)
+        for tensor, copy, before in copies:
+            if not identical(copy, before):
+                tensor.copy_(copy)
+        return outputs
+
+    return call

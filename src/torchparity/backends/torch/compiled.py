@@ -1,0 +1,149 @@
+"""``torch.compile``, with inductor or any other compiler."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PrivateAttr
+
+from torchparity.backends.base import BaseBackend, Rerunner
+from torchparity.backends.diagnosis import FaultStage, Script, keywords
+from torchparity.backends.protocol import Prepared, Request
+from torchparity.calls.quantity import Kind
+from torchparity.common.errors import UsageError, describe
+from torchparity.results.record import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+# Compilers that stop after ever later stages, each with what its failure shows.
+_PARTIAL_COMPILERS = (
+    ("eager", FaultStage.DYNAMO, "it fails with backend='eager', which only captures the graph"),
+    ("aot_eager", FaultStage.AOT_AUTOGRAD, "it fails with backend='aot_eager'"),
+    (
+        "aot_eager_decomp_partition",
+        FaultStage.AOT_AUTOGRAD,
+        "it fails once operators are decomposed and the graph is partitioned",
+    ),
+)
+INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
+
+
+class Compiled(BaseBackend):
+    mode: str | None = None
+    options: dict[str, Any] = {}
+    fullgraph: bool = False
+    _function: Callable[..., Any] | None = PrivateAttr(None)  # a user's compiler, which has no registered name
+
+    supports_training = supports_freezing = compiles_when_called = uses_torch_threads = True
+    side_effects = (Kind.ARGUMENT, Kind.BUFFER, Kind.ALIAS)
+    follows_decisions = True
+    private_apis = (
+        "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
+        "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
+        "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
+        "torch._inductor.graph:GraphLowering.save_output_code",
+    )  # fmt: skip
+    seconds = 30.0
+    preload = ["torchparity.backends.torch.dynamo_state", "torch._inductor.compile_fx"]
+    tracing_checks = ("torch.compiler.is_compiling",)
+
+    def _arguments(self, request: Request | None = None) -> dict[str, Any]:
+        dynamic = bool(request and request._options.shapes == "dynamic")
+        mode = (request and request._options.compile_mode) or self.mode
+        given = {"mode": mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
+        return {key: value for key, value in given.items() if value}
+
+    def prepare(self, request: Request) -> Prepared:
+        from torchparity.backends.torch import dynamo_state
+
+        request._enter(Stage.COMPILE)
+        session = dynamo_state.Session(request._shares_process, freezing=request._options.freezing)
+        compiled = session.compile(request.module, self._function or self.base, self._arguments(request))
+        example = request._inputs
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if request.dynamic_axes:
+                tensors = replace(example, args=args, kwargs=kwargs).tensors()
+                for name, dims in request.dynamic_axes.items():
+                    for dim in dims:
+                        dynamo_state.mark_dynamic(tensors[name], dim)
+            return compiled(*args, **kwargs)
+
+        return Prepared(
+            call,
+            settings=session.settings,
+            stats=session.stats,
+            aten_calls=lambda: sorted(session.aten_calls) if self.fuses else None,
+            fallback=session.fallback,
+            lost_effects=[Kind.ALIAS] if request._options.freezing else [],  # Frozen buffers are copies.
+        )
+
+    def preflight(self, device: "torch.device") -> None:
+        import torch
+
+        try:
+            torch.compile(lambda: None, backend=self.base, **self._arguments())
+        except RuntimeError as error:
+            raise UsageError(f"back end {self.base}: {describe(error, 200)}") from None
+
+    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        evidence = ""
+        for compiler, stage, proof in _PARTIAL_COMPILERS:
+            outcome = rerun(compiler, Compiled(base=compiler, fullgraph=self.fullgraph))
+            if outcome.same_fault:
+                return stage, f"{evidence}, and {proof}" if evidence else proof
+            evidence = f"backend={compiler!r} {outcome.verdict}"
+        return FaultStage.BACKEND, evidence
+
+    def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
+        switches = ["fallback_random", *(["freezing"] if request._options.freezing else [])]
+        marks = [
+            f"torch._dynamo.mark_dynamic(inputs[{name!r}], [d for d in {list(dims)} if inputs[{name!r}].shape[d] > 1])"
+            for name, dims in request.dynamic_axes.items()
+        ]
+        call = f"torch.compile(model, backend={compiler or repr(self.base)}{keywords(self._arguments(request))})"
+        settings = [f"config.{switch} = True" for switch in switches]
+        return [Script(f"return {call}", ["from torch._inductor import config"], settings, marks)]
+
+
+class Inductor(Compiled):
+    takes_compile_mode = fuses = True
+    warm_up = ["torchparity.backends.torch.dynamo_state:warm_up_inductor"]
+
+    def preflight(self, device: "torch.device") -> None:
+        require_compiler(self.base, device.type)
+        super().preflight(device)
+
+    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
+        stage, evidence = super().find_stage(failed_at, rerun)
+        if stage != FaultStage.BACKEND:
+            return stage, evidence
+        # torch.compile takes a mode or options, not both.
+        return FaultStage.INDUCTOR, evidence + ("" if self.mode else curing_switch(self, self.options, rerun))
+
+
+def curing_switch(backend: BaseBackend, options: dict[str, Any], rerun: Rerunner) -> str:
+    """A clause that names the optimization of inductor without which a fault goes away, if there is one."""
+    for switch in INDUCTOR_SWITCHES:
+        if rerun(f"with {switch}", backend.model_copy(update={"options": options | switch})).is_right:
+            return f"; options={switch} makes the fault go away"
+    return ""
+
+
+def require_compiler(backend: str, device_type: str) -> None:
+    """Inductor compiles C++ for the CPU. For a GPU it uses Triton, which compiles its launchers from C."""
+    if device_type == "cpu":
+        language, variable, usual = "C++", "CXX", ["clang++" if os.uname().sysname == "Darwin" else "g++"]
+    elif device_type == "xpu":
+        language, variable, usual = "C++", "CXX", ["icpx", "g++", "clang++"]
+    else:
+        language, variable, usual = "C", "CC", ["gcc", "clang"]
+    programs = [os.environ[variable]] if os.environ.get(variable) else usual
+    if not any(map(shutil.which, programs)):
+        raise UsageError(
+            f"{backend} needs a {language} compiler on {device_type}, and {programs[0]!r} was not found. "
+            f"Install one, name it in {variable}, or choose other back ends with --backend"
+        )

@@ -1,0 +1,122 @@
+"""A ``.pt2`` file that already exists, matched to the PyTorch model: an exported program or an AOTInductor package."""
+
+import inspect
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torchparity.backends.existing import FileBackend, match
+from torchparity.backends.protocol import Prepared, Request
+from torchparity.backends.torch.aot_inductor import load_package
+from torchparity.backends.torch.export import Reloadable
+from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.common.errors import UsageError
+from torchparity.results.record import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class _Program:
+    function: Callable[..., Any]
+    positional: int  # how many arguments it takes by position
+    keywords: Sequence[str]
+    names: Sequence[str]  # of all its inputs, as far as the file has them
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class Pt2File(FileBackend):
+    format_name = "PT2"
+    flag = "pt2"
+    side_effects = (Kind.ARGUMENT,)
+    uses_torch_threads = follows_decisions = True
+    private_apis = ("torch.utils._pytree:treespec_loads", "torch._inductor:aoti_load_package")
+
+    def validate_for(self, device_type: str) -> None:
+        super().validate_for(device_type)
+        if not zipfile.is_zipfile(self.path):
+            raise UsageError(f"{self.file} is not a file of torch.export.save or of aoti_compile_and_package")
+
+    def _open(self, device: "torch.device") -> _Program:
+        import torch
+        from torch.utils._pytree import treespec_loads
+
+        with zipfile.ZipFile(self.path) as archive:
+            is_compiled = any("/data/aotinductor/" in f"/{name}" for name in archive.namelist())
+        if is_compiled:
+            function = load_package(self.path, device)
+            spec, names = treespec_loads(function.loader.get_call_spec()[0]), []
+        else:
+            program = torch.export.load(self.path)
+            function, spec, names = program.module(), program.call_spec.in_spec, program.graph_signature.user_inputs
+        args, kwargs = spec.unflatten(range(spec.num_leaves))
+        return _Program(function, len(args), list(kwargs), [*kwargs, *map(str, names)])
+
+    def input_names(self) -> Sequence[str]:
+        import torch
+
+        with suppress(Exception):  # The same error then ends the case, at the right stage.
+            return self._open(torch.device("cpu")).names
+        return ()
+
+    def prepare(self, request: Request) -> Prepared:
+        import torch
+
+        from torchparity.backends.flat import identifiers
+        from torchparity.models import tree
+
+        flat, example = request.flatten(), request._inputs
+        request._enter(Stage.SESSION)
+        program = Reloadable(self.path, lambda _: self._open(request.device))
+        signature = program.function
+        assert isinstance(signature, _Program)
+        order = [*inspect.signature(request.module.forward).parameters, *example.by_name()]
+        others = sorted((name for name in example.by_name() if name not in signature.keywords), key=order.index)
+        if set(signature.keywords) - {*example.by_name(), *flat.input_names} or signature.positional > len(others):
+            takes = ", ".join([f"{signature.positional} argument(s) by position", *signature.keywords])
+            raise UsageError(f"the file takes {takes}, but the target gives {', '.join(example.by_name())}")
+        positional = others[: signature.positional]
+
+        def outputs_of(*tensors: torch.Tensor) -> dict[str, Any]:
+            given = flat.arguments(tensors).by_name() | dict(zip(flat.input_names, tensors, strict=True))
+            output = program(*(given[name] for name in positional), **{key: given[key] for key in signature.keywords})
+            leaves = tree.leaves(output, OUTPUT).items()
+            return {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor | bool | int | float)}
+
+        request._enter(Stage.RUN)
+        with torch.no_grad():
+            paths = list(outputs_of(*flat.inputs))
+        names = identifiers([*flat.input_names, *(path.removeprefix(f"{OUTPUT}.") for path in paths)])
+        places = match("output", names[len(flat.input_names) :], flat.output_names)
+
+        def run(*tensors: torch.Tensor) -> list[Any]:
+            results = flat.example_outputs
+            for place, value in zip(places, outputs_of(*tensors).values(), strict=True):
+                cast = request._states_loss and isinstance(value, torch.Tensor) and value.is_floating_point()
+                results[place] = value.to(results[place].dtype) if cast else value
+            return results
+
+        taken = {
+            path
+            for name in (*positional, *signature.keywords)
+            for path in tree.leaves(example.by_name().get(name), name)
+        }
+        unused = [
+            name
+            for path, name in zip(example.tensors(), flat.input_names, strict=True)
+            if path not in taken and name not in signature.keywords
+        ]
+        return Prepared(
+            flat.restore(run),
+            reset=program.reload,
+            reloads=True,
+            notes=[f"the file does not take: {', '.join(unused)}"] if unused else [],
+            files=[self.path],
+            weight_bytes=self.path.stat().st_size,
+            lacks=frozenset(flat.output_paths) - {flat.output_paths[place] for place in places},
+        )

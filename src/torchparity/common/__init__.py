@@ -1,0 +1,1 @@
+"""What every part needs: errors, files, tables, flags and torch's private APIs."""

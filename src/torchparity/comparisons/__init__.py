@@ -1,0 +1,1 @@
+"""How a back end's answers are judged. Each comparison gives conclusions."""

@@ -1,0 +1,1 @@
+"""Judging a lossy model by metrics over real examples."""

@@ -1,0 +1,1 @@
+"""What eager answers, and the tolerance around that."""

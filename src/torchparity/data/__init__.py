@@ -1,0 +1,1 @@
+"""Reading the user's real data, and making batches of it."""

@@ -1,0 +1,1 @@
+"""The devices and the processor that a check runs on."""

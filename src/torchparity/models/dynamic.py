@@ -1,0 +1,89 @@
+"""Dynamic axes: which dimensions they stand for, and inputs at other sizes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from torchparity.common.errors import UsageError
+from torchparity.models.inputs import Inputs
+from torchparity.models.target import Axis
+
+BATCH = "batch"
+
+
+@dataclass(frozen=True)
+class BoundAxis:
+    """An axis with its tensors named one by one."""
+
+    axis: Axis
+    dims: dict[str, int]
+
+    def size(self, inputs: Inputs) -> int:
+        """Its size in the first of its tensors. The others keep their distance from that."""
+        name, dim = next(iter(self.dims.items()))
+        return inputs.tensors()[name].shape[dim]
+
+    def other_sizes(self, example: Inputs) -> list[int]:
+        """Those that get a full reference. The search tries `max`, and the sizes between."""
+        axis, size = self.axis, self.size(example)
+        sizes = axis.sizes or [size + 3 if axis.max is None else min(size + 3, axis.max), axis.min]
+        return [other for other in dict.fromkeys(sizes) if other != size]
+
+    def was_asked_for(self, size: int) -> bool:
+        """A `min` of 1 is only the default."""
+        return size in (*self.axis.sizes, self.axis.max) or size == self.axis.min != 1
+
+    def resize(self, inputs: Inputs, size: int, *, turn: bool = True) -> Inputs:
+        """Cut the tensors, or lengthen them with their own slices. Without ``turn``, those are exact copies."""
+        growth = size - self.size(inputs)
+
+        def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if name not in self.dims:
+                return tensor
+            dim = self.dims[name]
+            old = tensor.shape[dim]
+            index = torch.arange(max(old + growth, 0), device=tensor.device)
+            if not old:  # There is nothing to repeat.
+                shape = [*tensor.shape[:dim], len(index), *tensor.shape[dim + 1 :]]
+                noise = torch.randn(shape, generator=torch.Generator().manual_seed(size))
+                return noise.to(tensor) if tensor.is_floating_point() else tensor.new_ones(shape)
+            resized = tensor.detach().index_select(dim, index % old)
+            if growth > 0 and tensor.is_floating_point() and "mask" not in name.lower():
+                # Equal rows would hide a back end that mixes them up, so each copy is turned a little more.
+                across = tensor.dim() - 1 if dim != tensor.dim() - 1 else 0
+                shape = [-1 if axis == dim else 1 for axis in range(tensor.dim())]
+                turns = (index // max(old, 1)).view(shape)
+                places = torch.arange(resized.shape[across], device=tensor.device)
+                places = places.view([-1 if axis == across else 1 for axis in range(tensor.dim())])
+                if resized.numel() and turn:
+                    resized = resized.gather(across, ((places - turns) % resized.shape[across]).expand(resized.shape))
+            return _like(resized, tensor)
+
+        return inputs.map(change)
+
+
+def _like(resized: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    if original.dim() == 4 and not original.is_contiguous():
+        return resized.contiguous(memory_format=torch.channels_last)
+    return resized
+
+
+def bind(axis: Axis, example: Inputs) -> BoundAxis:
+    tensors = example.tensors()
+    dims = {}
+    for key, dim in axis.dims.items():
+        for name in example.under(key):
+            if not -tensors[name].dim() <= dim < tensors[name].dim():
+                shape = tuple(tensors[name].shape)
+                raise UsageError(f"axis {axis.name!r}: input {name} has shape {shape}, so no dimension {dim}")
+            dims[name] = dim % tensors[name].dim()
+    return BoundAxis(axis, dims)
+
+
+def batch_axis(example: Inputs) -> Axis:
+    """Dimension 0 of the first tensor, and of every other whose size there is the same."""
+    sizes = {name: tensor.shape[0] for name, tensor in example.tensors().items() if tensor.dim()}
+    if not sizes:
+        raise UsageError("a dynamic batch needs a tensor input with at least one dimension")
+    first = next(iter(sizes.values()))
+    return Axis(BATCH, {name: 0 for name, size in sizes.items() if size == first})

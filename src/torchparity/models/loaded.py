@@ -1,0 +1,179 @@
+"""A target made ready for one case: on its device, in its dtype and mode, with its axes bound."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from torchparity.common.errors import UsageError
+from torchparity.models import dynamic
+from torchparity.models.built import Built, Samples
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.decoding import Generation
+from torchparity.models.dynamic import BoundAxis
+from torchparity.models.examples import Dataset
+from torchparity.models.inputs import Calls, Feedback, Inputs, feeding
+from torchparity.models.target import Target, Tolerance
+
+CASTS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+AUTOCASTS = {"amp_fp16": torch.float16, "amp_bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    module: torch.nn.Module
+    example: Inputs
+    more_inputs: list[Inputs]
+    axes: list[BoundAxis]
+    device: torch.device
+    training: bool
+    autocast_dtype: torch.dtype | None
+    precision: torch.dtype  # the coarsest type whose rounding is accepted
+    tolerance: Tolerance | None
+    probes: bool  # Inputs are derived from the example.
+    perturb: bool  # The tolerance takes in runs with perturbed inputs and weights.
+    seed: int
+    grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
+    states_loss: bool = False  # The user has stated a precision or a tolerance.
+    sequences: Mapping[str, Calls] = field(default_factory=dict)  # of several calls, by name
+    is_mixed: bool = False  # Its floats are of several types, so each output has a precision of its own.
+    search: str = "off"
+    saved_input: str | None = None
+    valid: Callable[..., Any] | None = None
+    feedback: Feedback | None = None
+    feedback_calls: int | None = None
+    convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
+    data: Dataset | None = None
+    is_statistical: bool = False  # Requirements on metrics take the place of the element-wise rule.
+    # As in Built:
+    generation: Generation | None = None
+    notes: Sequence[str] = ()
+    weights: str | None = "user"
+    samples: Samples | None = None
+    constants_count: bool = False
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast_dtype) if self.autocast_dtype else nullcontext()
+
+    def accepts(self, inputs: Inputs) -> bool:
+        """Whether the target calls these inputs valid."""
+        if self.valid is None:
+            return True
+        given = inputs.clone()
+        return bool(torch.as_tensor(self.valid(*given.args, **given.kwargs)).all())
+
+    def dynamic_dims(self) -> dict[str, dict[int, str]]:
+        """For each input with dynamic dimensions, their axis names."""
+        tensors = self.example.tensors()
+        dims: dict[str, dict[int, str]] = {}
+        for bound in self.axes:
+            for name, dim in bound.dims.items():
+                offset = tensors[name].shape[dim] - bound.size(self.example)
+                dims.setdefault(name, {})[dim] = bound.axis.name + (f"_of_{name}" if offset else "")
+        return dims
+
+
+def as_target(value: Any) -> Target:
+    """What a target function returned, in its full form."""
+    if isinstance(value, tuple | list) and len(value) in (2, 3):
+        value = Target(*value)
+    if not isinstance(value, Target):
+        raise UsageError(
+            "a target returns (module, args), (module, args, kwargs) or a torchparity.Target, "
+            f"not {type(value).__name__}"
+        )
+    if not isinstance(value.module, torch.nn.Module):
+        raise UsageError(f"the model must be a torch.nn.Module, not {type(value.module).__name__}")
+    if not isinstance(value.kwargs, Mapping):
+        raise UsageError(f"kwargs must be a dict, not {type(value.kwargs).__name__}")
+    if isinstance(value.args, Mapping):
+        raise UsageError("args must be a tuple; give keyword arguments third, as (module, (), kwargs)")
+    return replace(value, args=_as_args(value.args))
+
+
+def _as_args(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def device_of(module: torch.nn.Module, example: Inputs) -> torch.device:
+    tensors = (*module.parameters(), *example.tensors().values(), *module.buffers())
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def prepare(built: Built, options: CaseOptions, precision: str | None = None) -> LoadedModel:
+    """Move and cast the module in place. float32 leaves it in the dtypes that it was built with."""
+    target, dtype, device, training = built.target, options.dtype, options.device, options.training
+    module, cast = target.module, CASTS.get(dtype)
+    example = Inputs.of(module, target.args, target.kwargs)
+    grad_inputs = frozenset(name for name, tensor in example.tensors().items() if tensor.requires_grad)
+    more = [
+        example.override(item) if isinstance(item, Mapping) else Inputs.of(module, _as_args(item), target.kwargs)
+        for item in target.more_inputs
+    ]
+    if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
+        first = example.clone()
+        module(*first.args, **first.kwargs)
+    module.train(training)
+    if device or cast:
+        module.to(device=device, dtype=cast)
+    if options.channels_last:
+        for weight in (*module.parameters(), *module.buffers()):
+            if weight.dim() == 4:
+                weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+    def convert(inputs: Inputs) -> Inputs:
+        inputs = inputs.map_values(lambda t: t.to(device=device, dtype=cast if t.is_floating_point() else None))
+        if options.channels_last:
+            inputs = inputs.map(lambda _, t: t.contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t)
+        return inputs
+
+    example, more = convert(example), [convert(inputs) for inputs in more]
+    sequences = {}
+    if built.generation:
+        with torch.no_grad(), torch.autocast(device_of(module, example).type, AUTOCASTS.get(dtype), dtype in AUTOCASTS):
+            prompts = built.generation.inputs(lambda prompt: convert(Inputs((), dict(prompt), ())).kwargs)
+        sequences = {name: Calls.single(Inputs((), kwargs, ())) for name, kwargs in prompts.items()}
+        example = sequences.pop(next(iter(sequences))).inputs[0]
+    declared = list(target.dynamic_axes)
+    if options.shapes != "static" and not built.generation and all(axis.name != dynamic.BATCH for axis in declared):
+        declared.insert(0, dynamic.batch_axis(example))
+    axes = [dynamic.bind(axis, example) for axis in declared]
+    for bound in axes:
+        if bound.size(example) <= 1:  # Tracers take a size of 0 or 1 for a constant.
+            example = bound.resize(example, min([size for size in bound.axis.sizes if size > 1], default=2))
+    tensors = [*module.parameters(), *example.tensors().values(), *module.buffers()]
+    floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1}
+    stated = {kind for kind in (AUTOCASTS.get(dtype), CASTS.get(precision or "")) if kind}
+    search = options.search if target.probes else "off"
+    return LoadedModel(
+        module=module,
+        example=example,
+        more_inputs=more,
+        axes=axes,
+        device=torch.device(device) if device else device_of(module, example),
+        training=training,
+        autocast_dtype=AUTOCASTS.get(dtype),
+        precision=max(floats | stated, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
+        tolerance=target.tolerance,
+        probes=search != "off" and not built.has_varied_inputs,
+        perturb=options.perturb,
+        is_mixed=len(floats) > 1 and not stated,
+        search="off" if options.saved_input else search,
+        saved_input=options.saved_input,
+        valid=target.valid,
+        feedback=feeding(target.feedback, example) if target.feedback else None,
+        feedback_calls=options.max_new_tokens,
+        sequences=sequences,
+        convert=convert,
+        is_statistical=bool(options.require),
+        generation=built.generation,
+        notes=built.notes,
+        seed=options.seed,
+        grad_inputs=grad_inputs,
+        states_loss=bool(precision or target.tolerance or options.require),
+        weights=built.weights,
+        samples=built.samples,
+        constants_count=built.constants_count,
+    )

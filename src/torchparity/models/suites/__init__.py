@@ -1,0 +1,1 @@
+"""The suites of models and operators, and their catalogues."""

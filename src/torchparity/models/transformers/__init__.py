@@ -1,0 +1,1 @@
+"""All that is particular to the transformers library and its hub."""

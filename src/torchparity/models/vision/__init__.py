@@ -1,0 +1,1 @@
+"""Image models from timm and torchvision."""

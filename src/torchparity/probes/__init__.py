@@ -1,0 +1,1 @@
+"""What a model is run on. Each probe proposes sequences of calls."""

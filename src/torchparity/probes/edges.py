@@ -1,0 +1,287 @@
+"""Edge cases of the example's values, one input at a time. Those that find the most come first."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchparity.models.inputs import Calls, Inputs
+from torchparity.probes import derived
+from torchparity.probes.proposal import Candidate
+from torchparity.probes.watch import IndexUse, Watch
+
+Change = tuple[str, Callable[[], torch.Tensor]]
+_RANDOM_DRAWS = 12
+_EVEN = slice(None, None, 2)
+_MOST_SCALARS, _MOST_PAIRS = 4, 6
+
+
+def in_turns(*sources: Iterable[Candidate]) -> Iterator[Candidate]:
+    """One of each in turn, so that a small budget reaches them all."""
+    return (each for group in itertools.zip_longest(*sources) for each in group if each)
+
+
+def _candidates(example: Inputs, name: str, changes: Iterable[Change], **more: Any) -> Iterator[Candidate]:
+    def make(change: Callable[[], torch.Tensor]) -> Inputs:
+        old = example.tensors()[name]
+        new = derived.laid_out(change(), old)
+        return example.substitute(lambda _, tensor: new if tensor is old else tensor)
+
+    return (Candidate(f"{name} {how}", functools.partial(make, change), **more) for how, change in changes)
+
+
+def _dense(example: Inputs) -> dict[str, torch.Tensor]:
+    tensors, repeats = example.tensors().items(), set(example.repeats())
+    usable = ((n, t) for n, t in tensors if t.numel() and t.layout == torch.strided and not t.is_quantized)
+    return {name: tensor.detach() for name, tensor in usable if name not in repeats}
+
+
+def is_mask(name: str, tensor: torch.Tensor, watch: Watch) -> bool:
+    two_valued = not tensor.is_complex() and name in watch.attention_masks and tensor.unique().numel() <= 2
+    return name not in watch.selectors and (derived.is_mask(name, tensor) or two_valued)
+
+
+def ordinary(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
+    """Inputs that ordinary use can produce."""
+    by_input = []
+    for name, tensor in _dense(example).items():
+        if is_mask(name, tensor, watch):
+            changes = _paddings(tensor)
+        elif tensor.is_floating_point():
+            changes = _floats(tensor, sorted(watch.direct_thresholds.get(name, ())))
+        elif tensor.dtype == torch.bool:
+            changes = _selections(tensor)
+        elif name in watch.indices:
+            changes = _indices(tensor, watch.indices[name], seed)
+        else:
+            changes = iter(()) if tensor.is_complex() else _counts(tensor)
+        by_input.append(_candidates(example, name, changes))
+    return in_turns(*by_input)
+
+
+def together(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
+    """Changes to all float inputs at once."""
+    floats = {n for n, t in _dense(example).items() if t.is_floating_point() and not is_mask(n, t, watch)}
+
+    def changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        return inputs.map(lambda name, t: derived.laid_out(change(t), t) if name in floats else t)
+
+    def drawn(number: int) -> Inputs:
+        return changed(derived.redrawn(example, seed + number), lambda t: t * (1, 3, 0.3)[number % 3])
+
+    if len(floats) > 1:
+        yield Candidate("every float input zero", lambda: changed(example, torch.zeros_like))
+        yield Candidate("every float input scaled by 0.001", lambda: changed(example, lambda t: t * 1e-3))
+    for number in range(1, _RANDOM_DRAWS + 1):
+        yield Candidate(f"random draw {number}, with values like the example's", functools.partial(drawn, number))
+
+
+def _set(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    new = tensor.clone(memory_format=torch.contiguous_format)
+    new[index] = value
+    return new
+
+
+def _set_flat(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    return _set(tensor.reshape(-1), index, value).view(tensor.shape)
+
+
+def _floats(x: torch.Tensor, thresholds: list[float]) -> Iterator[Change]:
+    if derived.is_ordered(x) and x.unique().numel() > 1:  # Bin edges and times keep their order.
+        yield from ((f"scaled by {k:g}", functools.partial(torch.mul, x, k)) for k in (1e-3, 0.1, 3))
+        return
+    longest = max(range(x.dim()), key=lambda dim: (x.shape[dim], dim), default=None)
+    for dim in dict.fromkeys([longest, *range(x.dim())]) if longest is not None else ():
+        if (size := x.shape[dim]) > 1:
+            stretch = (*[slice(None)] * dim, slice(size - max(1, size // 3), None))
+            yield f"with zeros in the last third of dimension {dim}", functools.partial(_set, x, stretch, 0)
+        if dim == longest:
+            yield "scaled by 0.0001", lambda: x * 1e-4
+            yield "all zero", lambda: torch.zeros_like(x)
+    if x.dim() > 1:
+        yield "with its first row zero", lambda: _set(x, (0,) * (x.dim() - 1), 0)
+        yield "with its first sample zero", lambda: _set(x, 0, 0)
+    yield "with no positive value", lambda: -x.abs()
+    yield "with no negative value", lambda: x.abs()
+    for value in thresholds[:4]:
+        yield f"with every second value at the threshold {value:g}", functools.partial(_set_flat, x, _EVEN, value)
+    yield "with every second value zero", lambda: _set_flat(x, _EVEN, 0)
+    yield "at its smallest value everywhere", lambda: x.min().expand_as(x)
+    yield "at its largest value everywhere", lambda: x.max().expand_as(x)
+    for factor in (0.01, 1e-6, 0.1, 1e-9):
+        if factor >= torch.finfo(x.dtype).tiny ** 0.5:  # Below that, squares underflow.
+            yield f"scaled by {factor:g}", functools.partial(torch.mul, x, factor)
+    for sign, words in ((-1, "down"), (1, "up")):
+        yield f"shifted {words} by twice its largest value", functools.partial(torch.add, x, 2 * sign * x.abs().max())
+    if x.dim() > 1:
+        yield "with its first sample repeated", lambda: x[:1].expand_as(x)
+        yield "with its samples in reverse order", lambda: x.flip(0)
+    yield "rounded to halves", lambda: (x * 2).round() / 2
+
+
+def _padding_values(mask: torch.Tensor) -> tuple[Any, Any] | None:
+    """The visible and the hidden value of a mask that pads sequences at their end. A causal mask is left alone."""
+    if mask.dim() == 0 or mask.shape[-1] < 2 or (mask.dim() > 2 and mask.shape[-2] > 1):
+        return None
+    rows = mask.reshape(-1, mask.shape[-1])
+    visible, others = rows[0, 0], rows[rows != rows[0, 0]]
+    is_causal = (
+        len(rows) == rows.shape[1] and len(others) and bool((rows == visible).tril().sum() == len(others) + len(rows))
+    )
+    if is_causal or (rows[:, 0] != visible).any():
+        return None
+    return visible, others[0] if len(
+        others
+    ) else derived.HIDDEN if mask.is_floating_point() and not visible else not visible
+
+
+def _paddings(mask: torch.Tensor) -> Iterator[Change]:
+    if values := _padding_values(mask):
+        visible, hidden = values
+        yield "hiding all but the first position", lambda: _set(mask, (..., slice(1, None)), hidden)
+        yield "hiding nothing", lambda: _set(mask, ..., visible)
+        first = (0,) * (mask.dim() - 1)
+        yield (
+            "with one short row among full ones",
+            lambda: _set(_set(mask, ..., visible), (*first, slice(1, None)), hidden),
+        )
+
+
+def _selections(flags: torch.Tensor) -> Iterator[Change]:
+    yield "all false", lambda: torch.zeros_like(flags)
+    yield "all true", lambda: torch.ones_like(flags)
+    yield "true in one place", lambda: _set_flat(torch.zeros_like(flags), -1, True)
+    yield "inverted", lambda: ~flags
+
+
+def _indices(ids: torch.Tensor, use: IndexUse, seed: int) -> Iterator[Change]:
+    """The whole range of a table, the two ends first."""
+    count, top = ids.numel(), use.limit - 1
+    if derived.is_ordered(ids) and ids.unique().numel() > 1:  # positions
+        yield f"moved up to end at {top}", lambda: ids + (top - ids.max())
+        yield "moved halfway up its range", lambda: ids + (top - ids.max()) // 2
+        return
+    if use.is_written and ids.unique().numel() > use.limit:
+        return
+    inner = torch.randperm(max(use.limit - 2, 0), generator=torch.Generator().manual_seed(seed)) + 1
+    order = torch.cat([torch.tensor([top, 0][: use.limit]), inner])
+    distinct, places = ids.cpu().unique(return_inverse=True)
+    # Where it is written through, equal indices stay equal and no others become so.
+    width, places = (len(distinct), places) if use.is_written else (count, torch.arange(count).view(ids.shape))
+
+    def part(start: int) -> torch.Tensor:
+        return order[(start + places) % use.limit]
+
+    for number, start in enumerate(range(0, use.limit, width), 1):
+        yield f"with indices from 0 to {top}, set {number}", functools.partial(part, start)
+        if number == 1 and not use.is_written:
+            yield from ((f"with every index {n}", functools.partial(torch.full_like, ids, n)) for n in (0, top))
+
+
+def _counts(values: torch.Tensor) -> Iterator[Change]:
+    """Integers of unknown meaning, such as lengths. They stay between 1 and their largest, and keep their order."""
+    low, high = int(values.min()), int(values.max())
+    if derived.is_ordered(values) and low == 0 < high:  # offsets
+        return
+    if low > 0 and high > 1:
+        rising = derived.is_ordered(values) and bool((values[..., 0] < values[..., -1]).any())
+        lengths = torch.linspace(high, 1, values.numel()).round().to(values.dtype).view(values.shape)
+        yield (
+            f"falling from {high} to 1" if not rising else f"rising to {high}",
+            lambda: lengths.flip(-1) if rising else lengths,
+        )
+        yield "all 1", lambda: torch.ones_like(values)
+    if low < high and not derived.is_ordered(values):
+        yield "at its smallest value everywhere", lambda: torch.full_like(values, low)
+        yield "at its largest value everywhere", lambda: torch.full_like(values, high)
+
+
+def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Candidate]:
+    """For a compiler: later calls with other values of a Python number. It may treat the second and third apart."""
+
+    def make(path: str, value: float) -> Calls | None:
+        if isinstance(value, bool):
+            others: list[float] = [not value]
+        elif isinstance(value, int):
+            others = [value + 1, value - 1, value + 2]
+        else:
+            others = [(value or 1) * factor for factor in (0.5, 1.5, 0.25)]
+        calls = [inputs for other in others if runs(inputs := example.with_leaves({path: other}))]
+        return Calls((*calls, example)) if calls else None
+
+    numbers = [(path, leaf) for path, leaf in example.leaves().items() if type(leaf) in (float, int, bool)]
+    for path, value in sorted(numbers, key=lambda item: type(item[1]) is not float)[:_MOST_SCALARS]:
+        yield Candidate(
+            f"calls with other values of {path}", functools.partial(make, path, value), calls=4, required=True
+        )
+
+
+def extreme(example: Inputs, watch: Watch, *, overlapping: bool) -> Iterator[Candidate]:
+    """Inputs that many users never feed."""
+    by_input: list[Iterable[Candidate]] = [_overlaps(example)] if overlapping else []
+    for name, tensor in _dense(example).items():
+        if is_mask(name, tensor, watch):
+            changes = _empty_masks(tensor)
+        elif tensor.is_floating_point():
+            changes = _extreme_floats(tensor)
+        else:
+            changes = _extreme_integers(tensor, name in watch.indices)
+        by_input.append(_candidates(example, name, changes, extreme=True))
+    return in_turns(*by_input)
+
+
+def _extreme_floats(x: torch.Tensor) -> Iterator[Change]:
+    largest, places = torch.finfo(x.dtype).max, dict.fromkeys([x.numel() // 2, 0, x.numel() - 1, 1 % x.numel()])
+    # Only in float16 do real data reach values whose square overflows. Elsewhere kernels rightly differ on them.
+    large = (2 * largest**0.5, -largest / 2) if x.dtype == torch.float16 else (1e4, -1e12)
+    for place in places:
+        for value in (float("nan"), float("inf"), float("-inf"), *large):
+            yield f"with {value:.3g} at element {place}", functools.partial(_set_flat, x, place, value)
+        if place == x.numel() // 2:
+            factors = (
+                factor for factor in (100, 1e4, 1e8) if factor * float(x.nan_to_num(0, 0, 0).abs().max()) < largest
+            )
+            yield from ((f"scaled by {factor:g}", functools.partial(torch.mul, x, factor)) for factor in factors)
+    if x.dim() > 1:
+        for value in (float("nan"), float("-inf")):
+            yield f"with its first row {value}", functools.partial(_set, x, (0,) * (x.dim() - 1), value)
+
+
+def _empty_masks(mask: torch.Tensor) -> Iterator[Change]:
+    if values := _padding_values(mask):
+        yield "hiding all of its first sample", lambda: _set(mask, 0 if mask.dim() > 1 else ..., values[1])
+        yield "padding on the left", lambda: mask.flip(-1)
+        yield "hiding everything", lambda: _set(mask, ..., values[1])
+    elif mask.dim():
+        for value in mask.unique():
+            yield (
+                f"with its last row {value.item()}",
+                functools.partial(_set, mask, (..., -1, slice(None)) if mask.dim() > 1 else ..., value),
+            )
+
+
+def _extreme_integers(values: torch.Tensor, is_index: bool) -> Iterator[Change]:
+    if values.dtype != torch.bool and not values.is_complex() and values.device.type == "cpu":
+        yield "with its last value 0", lambda: _set_flat(values, -1, 0)
+        if is_index and values.dtype.is_signed:
+            yield "with its last index -1", lambda: _set_flat(values, -1, -1)
+
+
+def _overlaps(example: Inputs) -> Iterator[Candidate]:
+    def make(first: str, second: str, shift: int) -> Inputs:
+        one, other = (example.tensors()[name].detach() for name in (first, second))
+        memory = torch.cat([one.reshape(-1), other.reshape(-1)])
+        views = {
+            first: memory[: one.numel()].view(one.shape),
+            second: memory[shift:][: other.numel()].view(other.shape),
+        }
+        return example.with_leaves(views)
+
+    tensors = _dense(example)
+    pairs = (pair for pair in itertools.combinations(tensors, 2) if len({tensors[name].dtype for name in pair}) == 1)
+    for first, second in itertools.islice(pairs, _MOST_PAIRS):
+        for shift, how in ((tensors[first].numel() // 2, "half overlapping"), (0, "beginning at the same place")):
+            make_pair = functools.partial(make, first, second, shift)
+            yield Candidate(f"{first} and {second} {how} in memory", make_pair, required=True, extreme=True)

@@ -1,0 +1,200 @@
+"""What one eager call reveals about a model: its work, its decisions and thresholds, and how it uses its inputs."""
+
+import linecache
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from torchparity.calls.flow import ESCAPES, Flow, Labels, model_frame, name_of, tensors_in
+from torchparity.common.files import near
+from torchparity.models.inputs import Inputs
+
+# Work is counted so that one unit is roughly a nanosecond on one core. It never comes from a clock.
+_CALL, _ELEMENT, _PRODUCT = 6000, 0.6, 0.025
+_COMPARISONS = {name for base in ("gt", "ge", "lt", "le") for name in (base, f"__{base}__")}
+_COMPARISONS |= {"greater", "greater_equal", "less", "less_equal"}
+_ORDERING = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "amax", "amin", "long", "int"}
+_WRITES = {"__setitem__", "scatter", "index_put", "index_copy", "put"}
+_MOST_CHOICES = 256
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    occurrence: int  # in a loop, or in a layer that is used many times
+
+    def __str__(self) -> str:
+        return f"{near(Path(self.file).absolute())}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+@dataclass
+class IndexUse:
+    """An integer input selects among ``limit`` rows or classes."""
+
+    limit: int
+    is_written: bool = False  # Then the result for repeated indices is undefined.
+
+
+class Watch(Flow):
+    """``sizes`` are those of the dynamic axes. With ``keep``, it holds on to the margins at that place."""
+
+    def __init__(self, sizes: Sequence[int] = (), keep: Place | None = None) -> None:
+        super().__init__()
+        self.decisions: dict[Place, str] = {}  # what Python read from a tensor that depends on the inputs
+        self.thresholds: dict[Place, str] = {}  # "comparison", "number" or "choice"
+        self.choices: dict[Place, tuple[int, list[int]]] = {}  # how many there are, and those that never came first
+        self.margin: torch.Tensor | None = None
+        self.direct_thresholds: dict[str, set[float]] = {}  # numbers that an input itself is compared with
+        self.indices: dict[str, IndexUse] = {}
+        self.selectors: set[str] = set()  # boolean inputs that select rows
+        self.attention_masks: set[str] = set()
+        self.constants: dict[CodeType, list[float]] = {}  # the numbers in the model's functions
+        self.settings: list[float] = []  # the numbers among its layers' attributes, which its owner fills in
+        self.orders_nan = False  # A NaN reached an operator whose result for NaN is a matter of convention.
+        self._costs = defaultdict[tuple[int, ...], float](float)  # by how many dimensions have each axis's size
+        self._largest: Counter[tuple[int, ...]] = Counter()
+        self._sizes, self._keep, self._seen = sizes, keep, Counter[tuple[str, int, bool]]()
+        self._inputs: dict[str, torch.Tensor] = {}
+
+    @contextmanager
+    def calling(self, inputs: Inputs) -> Iterator[None]:
+        self._inputs = inputs.tensors()
+        for name, tensor in self._inputs.items():
+            self.add(tensor, frozenset([name]))
+        with self:
+            yield
+
+    def work(self, growth: Sequence[float] = ()) -> float:
+        """Of one call, with each axis that many times its size."""
+        return sum(_grown(cost, powers, growth) for powers, cost in self._costs.items())
+
+    def largest_tensor(self, growth: Sequence[float] = ()) -> float:
+        return max((_grown(size, powers, growth) for powers, size in self._largest.items()), default=0)
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Labels) -> tuple[Any, Labels]:
+        name, result = name_of(func), func(*args, **kwargs)
+        if (frame := model_frame()) and frame.f_code not in self.constants:
+            named: Iterator[Any] = (frame.f_globals.get(each) for each in frame.f_code.co_names)
+            self.constants[frame.f_code] = [n for n in (*frame.f_code.co_consts, *named) if type(n) in (int, float)]
+        if results := tensors_in(result):
+            self._count(name, tensors_in([*args, *kwargs.values()]), results[0], bool(labels))
+        if labels and args and isinstance(args[0], torch.Tensor):
+            self._note_indices(name, args, kwargs)
+            self._note_masks(name, args, kwargs)
+            self.orders_nan |= name in _ORDERING and args[0].is_floating_point() and bool(args[0].isnan().any())
+            if frame and (name in ESCAPES or name in _COMPARISONS or name in ("argmax", "topk", "max")):
+                key = frame.f_code.co_filename, frame.f_lineno, name in ESCAPES
+                self._note_decision(Place(*key[:2], self._seen[key]), name, args, kwargs, result)
+                self._seen[key] += 1
+        return result, labels
+
+    def _count(self, name: str, operands: list[torch.Tensor], result: torch.Tensor, may_grow: bool) -> None:
+        self._costs[()] += _CALL
+        if result.layout != torch.strided or result.is_nested or _is_view(result, operands):
+            return
+        shape, products = list(result.shape), 0.0
+        if name in ("linear", "bilinear") or name.startswith("conv"):
+            products = operands[1].numel() / max(len(operands[1]), 1) if len(operands) > 1 and operands[1].dim() else 0
+        elif name.strip("_") in ("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum") and operands[-1].dim() > 1:
+            products = operands[-1].shape[-2]
+            shape.append(operands[-1].shape[-2])
+        elif name == "scaled_dot_product_attention":
+            products = 4 * operands[1].shape[-2]
+            shape.append(operands[1].shape[-2])
+        elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"):
+            products = sum(t.numel() for t in operands if isinstance(t, torch.nn.Parameter)) / max(shape[-1], 1)
+
+        def powers(dims: Sequence[int]) -> tuple[int, ...]:
+            return tuple(min(2, max(dims.count(size), int(may_grow))) for size in self._sizes)
+
+        self._costs[powers(shape)] += result.numel() * (_ELEMENT + _PRODUCT * products)
+        self._largest[powers(result.shape)] = max(self._largest[powers(result.shape)], result.numel())
+
+    def _note_decision(self, place: Place, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        first, margin = args[0], None
+        if name in ESCAPES:
+            self.decisions[place] = repr(result)[:200]
+            place = place._replace(occurrence=-1 - place.occurrence)  # apart from the comparisons on its line
+        if not first.is_floating_point() or not first.numel():
+            return
+        other = args[1] if len(args) > 1 else kwargs.get("other")
+        if name in _COMPARISONS and other is not None:
+            self.thresholds[place] = "comparison"
+            margin = first - other if place == self._keep else None
+            for direct in (
+                n for n, tensor in self._inputs.items() if tensor is first and isinstance(other, int | float)
+            ):
+                self.direct_thresholds.setdefault(direct, set()).add(other)
+        elif name in ("item", "__float__"):
+            self.thresholds[place], margin = "number", first
+        elif name not in ESCAPES and first.dim() and 1 < first.shape[-1] <= _MOST_CHOICES:
+            margin = first.reshape(-1, first.shape[-1])
+            winners = set(margin.argmax(-1).tolist())
+            self.thresholds[place] = "choice"
+            self.choices[place] = first.shape[-1], [n for n in range(first.shape[-1]) if n not in winners]
+        self.margin = margin if place == self._keep else self.margin
+
+    def _note_indices(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        uses: list[tuple[Any, int]] = []
+        if name in ("embedding", "embedding_bag") and len(args) > 1:
+            index, table = args[:2] if args[1].is_floating_point() else args[1::-1]
+            uses = [(index, len(table))]
+        elif name == "one_hot":
+            uses = [(args[0], args[1] if len(args) > 1 else kwargs.get("num_classes", -1))]
+        elif name in ("__getitem__", "__setitem__"):
+            keys = args[1] if isinstance(args[1], tuple) else (args[1],)
+            plain = not any(key is None or key is Ellipsis for key in keys)
+            uses = list(zip(keys, args[0].shape, strict=False)) if plain else []
+        elif name.startswith(("index_", "gather", "scatter")):
+            given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+            if isinstance(given.get("dim"), int) and args[0].dim():
+                uses = [(given.get("index"), args[0].shape[given["dim"]])]
+        for index, size in uses:
+            if isinstance(index, torch.Tensor) and index.numel() and size > 0:
+                self._note_index(index, size, name in _WRITES)
+
+    def _note_index(self, index: torch.Tensor, size: int, is_written: bool) -> None:
+        sources = self.labels(index)
+        if len(sources) != 1 or (source := self._inputs.get(name := next(iter(sources)))) is None:
+            return
+        if index.dtype == torch.bool:
+            self.selectors |= {name} if source.dtype == torch.bool else set()
+        elif source.dtype in (torch.int64, torch.int32, torch.int16, torch.uint8):
+            # The index may be the input plus an offset. Anything else, such as positions from a mask, tells nothing.
+            ours, theirs = source.unique(), index.unique()
+            if ours.shape == theirs.shape and len(offsets := (theirs - ours).unique()) == 1:
+                use = self.indices.setdefault(name, IndexUse(size - int(offsets)))
+                use.limit, use.is_written = min(use.limit, size - int(offsets)), use.is_written or is_written
+
+    def _note_masks(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        masks = []
+        if name == "scaled_dot_product_attention":
+            masks = [*args[3:4], kwargs.get("attn_mask")]
+        elif name == "multi_head_attention_forward":
+            masks = [kwargs.get("attn_mask"), kwargs.get("key_padding_mask")]
+        elif name == "masked_fill" and len(args) == 3 and isinstance(args[2], int | float) and args[2] <= -1e4:
+            masks = [args[1]]
+        elif name in ("masked_select", "nonzero"):
+            self.selectors |= self.labels(args[-1])
+        self.attention_masks |= self.labels(masks)
+
+
+def _grown(amount: float, powers: Sequence[int], growth: Sequence[float]) -> float:
+    for power, factor in zip(powers, growth, strict=False):
+        amount *= factor ** (power if factor > 1 else min(power, 1))
+    return amount
+
+
+def _is_view(result: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    strided = bool(operands) and operands[0].layout == torch.strided and result is not operands[0]
+    return strided and result.untyped_storage().data_ptr() == operands[0].untyped_storage().data_ptr()

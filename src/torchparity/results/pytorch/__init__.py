@@ -1,0 +1,1 @@
+"""The CSV files of PyTorch's benchmark runner."""

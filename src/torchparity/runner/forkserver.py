@@ -1,0 +1,225 @@
+"""A process that pays for the imports once, then forks a worker on each request.
+
+``multiprocessing`` has one too, but its workers outlive a parent that is killed outright. This one
+watches its line to the parent, and when that closes it kills every descendant and clears their files.
+"""
+
+import gc
+import json
+import os
+import pkgutil
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from torchparity.common.errors import TorchParityError, UsageError, describe
+from torchparity.runner import channel, process
+
+_START = "import sys; sys.path.append(sys.argv[1]); from torchparity.runner.forkserver import serve; serve()"
+_MOST_TASKS = 100  # of one process, which bounds what its caches can grow to
+
+
+@dataclass
+class Child:
+    """A process that the server has forked."""
+
+    pid: int
+    connection: Connection
+    output: int  # the pipe that it prints to
+    tasks: int = 0  # how many it has been given
+
+    def give(self, task: channel.Task) -> "Child":
+        self.tasks += 1
+        with suppress(OSError):  # A dead worker is reported by the server.
+            self.connection.send_bytes(task.model_dump_json().encode())
+        return self
+
+    def close(self) -> None:
+        self.connection.close()
+        os.close(self.output)
+
+
+class ForkServer:
+    """The parent's handle on the server."""
+
+    def __init__(self, preload: Sequence[str]) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="torchparity-"))
+        self.exits: dict[int, int] = {}  # exit codes by process id
+        self.idle: list[Child] = []  # They have finished a task, and wait for another.
+        self._leaving: set[int] = set()
+        self.connection, theirs = Pipe()
+        self._ready = False
+        self._log = self.scratch / "server.log"
+        package_home = str(Path(__file__).parents[2])
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, package_home, str(theirs.fileno()), self.scratch, *preload],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                # With the second, asking whether CUDA is there does not start it, which would spoil it for workers.
+                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+            )
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        while not self._ready:
+            self.receive()
+
+    def spawn(self, task: channel.Task) -> Child:
+        """Start a task in a new process."""
+        self.wait_until_ready()
+        ours, theirs = Pipe()
+        read_end, write_end = os.pipe()
+        with suppress(OSError), _as_socket(self.connection) as line:  # A dead server is reported by `receive`.
+            socket.send_fds(line, [b"!"], [theirs.fileno(), write_end])
+        theirs.close()
+        os.close(write_end)
+        while "started" not in (message := self.receive()):
+            pass
+        self.exits.pop(message["started"], None)  # An earlier process may have had this id.
+        os.set_blocking(read_end, False)
+        return Child(message["started"], ours, read_end).give(task)
+
+    def keep(self, child: Child) -> None:
+        """Hold on to a process that has finished its task."""
+        if child.tasks < _MOST_TASKS:
+            self.idle.append(child)
+        else:
+            self.dismiss(child)
+
+    def dismiss(self, child: Child) -> None:
+        """Let a process that has finished its task end by itself, so that it can save its coverage."""
+        child.close()
+        if self.exits.pop(child.pid, None) is None:
+            self._leaving.add(child.pid)
+
+    def receive(self) -> dict[str, Any]:
+        try:
+            message: dict[str, Any] = json.loads(self.connection.recv_bytes())
+        except (EOFError, OSError):
+            last_words = "\n".join(self._log.read_text(errors="replace").splitlines()[-5:])
+            how = process.describe_exit(self._process.wait())
+            raise TorchParityError(f"the process that starts workers {how}\n{last_words}".strip()) from None
+        if "refusal" in message:
+            raise UsageError(message["refusal"])
+        if message.get("exited") in self._leaving:
+            self._leaving.remove(message["exited"])
+        elif "exited" in message:
+            self.exits[message["exited"]] = message["code"]
+        self._ready = True
+        return message
+
+    def close(self) -> None:
+        while self.idle:
+            self.dismiss(self.idle.pop())
+        with suppress(TorchParityError):
+            while self._leaving and self.connection.poll(10):
+                self.receive()
+        self.connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10 if self._ready else 0)
+        if self._process.poll() is None:
+            process.kill_tree(self._process.pid)
+            self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    """For passing descriptors. From Python 3.14 ``send_handle`` waits for a reply, and would take a report for it."""
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+
+
+def serve() -> None:
+    _, _, descriptor, scratch, *preload = sys.argv
+    del sys.argv[1:]  # A user's model file may parse arguments when it is imported.
+    parent = Connection(int(descriptor))
+    os.set_inheritable(parent.fileno(), False)
+    process.adopt_orphans()
+    for number in process.INTERRUPTS:  # A batch system signals every process at once. The parent decides what follows.
+        signal.signal(number, lambda *_: None)
+    alarm, bell = socket.socketpair()  # They stay open to the end: a signal that finds them closed can hang Python.
+    try:
+        if refusal := _preload(preload):
+            parent.send_bytes(json.dumps({"refusal": refusal}).encode())
+        else:
+            _fork_on_request(parent, alarm, bell)
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        while children := psutil.Process().children():
+            for child in children:
+                process.kill_tree(child.pid)
+                with suppress(ChildProcessError):
+                    os.waitpid(child.pid, 0)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # Unloading torch in the usual way takes a second.
+
+
+def _preload(names: Sequence[str]) -> str | None:
+    gc.disable()  # Collecting during imports finds nothing, at a fifth of their time.
+    for name in names:
+        try:
+            loaded = pkgutil.resolve_name(name if ":" in name else f"{name}:")
+            if ":" in name:
+                loaded()
+        except Exception as error:
+            return f"cannot import {name.partition(':')[0]} in {sys.executable}: {describe(error)}"
+    gc.freeze()  # Workers then never copy these pages just to mark them.
+    gc.enable()
+    return None
+
+
+def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.socket) -> None:
+    bell.setblocking(False)
+    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    workers = set()
+
+    def send(**message: int) -> None:
+        parent.send_bytes(json.dumps(message).encode())
+
+    def work(line: int) -> None:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, *process.INTERRUPTS):
+            signal.signal(number, signal.SIG_DFL)
+        for inherited in (parent, alarm, bell):
+            inherited.close()
+        channel.serve(Connection(line))
+
+    send(ready=1)
+    while True:
+        ready = wait([parent, alarm])
+        if parent in ready:
+            with _as_socket(parent) as requests:
+                if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
+                    return  # The parent has gone.
+            line, output = descriptors
+            pid = process.fork(lambda: work(line), output)  # noqa: B023 (called at once)
+            os.close(line)
+            os.close(output)
+            workers.add(pid)
+            send(started=pid)
+        if alarm in ready:
+            alarm.recv(4096)
+            with suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    if ended[0] in workers:
+                        workers.remove(ended[0])
+                        with suppress(ProcessLookupError, PermissionError):
+                            os.killpg(ended[0], signal.SIGKILL)  # compilers that it left running
+                        send(exited=ended[0], code=os.waitstatus_to_exitcode(ended[1]))

@@ -1,0 +1,1 @@
+"""What users ask for. Each workflow plans its cases and calls the core."""

@@ -1,0 +1,1 @@
+"""Finding the release of a package in which a case began to fail."""

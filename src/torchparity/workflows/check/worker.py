@@ -1,0 +1,172 @@
+"""Running one model's cases: load it and build its reference once, then check each back end."""
+
+import gc
+import itertools
+import shlex
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchparity.backends import registry
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.existing import FileBackend
+from torchparity.check import pipeline
+from torchparity.check.pipeline import SharedModel
+from torchparity.check.workspace import Workspace
+from torchparity.common.files import digest, safe_name
+from torchparity.common.flags import Variant
+from torchparity.data.readers import Source
+from torchparity.hardware import devices
+from torchparity.models import loading, names
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.loaded import LoadedModel
+from torchparity.models.suites import registry as suites
+from torchparity.results import folders
+from torchparity.results.failure import CaseFailed, Steps
+from torchparity.results.payloads import CheckData
+from torchparity.results.record import Case, Stage, Status
+from torchparity.runner.channel import Channel, Task
+from torchparity.workflows.check import performance, samples
+from torchparity.workflows.check.settings import Settings
+
+# The float32 weights and their float64 copy; in training also the gradients of both, and the step's copy.
+_LEAST_BYTES_PER_PARAMETER = {"inference": 12, "training": 36}
+
+
+def preflight(task: Task) -> dict[str, str | int]:
+    settings = Settings.model_validate(task.settings)
+    facts = devices.check(task.device)
+    for backend in settings.backends.values():
+        registry.preflight(backend, torch.device(task.device), settings.backend_names)
+    for model in dict.fromkeys(settings.model_name(case) for case in task.cases if not case.suite):
+        loading.check_name(model)
+    for case in task.cases:
+        is_library_model = bool(case.suite or names.split(settings.model_name(case)).library)
+        settings.backends[case.backend].check_case(CaseOptions.of(case), is_library_model=is_library_model)
+    for spec in {
+        options.data: options for case in task.cases if (options := settings.options(case, task.device)).data
+    }.values():
+        if Path(spec.data).exists():
+            Source(Path(spec.data), spec.columns, spec.label_column).check()
+    return facts
+
+
+def fingerprint(task: Task) -> str:
+    """For ``--resume``: the hash that a model has now."""
+    torch.set_num_threads(task.shared_threads)
+    return loading.current_fingerprint(task.settings["source"], task.settings["seed"])
+
+
+def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
+    """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
+    settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
+    options = settings.options(case, task.device)
+    options = replace(options, wanted_inputs=frozenset(backend.input_names()), for_fusion=backend.fuses)
+    parameters = suite.count_parameters(settings.model_name(case), options)
+    if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
+        raise CaseFailed(
+            Status.OOM,
+            Stage.PLAN,
+            f"not built: checking {parameters / 1e9:.2f} billion parameters takes at least {needed / 2**30:.0f} GiB, "
+            f"and {task.memory / 2**30:.0f} GiB are free"
+            + ("" if options.reduced else "; --reduced builds fewer layers"),
+        )
+    loading.seed_everything(options.seed)
+    built = suite.load(settings.model_name(case), options)
+    return pipeline.load(replace(built, target=settings.target(case.model).applied_to(built.target)), backend, options)
+
+
+def run(task: Task, channel: Channel) -> None:
+    settings = Settings.model_validate(task.settings)
+    torch.set_num_threads(task.shared_threads)
+    devices.use(task.device)
+    backends = {case.backend: settings.backends[case.backend].resolve() for case in task.cases}
+    cases = []
+    for case in task.cases:
+        reason = suites.get(case.suite).skip_reason(case.model)
+        if reason := reason or pipeline.skip_reason(backends[case.backend], CaseOptions.of(case)) or "":
+            channel.deliver(case.result(Status.SKIPPED, Stage.PLAN, reason))
+        else:
+            cases.append(case)
+    if not cases:
+        return
+    model = SharedModel(lambda: load(cases[0], backends[cases[0].backend], task))
+    channel.working_on(cases)
+    with suppress(CaseFailed):  # If the model itself crashes or hangs, that ends all of these cases at once.
+        model.reference(Steps(channel.stage))
+    facts: dict[str, Any] = {"data": CheckData(), "sources": {}}
+    if loaded := model.loaded:
+        first = next(iter(loaded.example.tensors().values()), torch.empty(()))
+        sizes = (
+            {"samples": len(loaded.samples.names)}
+            if loaded.samples
+            else {"batch_size": len(first) if first.dim() else 0}
+        )
+        facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
+    for name, group in itertools.groupby(cases, key=lambda case: case.backend):
+        _run_backend(list(group), model, backends[name], dict(facts), task, channel)
+        if not task.keeps_process:  # A small job has no large tensors to free, and this would take a tenth of its time.
+            gc.collect()
+
+
+def _command(case: Case, backend: BaseBackend) -> str:
+    chosen = (
+        [f"--{backend.flag}", str(backend.file)] if isinstance(backend, FileBackend) else ["--backend", case.backend]
+    )
+    model = ["--suite", case.suite, "--model", case.model] if case.suite else [case.model]
+    variant: dict[str, Any] = case.variant
+    return shlex.join(["torchparity", "check", *model, *chosen, *Variant(**variant).flags()])
+
+
+def _run_backend(
+    cases: list[Case], model: SharedModel, backend: BaseBackend, facts: dict[str, Any], task: Task, channel: Channel
+) -> None:
+    """One export or compilation serves the accuracy case and the performance case."""
+    settings = Settings.model_validate(task.settings)
+    options = settings.options(cases[0], task.device)
+    channel.working_on(cases)
+    # A session or a compiled graph keeps the thread count that it was made with.
+    threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
+    torch.set_num_threads(threads if backend.uses_torch_threads else task.shared_threads)
+    workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
+    workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS, command=_command(cases[0], backend))
+    outcome = pipeline.run_check(model, backend, options, workspace)
+    if model.loaded and model.loaded.samples:
+        parts = replace(workspace, steps=workspace.steps.quiet(), folder=task.scratch / "part")
+        outcome = samples.attribute(
+            outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, parts)
+        )
+    # The plan knows an existing file, but not the files of weights that it names.
+    files = [f for f in outcome.prepared.files if not f.is_relative_to(workspace.folder)] if outcome.prepared else []
+    facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if f != getattr(backend, "path", None)}
+    if files:
+        facts["data"] = facts["data"].updated(CheckData(file_bytes=sum(file.stat().st_size for file in files)))
+    if settings.keep_exports and any(workspace.folder.glob("*")):
+        kept = folders.exports_name(cases[0].case_id)
+        shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
+        facts["data"] = facts["data"].updated(CheckData(exports=kept))
+    for case in sorted(cases, key=lambda case: case.scenario):
+        if case.scenario == "accuracy" or not (outcome.status == Status.PASS or outcome.is_measured):
+            channel.deliver(outcome.result(case, **facts))
+            continue
+        assert outcome.prepared
+        try:
+            with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive() as turns:
+                torch.set_num_threads(threads)
+                timed = performance.measure(
+                    model.reference(workspace.steps),
+                    outcome.prepared,
+                    settings.repeat,
+                    threads,
+                    turns,
+                    channel.give_way,
+                )
+            stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
+            channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))
+        except CaseFailed as failure:
+            channel.deliver(pipeline.Outcome.of(failure).result(case, **facts))
+    shutil.rmtree(workspace.folder, ignore_errors=True)

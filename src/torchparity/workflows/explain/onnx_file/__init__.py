@@ -1,0 +1,1 @@
+"""Looking inside an existing ONNX file for the module that is wrong."""

@@ -1,0 +1,209 @@
+"""``explain`` for an existing ONNX file: the first module that is wrong, or the layers that lose the most."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchparity.backends import stepping
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.protocol import Prepared
+from torchparity.calls import saved, state
+from torchparity.calls.observe import call_once
+from torchparity.check.pipeline import request_for
+from torchparity.check.workspace import Workspace
+from torchparity.common.files import write_text
+from torchparity.comparisons.reference.reference import Reference
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.decoding import TOKENS
+from torchparity.models.inputs import Inputs
+from torchparity.workflows.explain import steps
+from torchparity.workflows.explain.journal import Outcome
+from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
+from torchparity.workflows.explain.onnx_file.onnx_values import Values
+from torchparity.workflows.explain.record import EXCLUSIONS, LayerError
+
+_SUSPECT = 3  # times the error that a layer's bit width explains
+_MOST_DOUBTS, _BLOCK = 12, 128
+_LARGE = 0.2  # In a quantised file, a match with a larger error may be one of chance.
+_EXCLUDED_ERROR, _EXCLUDED_LAYERS = 0.8, 1 / 3  # the share of the squared errors to remove, with at most these layers
+
+
+def failing_inputs(reference: Reference, whole: Outcome) -> Inputs:
+    loaded = reference.loaded
+    if whole.saved_input:
+        return saved.load(Path(whole.saved_input), loaded)[1].inputs[0]
+    known = (answer.inputs for answer in reference.answers if answer.name == whole.input)
+    batches = (
+        batch.inputs for batch in (loaded.data.batches() if loaded.data else ()) if whole.input in (None, batch.name)
+    )
+    return next(known, None) or next(batches, loaded.example)
+
+
+def investigate(
+    reference: Reference, backend: BaseBackend, options: CaseOptions, workspace: Workspace, whole: Outcome, out: Path
+) -> tuple[dict[str, Any], list[str]]:
+    """The findings for ``explain.json``, and notes."""
+    loaded, request = reference.loaded, request_for(reference, options, workspace)
+    prepared = stepping.prepare(backend, request, loaded.generation) if loaded.generation else backend.prepare(request)
+    assert isinstance(prepared, Prepared)
+    if not (whole.is_fault or prepared.is_quantised):
+        return {}, []
+    inputs, findings = failing_inputs(reference, whole), dict[str, Any]()
+    if loaded.generation:
+        findings["step"] = whole.output.call if whole.output and not prepared.is_quantised else 1
+        inputs = inputs.override({TOKENS: inputs.kwargs[TOKENS][:, : findings["step"]]})
+    with torch.no_grad():
+        call_once(prepared.call, loaded, inputs.clone())
+    module, root = loaded.module, loaded.generation.model if loaded.generation else loaded.module
+    if loaded.generation:
+        _, module, inputs = steps.eager_calls(loaded, inputs, findings["step"])[-1]
+        module.keep = 0  # type: ignore[assignment]
+    ran = [(path, session.last_call[0]) for path, session in prepared.sessions.items() if session.last_call]
+    values = Values(*ran[0], workspace.folder)  # Of several files, that is the decoder of the last step.
+    paths = {layer: path for path, layer in root.named_modules()}
+    masks = (t for name, t in inputs.tensors().items() if "attention_mask" in name and t.dim() == 2)
+    real = next((mask.bool().cpu() for mask in masks), None)
+
+    def call() -> None:
+        with torch.no_grad(), state.restored(module):
+            call_once(module, loaded, inputs.clone())
+
+    def walk(banned: set[Key], *, follow: bool = True) -> list[Point]:
+        return Walk(values, paths, real, banned, follow=follow).run(call, folded).points
+
+    folded = Walk(values, paths, real, (), follow=False).run(call).foldable()
+    noise = 300 * torch.finfo(loaded.precision).eps if loaded.precision == torch.float32 else 0.02
+    banned = _fused_away(walk(set(), follow=False), values, noise)
+    points = _without_chance_matches(walk, banned, _LARGE if prepared.is_quantised else noise)
+    layers = {path: layer for layer, path in paths.items()}
+    if prepared.is_quantised:
+        more, notes = _lossy(points, values, layers, out)
+    else:
+        more, notes = _first_wrong(points, values, noise)
+    if (blamed := more.get("module")) is not None:
+        more["module_class"] = type(layers[blamed]).__name__
+    return findings | more, notes
+
+
+def _fused_away(points: Sequence[Point], values: Values, noise: float) -> set[Key]:
+    """A value that only resembles the module's, and from which right values follow, is no counterpart."""
+    right = 0
+    for point in points:
+        right |= values.ancestors[point.value.node] if point.value and point.error <= noise / 10 else 0
+    return {point.key for point in points if point.value and point.error > noise and right >> point.value.node & 1}
+
+
+def _without_chance_matches(walk: Callable[[set[Key]], list[Point]], banned: set[Key], large: float) -> list[Point]:
+    """Going on with a value that is no counterpart spoils what follows. Then the rest fits better without it."""
+    points, confirmed = walk(banned), set[Key]()
+
+    def rest(found: Sequence[Point], key: Key) -> float:
+        return sum(min(point.error, 1) ** 2 for point in found if point.key != key and point.value)
+
+    for _ in range(_MOST_DOUBTS):
+        doubts = [point.key for point in points if point.value and point.error > large and point.key not in confirmed]
+        if not doubts:
+            break
+        other = walk(banned | {doubts[0]})
+        if rest(other, doubts[0]) < 0.8 * rest(points, doubts[0]):
+            points, banned = other, banned | {doubts[0]}
+        else:
+            confirmed.add(doubts[0])
+    return points
+
+
+def _first_wrong(points: Sequence[Point], values: Values, noise: float) -> tuple[dict[str, Any], list[str]]:
+    last_right = -1
+    for number, point in enumerate(points):
+        if point.value and point.error > noise:
+            # A layer before it that has no counterpart at all is wrong beyond recognition.
+            lost = (each for each in points[last_right + 1 : number] if each.error > noise and each.key[2] == "output")
+            first = next(lost, point)
+            nodes = [values.nodes[first.value.node].op_type] if first.value else []
+            what = f"is off by {first.error:.2g} of its norm" if first.value else "is like no value in the file"
+            place = "its output" if first.key[2] == "output" else f"what it passes to {first.key[0]}"
+            return {"module": first.owner, "onnx_operators": nodes, "part_detail": f"{place} {what}"}, []
+        last_right = number if point.value else last_right
+    if lost_ones := [point for point in points[last_right + 1 :] if point.error > noise]:
+        return {"module": lost_ones[0].owner, "part_detail": "from here on no value of the model is in the file"}, []
+    why = "with ONNX Runtime's optimizations off, every module that has a counterpart in the file is right"
+    return {}, [f"{why}. The fault may be in those optimizations, in a cache, or in an output that is no float"]
+
+
+def _rounded(values: torch.Tensor, bits: int, scales: int) -> torch.Tensor:
+    """Weights, with one scale for the tensor or for each channel. Below 8 bits there is one for each block."""
+    if bits < 8:
+        groups = values.reshape(-1, math.gcd(_BLOCK, values.shape[-1]))
+        largest = groups.abs().amax(1, keepdim=True).expand_as(groups).reshape(values.shape)
+    else:
+        channel = next((dim for dim, size in enumerate(values.shape) if size == scales), None)
+        largest = values.abs().amax([dim for dim in range(values.dim()) if dim != channel], keepdim=True)
+    step = largest.clamp(min=1e-30) / (2 ** (bits - 1) - 1)
+    return (values / step).round() * step
+
+
+def _in_8_bits(values: torch.Tensor) -> torch.Tensor:
+    step = (values.max().clamp(min=0) - values.min().clamp(max=0)).clamp(min=1e-30) / 255
+    return (values / step).round() * step
+
+
+def _explained(layer: nn.Module, given: torch.Tensor | None, bits: int, scales: int) -> float | None:
+    """The error of the eager layer with its input, weights and output rounded as the file's may be."""
+    if given is None:
+        return None
+    with torch.no_grad():
+        exact = layer(given.clone()).float()
+        with state.swapped(layer, lambda weight: _rounded(weight, bits, scales) if weight.dim() > 1 else weight):
+            rough = layer(_in_8_bits(given) if given.is_floating_point() and bits == 8 else given).float()
+    return float(((_in_8_bits(rough) if bits == 8 else rough) - exact).norm() / exact.norm().clamp(min=1e-30))
+
+
+def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.Module]) -> Iterator[LayerError]:
+    claimed = 0
+    for point in (point for point in points if point.value):
+        assert point.value
+        own, claimed = values.ancestors[point.value.node] & ~claimed, claimed | values.ancestors[point.value.node]
+        bits = {n: width for n in range(point.value.node + 1) if own >> n & 1 and (width := values.weight_bits(n))}
+        scales = max(map(values.scale_count, bits), default=1)
+        explained = _explained(layers[point.owner], point.given, min(bits.values()), scales) if bits else None
+        yield LayerError(
+            module=point.owner,
+            module_class=type(layers[point.owner]).__name__,
+            error=point.error,
+            explained=explained,
+            bits=min(bits.values(), default=None),
+            is_suspect=point.error > max(_SUSPECT * explained, 0.02) if explained is not None else point.error > 0.5,
+            nodes=[name for node in bits if (name := values.original_name(node))],
+        )
+
+
+def _lossy(
+    points: Sequence[Point], values: Values, layers: dict[str, nn.Module], out: Path
+) -> tuple[dict[str, Any], list[str]]:
+    by_module: dict[str, LayerError] = {}
+    for layer in sorted(_layer_errors(points, values, layers), key=lambda layer: -layer.error):
+        first = by_module.setdefault(layer.module, layer)
+        by_module[layer.module] = first.model_copy(update={"nodes": list(dict.fromkeys(first.nodes + layer.nodes))})
+    ranked = sorted((each for each in by_module.values() if each.error > 1e-5), key=lambda each: not each.is_suspect)
+    if not ranked:
+        return {}, ["no value inside the file could be matched to a module of the model"]
+    quantised, excluded = [layer for layer in ranked if layer.nodes], list[LayerError]()
+    sound = sum(layer.error**2 for layer in quantised if not layer.is_suspect)
+    for layer in quantised[: math.ceil(len(quantised) * _EXCLUDED_LAYERS)]:
+        if sum(each.error**2 for each in excluded if not each.is_suspect) < _EXCLUDED_ERROR * sound:
+            excluded.append(layer)
+    nodes = [node for layer in excluded for node in layer.nodes]
+    write_text(out / EXCLUSIONS, json.dumps(nodes, indent=2) + "\n")
+    notes = [
+        f"{layer.module} adds an error of {layer.error:.2g}"
+        + (f", where {layer.bits} bits explain {layer.explained:.2g}" if layer.explained is not None else "")
+        + ": look at its scales and zero points"
+        for layer in ranked[:3]
+        if layer.is_suspect
+    ]
+    return {"module": ranked[0].module, "layers": ranked, "nodes_to_exclude": nodes}, notes

@@ -1,0 +1,59 @@
+"""What ``explain`` found: the contents of ``explain.json``."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from torchparity.backends.diagnosis import FaultStage
+from torchparity.common.files import write_text
+from torchparity.results.record import Record, Status
+
+FILE = "explain.json"
+SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
+EXCLUSIONS = "nodes_to_exclude.json"
+
+
+class LayerError(Record):
+    """What one layer of an existing file adds itself, given the file's own input to it."""
+
+    module: str
+    module_class: str
+    error: float  # as a share of the norm of its output
+    explained: float | None = None  # the error that rounding to its bit width would give
+    bits: int | None = None
+    is_suspect: bool = False  # Its error is far above that.
+    nodes: list[str] = []  # its quantised nodes, under their names in the float file
+
+
+class Explanation(Record):
+    schema_version: int = Field(default=1, alias="schema")
+    case_id: str
+    status: Status | None = None  # of the whole model, as `check` gives it
+    detail: str = ""
+    complete: bool = False  # False when the search was cut short; the rest is then what was known so far
+    stage: FaultStage | None = None
+    stage_evidence: str = ""
+    direction: Literal["forward", "backward"] | None = None
+    module: str | None = None  # "" is the model itself
+    module_class: str | None = None
+    only_in_whole: bool = False  # The fault needs parts of `module` together: none of them shows it alone.
+    operator: str | None = None
+    source: str | None = None  # file:line
+    source_text: str = ""
+    onnx_operators: list[str] = []
+    part_detail: str = ""  # how the smallest failing part fails
+    reproducer: str | None = None
+    reproducer_needs: list[str] = []  # packages beyond torch and the runtime
+    step: int | None = None  # of a generated sequence
+    layers: list[LayerError] = []  # of a quantised file, the largest error first
+    nodes_to_exclude: list[str] = []
+    notes: list[str] = []
+    versions: dict[str, str] = {}
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / FILE, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Explanation":
+        return cls.model_validate_json((folder / FILE).read_bytes())

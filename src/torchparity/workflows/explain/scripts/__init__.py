@@ -1,0 +1,1 @@
+"""Writing a failing part of a model as a script that stands alone."""

@@ -1,0 +1,105 @@
+"""Writing a failing program as a script that runs without torchparity, and proving that it fails."""
+
+import runpy
+import textwrap
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import torch
+
+from torchparity.backends.diagnosis import Script
+from torchparity.calls.quantity import Kind, Quantity
+from torchparity.common.files import write_text
+from torchparity.comparisons.reference.reference import Reference
+from torchparity.results.failure import cause_of
+from torchparity.results.record import Status
+from torchparity.runner import machine
+from torchparity.workflows.explain.journal import Outcome
+from torchparity.workflows.explain.record import DATA, GRAPH, SCRIPT, Explanation
+from torchparity.workflows.explain.scripts.program import Program
+
+_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class Draft:
+    program: Program
+    reference: Reference
+    fault: Outcome
+    backend_name: str
+    script: Script
+    threads: int
+
+    @property
+    def needs(self) -> list[str]:
+        return [*self.program.needs, *self.script.needs]
+
+    def text(self, header: list[str], data: str = "") -> str:
+        """The script. ``data`` is an expression for its tensors, which are otherwise in a file beside it."""
+        loaded = self.reference.loaded
+        autocast = f', torch.autocast("{loaded.device.type}", {loaded.autocast_dtype})'
+        environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+        template = environment.from_string(Path(__file__).with_suffix(".py.jinja").read_text(encoding="utf-8"))
+        return template.render(
+            header=header,
+            data=data,
+            code=self.program.code,
+            script=self.script,
+            loaded=loaded,
+            threads=self.threads,
+            grad_inputs=sorted(self.reference.grad_inputs),
+            autocast=autocast if loaded.autocast_dtype else "",
+        )
+
+    def write(self, folder: Path, found: Explanation) -> None:
+        write_text(folder / SCRIPT, self.text(self._header(found)))
+        allowed = self.tolerances(lambda name: name.kind == Kind.OUTPUT or name == self.fault.output)
+        data = {"weights": self.program.weights, "inputs": self.program.inputs, "allowed": allowed}
+        torch.save(data, folder / DATA)
+        if self.script.graph:
+            (folder / GRAPH).write_bytes(self.script.graph)
+
+    def _header(self, found: Explanation) -> list[str]:
+        verb = {Status.FAIL_ACCURACY: "differs from eager", Status.CRASH: "crashes"}.get(self.fault.status, "fails")
+        facts = machine.environment(self.threads).machine
+        paragraphs = [
+            f"{found.operator or 'This module'} {verb} with {self.backend_name} (stage: {found.stage}).",
+            self.fault.detail,
+            "",
+            f"Run it with {DATA} beside it. It exits with 0 once the fault is gone.",
+            *([f"It also needs: {', '.join(self.needs)}."] if self.needs else []),
+            f"Seen with {', '.join(f'{name} {version}' for name, version in found.versions.items())}",
+            f"on {facts['platform']}, {facts['cpu']}, device {self.reference.loaded.device}.",
+        ]
+        printable = ("".join(c if c.isprintable() else " " for c in text) for text in paragraphs)
+        return [line for text in printable for line in textwrap.wrap(text, _WIDTH) or [""]]
+
+    def tolerances(self, is_compared: Callable[[Quantity], bool]) -> list[dict[str, torch.Tensor]]:
+        """For each input, the tolerance of each quantity that the script compares."""
+        found, wrong = [], self.fault.output
+        for answer in self.reference.answers:
+            bounds = {
+                str(name): torch.as_tensor(expected.allowed(), dtype=torch.float64)
+                for name, expected in (answer.values | answer.effects).items()
+                if is_compared(name)
+            }
+            if wrong and wrong.kind in (Kind.ARGUMENT, Kind.BUFFER):
+                bounds.setdefault(str(wrong), torch.zeros(()))  # Eager leaves it as it was.
+            found.append(bounds)
+        return found
+
+
+def shows(script: Path, fault: Outcome) -> bool:
+    """Run a script, and say whether it fails for the right reason. A crash does not return."""
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception as error:
+        traceback.print_exc()
+        if fault.status == Status.FAIL_ACCURACY:
+            raiser = traceback.extract_tb(error.__traceback__)[-1].name
+            return isinstance(error, AssertionError) and raiser in ("compare", "assert_parity")
+        return fault.cause is not None and cause_of(error).gist == fault.cause.gist
+    return False

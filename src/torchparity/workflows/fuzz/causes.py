@@ -1,0 +1,61 @@
+"""Telling which findings have one cause, and naming it. This module does not import torch."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from torchparity.results.payloads import FuzzFinding
+from torchparity.workflows.fuzz.programs.operators import OPERATORS
+
+_MARKS = ("dynamic", "gradient", "crash", "hang", "error")
+_INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
+
+
+def name_of(finding: FuzzFinding) -> str:
+    """Its operators, and then how it shows, unless that is a wrong result at fixed shapes."""
+    return "-".join([*finding.operators[:6], *finding.marks])
+
+
+def from_name(name: str) -> FuzzFinding:
+    parts = name.split("-")
+    return FuzzFinding(operators=[p for p in parts if p in OPERATORS], marks=[p for p in parts if p in _MARKS])
+
+
+def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
+    """Whether two shrunk programs differ only in how they spell or reach one combination of operators."""
+    if one.marks != other.marks:  # An operator whose result has a wrong shape makes a later one raise an error.
+        single, later = sorted((one, other), key=lambda each: len(each.marks))
+        is_error = not single.marks and later.marks == ["error"]
+        return is_error and len(single.operators) == 1 and single.operators[0] in later.operators
+    if one.error and one.error == other.error:
+        return True
+    ours, theirs = set(one.operators), set(other.operators)
+    reached = (set(each.aten_operators) - _INCIDENTAL for each in (one, other))
+    if ours == theirs or _includes(ours, theirs) or _includes(*reached):
+        return True
+    if one.aten_operators and set(one.aten_operators) == set(other.aten_operators):
+        return True
+    kinds = [[OPERATORS[name].kind for name in each.operators if name in OPERATORS] for each in (one, other)]
+    return kinds[0] == kinds[1] and len(ours ^ theirs) == 2 and bool((ours & theirs) - {"neg", "mul"})
+
+
+def _includes(one: set[str], other: set[str]) -> bool:
+    fewer, more = sorted((one, other), key=len)
+    return len(fewer) > 1 and fewer <= more
+
+
+def distinct(findings: Iterable[FuzzFinding], known: Sequence[str] = ()) -> dict[str, FuzzFinding]:
+    """The smallest finding of each cause, with the count of all. A cause with a ``known`` name keeps that name."""
+    groups: list[list[FuzzFinding]] = []
+    for finding in findings:
+        met = [group for group in groups if any(is_same(finding, member) for member in group)]
+        groups = [*(group for group in groups if group not in met), [finding, *itertools.chain(*met)]]
+    named: dict[str, list[FuzzFinding]] = {}
+    for group in sorted((sorted(group, key=_size) for group in groups), key=lambda group: _size(group[0])):
+        own = name_of(group[0])
+        old = [name for name in known if any(is_same(member, from_name(name)) for member in group)]
+        named.setdefault(own if own in old or not old else old[0], []).extend(group)
+    return {name: group[0].model_copy(update={"count": len(group)}) for name, group in named.items()}
+
+
+def _size(finding: FuzzFinding) -> tuple[int, bool, int, str, int]:
+    return len(finding.operators), not finding.is_shrunk, len(finding.aten_operators), name_of(finding), finding.number

@@ -1,0 +1,1 @@
+"""Random programs: their operators, and how they are made, run and edited."""

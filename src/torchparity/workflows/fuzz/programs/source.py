@@ -1,0 +1,115 @@
+"""A program as Python source: a target for ``check``, and the model of a stand-alone reproducer."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from torchparity.workflows.fuzz.programs.evaluation import TOLERANCE
+from torchparity.workflows.fuzz.programs.program import OTHER_SIZE, Input, Program
+
+AXIS = "size"
+TOLERANCE_REASON = "rounding moves no output of this program by more than a fifth of that"
+
+
+def literal(each: Input, sample: int) -> str:
+    """An input's value as an expression."""
+    values: Any = each.data(sample).values
+    kind: Any = {"bool": bool, "int64": int, "int32": int}.get(each.dtype, float)
+    values, shape = [kind(value) for value in values], each.data(sample).shape
+    dtype = f", dtype=torch.{each.dtype}" if each.dtype in ("int32", "float64") else ""
+    if len(values) > 24:
+        return f"torch.tensor({values}{dtype}).reshape({', '.join(map(str, shape))})"
+    for size in reversed(shape):
+        values = [values[start : start + size] for start in range(0, len(values), size)]
+    return f"torch.tensor({values[0]}{dtype})"
+
+
+def wrapped(line: str, indent: int) -> str:
+    """A line that is broken, if it is long, inside its brackets."""
+    margin = " " * indent
+    return textwrap.fill(line, 120, initial_indent=margin, subsequent_indent=margin + "    ", break_on_hyphens=False)
+
+
+def model(program: Program, weights: Sequence[str] | None = None) -> str:
+    """The class ``Model``. ``weights`` are expressions that stand in for the weights' literal values."""
+    own = [each for each in program.inputs if each.is_weight]
+    values = weights or [literal(each, 0) for each in own]
+    buffers = [
+        wrapped(f'self.register_buffer("{each.name}", {value})', 8) for each, value in zip(own, values, strict=True)
+    ]
+    constructor = ["    def __init__(self):", "        super().__init__()", *buffers, ""] if own else []
+    returned = ", ".join(f"self.{name}" if name in [each.name for each in own] else name for name in program.outputs)
+    body = [*program.lines("self."), f"return {returned}"]
+    header = f"    def forward(self, {', '.join(each.name for each in program.arguments)}):"
+    return "\n".join(["class Model(torch.nn.Module):", *constructor, header, *(f"        {line}" for line in body)])
+
+
+def part(program: Program) -> str:
+    """The model in the form that a reproducer takes."""
+    text = model(program, [f'weights["{each.name}"]' for each in program.inputs if each.is_weight])
+    if "def __init__" not in text:
+        text = text.replace("Module):\n", "Module):\n    def __init__(self):\n        super().__init__()\n\n", 1)
+    text = text.replace("class Model(", "class Part(").replace("__init__(self)", "__init__(self, weights)")
+    return f"{text}{',' * (len(program.outputs) == 1)}\n"
+
+
+def data(program: Program, allowed: Sequence[dict[str, float]], device: str) -> str:
+    """A reproducer's weights, inputs and tolerances, as an expression."""
+
+    def entries(inputs: Sequence[Input], sample: int) -> str:
+        moved = f'.to("{device}")' * (device != "cpu")
+        return "{" + ", ".join(f'"{each.name}": {literal(each, sample)}{moved}' for each in inputs) + "},"
+
+    weights = entries([each for each in program.inputs if each.is_weight], 0)
+    inputs = [wrapped(entries(program.arguments, sample), 12) for sample in range(program.sample_count)]
+    bounds = [f"            {each},".replace(": inf", ": torch.inf") for each in allowed]
+    lines = [
+        wrapped(f'"weights": {weights}', 8),
+        '        "inputs": [',
+        *inputs,
+        "        ],",
+        '        "allowed": [',
+        *bounds,
+    ]
+    return "\n".join(["{", *lines, "        ],", "    }"])
+
+
+def arguments(program: Program, sample: int, indent: int) -> str:
+    """One sample's arguments as a tuple, over several lines."""
+    items = [wrapped(f"{literal(each, sample)},", indent + 4) for each in program.arguments]
+    return "\n".join(["(", *items, f"{' ' * indent})"])
+
+
+def imports(program: Program) -> str:
+    return "import torch" + "\nimport torch.nn.functional as F" * any("F." in line for line in program.lines())
+
+
+def target(program: Program, summary: str) -> str:
+    """A file whose ``build`` returns the program as a target."""
+    dims = program.dynamic_dims()
+    more = [f"        {arguments(program, sample, 8)}," for sample in range(1, program.sample_count)]
+    axes = [f'        dynamic_axes=[Axis("{AXIS}", {dims}, sizes=[{OTHER_SIZE}])],'] if dims else []
+    lines = [
+        f'"""{summary}"""',
+        "",
+        imports(program),
+        "",
+        f"from torchparity import {'Axis, ' * bool(dims)}Target, Tolerance",
+        "\n",
+        model(program),
+        "\n",
+        "def build():",
+        f"    example = {arguments(program, 0, 4)}",
+        "    more_inputs = [",
+        *more,
+        "    ]",
+        "    return Target(",
+        "        Model(),",
+        "        example,",
+        "        more_inputs=more_inputs,",
+        *axes,
+        f'        tolerance=Tolerance({TOLERANCE}, "{TOLERANCE_REASON}"),',
+        "        probes=False,",
+        "    )",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,231 @@
+"""The search: checking batches of programs, and following up each one that fails."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+
+from torchparity.results.payloads import FuzzData, FuzzFinding, FuzzRefusal
+from torchparity.workflows.fuzz import knowledge
+from torchparity.workflows.fuzz.checker import Checked, Checker
+from torchparity.workflows.fuzz.knowledge import Knowledge
+from torchparity.workflows.fuzz.programs import edits, evaluation, generator
+from torchparity.workflows.fuzz.programs.evaluation import Invalid
+from torchparity.workflows.fuzz.programs.operators import KINDS, OPERATORS
+from torchparity.workflows.fuzz.programs.program import Program, join
+from torchparity.workflows.fuzz.shrink import Shrinker
+
+Batch = dict[int, Program]  # by the programs' numbers
+_SMALLEST_BATCH, _RECENT_PROGRAMS, _MOST_GUESSES = 4, 64, 2
+_DTYPES = {"int64", "int32", "bool"}
+
+
+@dataclass
+class Search:
+    checker: Checker
+    known: Knowledge
+    seed: int
+    is_late: Callable[[], bool] = lambda: False  # After that, only what may be a finding is followed up.
+    counts: Counter[str] = field(default_factory=Counter)
+    operators: Counter[str] = field(default_factory=Counter)
+    pairs: set[tuple[str, str]] = field(default_factory=set)
+    findings: list[FuzzFinding] = field(default_factory=list)
+    refusals: list[FuzzRefusal] = field(default_factory=list)
+    last_problem: str = ""
+    _error_rate: float = 0.1  # refusals for each of the recent programs
+
+    def run(self, numbers: Sequence[int]) -> None:
+        """Check programs that are alike in having dynamic shapes or gradients."""
+        batch = {number: generator.generate(self.seed, number) for number in numbers}
+        if not self.checker.backend.supports_training:
+            batch = {number: replace(program, has_gradients=False) for number, program in batch.items()}
+        self.counts["generated"] += len(batch)
+        items = list(batch.items())
+        while items:
+            # An error costs a second check of its batch, so batches are small while errors are frequent.
+            size, before = max(_SMALLEST_BATCH, round(0.4 / max(self._error_rate, 0.01))), len(self.refusals)
+            size = len(items) if len(items) < 1.5 * size else size
+            self._check(dict(items[:size]))
+            self._error_rate += (len(self.refusals) - before - size * self._error_rate) / _RECENT_PROGRAMS
+            items = items[size:]
+
+    def record(self) -> FuzzData:
+        return FuzzData(
+            generated=self.counts["generated"],
+            checked=self.counts["checked"],
+            steered=self.counts["steered"],
+            operators=dict(sorted(self.operators.items())),
+            pairs=sorted(map(" ".join, self.pairs)),
+            kind_pairs=sorted({" ".join(OPERATORS[name].kind for name in pair) for pair in self.pairs}),
+            table_size=len(OPERATORS),
+            kind_count=len(KINDS),
+            findings=self.findings,
+            refusals=self.refusals,
+        )
+
+    def _steered(self, batch: Batch) -> Batch:
+        self.known.refresh()
+        steered = {number: self.known.steered(program) for number, program in batch.items()}
+        self.counts["steered"] += sum(steered[number] is not program for number, program in batch.items())
+        return {number: program for number, program in steered.items() if program}
+
+    def _check(self, batch: Batch) -> None:
+        if not (batch := self._steered(batch)):
+            return
+        joined = join(list(batch.values()))
+        checked = self.checker.check(joined, is_quick=len(batch) > 1)
+        if checked.is_right:
+            self._count(list(batch.values()), have_passed=True)
+        elif checked.symptom == "error" and self.is_late() and len(batch) > 1:
+            pass
+        elif checked.symptom == "error" and self._find_refused(batch, checked):
+            self.last_problem = checked.detail
+            self._check(batch)
+        elif len(batch) == 1:
+            self._follow_up(*next(iter(batch.items())), checked)
+        elif checked.symptom == "wrong" and (wrong := _owners(batch, joined, checked)):
+            rest = {number: program for number, program in batch.items() if number not in wrong}
+            self._confirm(batch, wrong)
+            if checked.cause and checked.cause.other_errors:
+                self._check(rest)
+            else:
+                self._count(list(rest.values()), have_passed=True)
+        else:
+            items = list(batch.items())
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._check(dict(half))
+
+    def _count(self, programs: list[Program], *, have_passed: bool) -> None:
+        self.counts["checked"] += len(programs)
+        for program in programs:
+            self.operators.update(program.operators)
+            self.pairs |= program.pairs()
+        if have_passed:
+            self.known.note_passed(programs)
+
+    def _confirm(self, batch: Batch, wrong: list[int]) -> None:
+        """Check each program alone that was wrong in its batch."""
+        right = 0
+        for number in wrong:
+            if self._steered({number: batch[number]}).get(number) is not batch[number]:
+                continue  # An earlier one has shown its cause.
+            program, checked = batch[number], self.checker.check(batch[number])
+            right += checked.is_right
+            if right == len(wrong) and (together := self.checker.check(join(list(batch.values())))).symptom == "wrong":
+                program, checked = self._fewest(list(batch.values()), together)
+            self._follow_up(number, program, checked)
+
+    def _fewest(self, programs: list[Program], failure: Checked) -> tuple[Program, Checked]:
+        """Of programs that fail only together, as few as still fail, as one program."""
+        for program in list(programs):
+            rest = [other for other in programs if other is not program]
+            if rest and (checked := self.checker.check(join(rest))).is_like(failure):
+                programs, failure = rest, checked
+        return join(programs).tidied(), failure
+
+    def _find_refused(self, batch: Batch, failure: Checked) -> bool:
+        """Try alone the steps that an error seems to name, which saves halving the batch. Whether one was refused."""
+        words = _words(f"{failure.detail} {failure.cause.message if failure.cause else ''}")
+        steps: dict[str, tuple[int, Program]] = {}
+        for program in batch.values():
+            for form, position in self.known.untried(program).items():
+                with suppress(Invalid):
+                    step = edits.alone(program, position)
+                    names = _words(" ".join([step.operators[-1], *evaluation.aten_operators(step)])) - {"clone"}
+                    steps[form] = (len(names & words) + bool(_DTYPES & words & _words(form))), step
+        ranked = sorted(steps.values(), key=lambda each: -each[0])
+        for score, step in ranked if len(batch) == 1 else ranked[:_MOST_GUESSES]:
+            if step.arguments and (score or len(batch) == 1) and self._is_refused(step):
+                return True
+        return False
+
+    def _is_refused(self, step: Program) -> bool:
+        checked = self.checker.check(step, is_quick=True)
+        if checked.symptom != "error":
+            self.known.note_passed([step])
+            return False
+        plain = replace(edits.static(step), has_gradients=False)
+        is_refused_anyway = plain != step and (again := self.checker.check(plain, is_quick=True)).symptom == "error"
+        self._refuse(*((plain, again) if is_refused_anyway else (step, checked)), only_last=True)
+        return True
+
+    def _refuse(self, program: Program, checked: Checked, *, only_last: bool = False) -> None:
+        start = -1 if only_last else 0
+        forms = [form.partition(": ")[2] for form in knowledge.forms(program)[start:]]
+        self.refusals.append(
+            FuzzRefusal(
+                operators=program.operators[start:], forms=forms, marks=_marks(program), error=checked.detail[:300]
+            )
+        )
+        self.known.note_failed(program, only_last=only_last)
+        is_plain = len(forms) == 1 and not _marks(program) and not re.search("int|bool|float64", forms[0])
+        if is_plain and checked.cause and checked.cause.lacking:
+            self.known.note_lacking(program.operators[-1])
+
+    def _follow_up(self, number: int, program: Program, checked: Checked) -> None:
+        if not checked.symptom:
+            if checked.is_right:
+                self._count([program], have_passed=True)
+            else:
+                self.last_problem = checked.detail
+                print(f"program {number} was not checked: {checked.status} at {checked.stage}: {checked.detail}")
+            return
+        if checked.symptom == "error" and self.is_late():
+            return
+        shrinker = Shrinker(self.checker, program, checked)
+        shrinker.operators(to_plainest=not checked.says_unsupported or checked.symptom != "error")
+        if _is_refusal(shrinker.program, shrinker.failure):
+            self.last_problem = checked.detail
+            self._refuse(shrinker.program, shrinker.failure)
+            if self.known.steered(program) is not program:
+                self._check({number: program})
+            return
+        self._count([program if checked.symptom == "wrong" else shrinker.program], have_passed=False)
+        self.known.refresh()
+        finding = _finding(number, shrinker.program, shrinker.failure)
+        is_new = not self.known.is_known(finding)
+        self.known.note_failed(shrinker.program, finding)
+        if is_new:
+            shrinker.shapes()
+            finding = _finding(number, shrinker.program, shrinker.failure).model_copy(update={"is_shrunk": True})
+        self.findings.append(finding)
+        print(f"program {number}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)
+
+
+def _words(text: str) -> set[str]:
+    """Such that ``node_max_pool2d``, ``MaxPool`` and ``max_pool2d`` have one in common."""
+    return set(re.findall(r"[a-z][a-z\d]+", re.sub(r"node_|_|\dd\b", "", text.lower())))
+
+
+def _is_refusal(program: Program, checked: Checked) -> bool:
+    """An error is a finding only if it comes from a combination, at fixed shapes, and does not say "unsupported"."""
+    is_single = len([name for name in program.operators if name not in ("clone", "neg")]) < 2
+    return checked.symptom == "error" and (is_single or program.is_dynamic or checked.says_unsupported)
+
+
+def _owners(batch: Batch, joined: Program, checked: Checked) -> list[int]:
+    """The numbers of the programs whose quantities differ. Empty if that cannot be told."""
+    positions = set()
+    for quantity in checked.cause.differences if checked.cause else ():
+        output = re.search(r"\bout\[(\d+)\]", quantity)
+        if not (owner := re.search(r"\bp(\d+)_", joined.outputs[int(output[1])] if output else quantity)):
+            return []
+        positions.add(int(owner[1]))
+    return [number for position, number in enumerate(batch) if position in positions]
+
+
+def _marks(program: Program) -> list[str]:
+    return ["dynamic"] * program.is_dynamic + ["gradient"] * program.has_gradients
+
+
+def _finding(number: int, program: Program, checked: Checked) -> FuzzFinding:
+    return FuzzFinding(
+        operators=program.operators,
+        marks=_marks(program) + [checked.symptom or ""] * (checked.symptom != "wrong"),
+        aten_operators=evaluation.aten_operators(program),
+        pairs=sorted(program.pairs()),
+        error=" ".join(checked.cause.gist) if checked.cause and checked.symptom == "error" else "",
+        number=number,
+        program=asdict(program),
+    )

@@ -1,0 +1,150 @@
+"""Confirming a finding from its own file, and writing its reproducer and the draft of a bug report."""
+
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import jinja2
+from pydantic import TypeAdapter
+
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import Rerun
+from torchparity.calls.quantity import Kind
+from torchparity.check import pipeline
+from torchparity.check.workspace import Workspace
+from torchparity.common.files import near, write_text
+from torchparity.report.formats.markdown import escape
+from torchparity.results import store
+from torchparity.results.failure import Steps
+from torchparity.results.payloads import FuzzData, FuzzFinding
+from torchparity.results.record import Case, Cause, Result, Stage, Status
+from torchparity.runner import machine
+from torchparity.workflows.explain.journal import Outcome
+from torchparity.workflows.explain.scripts import program as parts
+from torchparity.workflows.explain.scripts.reproducer import Draft
+from torchparity.workflows.fuzz import plan
+from torchparity.workflows.fuzz.checker import Checked, Checker, as_target
+from torchparity.workflows.fuzz.programs import source
+from torchparity.workflows.fuzz.programs.program import Program
+
+_VERBS = {"wrong": "gives a wrong result", "crash": "crashes", "hang": "hangs", "error": "raises an error"}
+_PACKAGES = ("torch", "onnx", "onnxscript", "onnxruntime")
+
+
+def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
+    finding = _stored(case, out)
+    program = TypeAdapter(Program).validate_python(finding.program)
+    files = plan.finding_files(case.model)
+    name = files["target"]
+    symptom = next((mark for mark in finding.marks if mark in _VERBS), "wrong")
+    title = _title(case, program, symptom)
+    how = " Check it with --training." * program.has_gradients
+    write_text(
+        out / name, source.target(program, f"{title}.\n\nShrunk from program {finding.number} of seed {seed}.{how}\n")
+    )
+    checked = checker.check(program, out / name)
+    lines = [*program.lines(), f"return {', '.join(program.outputs)}"]
+    data = FuzzData(files={"target": name}, lines=lines, count=int(case.variant["count"]))
+    if checked.symptom != symptom:
+        detail = f"{title} during the search, but not from {near(out / name)} in a new process: {checked.status}"
+        return case.result(Status.INCONCLUSIVE, Stage.COMPARE, detail, data=data)
+    stage, evidence = _stage(checker, program, checked)
+    script, does_fail = _reproducer(checker, program, checked, title, out / files["reproducer"])
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(Path(__file__).with_name("bug_report.md.jinja").read_text(encoding="utf-8"))
+    text = template.render(
+        title=escape(title),
+        model=source.model(
+            program,
+            [
+                "..." if len(each.data(0).values) > 8 else source.literal(each, 0)
+                for each in program.inputs
+                if each.is_weight
+            ],
+        ),
+        arguments={each.name: f"{each.dtype} {list(each.data(0).shape)}" for each in program.arguments},
+        detail=escape(checked.detail),
+        stage=stage.replace("_", " "),
+        evidence=escape(evidence),
+        script=script,
+        does_fail=does_fail,
+        versions=escape(_versions(checker)),
+    )
+    write_text(out / files["report"], text)
+    data = data.model_copy(update={"files": files, "fault_stage": stage, "is_reproduced": does_fail})
+    # Another seed shrinks the same cause to other sizes, outputs and messages, which must not make a known finding new.
+    cause = checked.cause and Cause(kind=checked.cause.kind)
+    return case.result(checked.status, checked.stage, checked.detail, cause=cause, accuracy=checked.accuracy, data=data)
+
+
+def _stored(case: Case, out: Path) -> FuzzFinding:
+    findings = (finding for result in store.load(out).results for finding in FuzzData.of(result).findings)
+    return next(finding for finding in findings if finding.number == case.variant["program"])
+
+
+def _title(case: Case, program: Program, symptom: str) -> str:
+    verb = "gives a wrong gradient" if symptom == "wrong" and program.has_gradients else _VERBS[symptom]
+    return f"{case.backend} {verb} for {', then '.join(program.operators)}{' with dynamic shapes' * program.is_dynamic}"
+
+
+def _versions(checker: Checker) -> str:
+    found = machine.environment(checker.threads)
+    packages = ", ".join(
+        f"{name} {found.packages[name]}" for name in (*_PACKAGES, checker.backend.extra) if name in found.packages
+    )
+    return f"{packages} on {found.machine['platform']}, {found.machine['cpu']}, device {checker.device}"
+
+
+def _stage(checker: Checker, program: Program, failure: Checked) -> tuple[str, str]:
+    def rerun(label: str, backend: BaseBackend) -> Rerun:
+        with closing(checker.on(backend)) as other:
+            checked = other.check(program)
+        return Rerun(checked.is_like(failure), checked.is_right, checked.status, checked.stage, checked.detail)
+
+    stage, evidence = checker.backend.find_stage(failure.stage, rerun)
+    return stage.value, evidence
+
+
+def _script(checker: Checker, steps: Steps, program: Program, failure: Checked, header: list[str]) -> str:
+    """In the checker's child, since a back end may export the model to write its part of the script."""
+    options, backend = checker.options(program.has_gradients), checker.backend
+    target = as_target(program, checker.folder)
+    reference = pipeline.SharedModel(lambda: pipeline.load(target, backend, options)).reference(steps)
+    request = pipeline.request_for(reference, options, Workspace(checker.folder, checker.threads, steps))
+    script = backend.scripts(request, Stage.EXPORT if failure.symptom != "wrong" else failure.stage)[0]
+    script = replace(script, imports=[*source.imports(program).splitlines()[1:], *script.imports])
+    fault = Outcome(status=failure.status, stage=failure.stage)
+    draft = Draft(
+        parts.Program("", source.part(program), {}, []), reference, fault, backend.base, script, checker.threads
+    )
+    kinds = (Kind.OUTPUT, *backend.side_effects, *[Kind.GRADIENT] * program.has_gradients)
+    allowed = draft.tolerances(lambda name: name.kind in kinds and name.kind != Kind.ALIAS)[: program.sample_count]
+    largest = [
+        {name.replace("out", "out[0]") if name == "out" else name: float(f"{x.max():.2g}") for name, x in each.items()}
+        for each in allowed
+    ]
+    return draft.text(
+        [*header, *(f"It also needs: {each}." for each in script.needs)], source.data(program, largest, checker.device)
+    )
+
+
+def _reproducer(checker: Checker, program: Program, failure: Checked, title: str, path: Path) -> tuple[str, bool]:
+    """The script, and whether it fails in the same way when it is run by itself."""
+    header = [f"{title}.", "It exits with 0 once the fault is gone.", f"Seen with {_versions(checker)}."]
+    if isinstance(script := checker.ask(_script, program, failure, header), Checked):
+        return f"# No reproducer could be written: {script.detail}\n", False
+    write_text(path, script)
+    try:
+        done = subprocess.run(
+            [sys.executable, path], capture_output=True, text=True, timeout=checker.timeout + 30, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return script, failure.symptom == "hang"
+    print(done.stdout, done.stderr[-2000:], sep="")
+    signs = {"wrong": "\nAssertionError: ", "error": failure.cause.error_type if failure.cause else "", "hang": "\0"}
+    is_crash = done.returncode != 0 and "Traceback (most recent call last)" not in done.stderr
+    return script, is_crash if failure.symptom == "crash" else bool(done.returncode) and signs[
+        failure.symptom or ""
+    ] in done.stderr

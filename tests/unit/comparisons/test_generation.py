@@ -1,0 +1,100 @@
+"""Generation with a cache, on exports of our own and on existing files."""
+
+import pytest
+
+import decoders
+import onnx
+from torchparity.backends import registry
+from torchparity.backends.onnx import layout
+from torchparity.check import pipeline
+from torchparity.check.workspace import Workspace
+from torchparity.common.errors import UsageError
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import generation
+from torchparity.results.failure import Steps
+from torchparity.results.record import Performance
+from torchparity.workflows.check import performance
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def run(model, file=None, **flags):
+        options = CaseOptions(**{"generate": True, "max_new_tokens": 20} | flags)
+        backend = registry.create("onnx-file", file=str(file)) if file else registry.create("torchscript-onnx")
+        run.shared = pipeline.SharedModel(
+            lambda: pipeline.load(generation.build(model, "user", options), backend, options)
+        )
+        return pipeline.run_check(run.shared, backend, options, Workspace(tmp_path / "export"))
+
+    return run
+
+
+def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(monkeypatch, generate):
+    outcome = generate(decoders.mistral())
+    assert outcome.status == "pass", outcome.detail
+    assert outcome.accuracy.inputs == [
+        "example",
+        "a left-padded batch of 3 prompts",
+        "a one-token prompt",
+        "a prompt of 76 tokens",
+        "a prompt that reaches past the sliding_window of 60",
+    ]
+    assert {len(errors) for errors in outcome.accuracy.step_errors.values()} == {20}
+    monkeypatch.setattr(Performance, "disturbed", False)  # Other tests run beside this one.
+    timed = performance.measure(generate.shared.reference(Steps()), outcome.prepared, 2, 1, "", lambda: None)
+    assert timed.eager_generation.first_token_ms.interval and timed.backend_generation.first_token_ms.value > 0
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.nightly) for seed in range(1, 20))])
+def test_a_right_file_passes(generate, tmp_path, seed):
+    model = decoders.mistral(seed)
+    outcome = generate(model, decoders.export_decoder(model, tmp_path / "model.onnx"), seed=seed)
+    assert outcome.status == "pass", outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("positions start again", "step 2 of 20 is wrong on input 'example', and the first step is right"),
+        ("cached padding is seen", "step 2 of 20 is wrong on input 'a left-padded batch"),
+        ("positions stop at 25", "step 19 of 20 is wrong on input 'example'"),
+        ("a cache in float16", "step 2 of 20"),
+        ("keys and values swapped", "step 2 of 20"),
+        ("no sliding window", "a prompt of 76 tokens"),
+    ],
+)
+def test_a_file_that_goes_wrong_later_fails(generate, tmp_path, fault, words):
+    model = decoders.mistral()
+    outcome = generate(model, decoders.export_decoder(model, tmp_path / "model.onnx", fault))
+    assert outcome.status == "fail_accuracy" and words in outcome.detail
+    assert "Prompt: " in outcome.detail and "Eager continues [" in outcome.detail
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize(("fault", "status"), [(None, "pass"), ("the source's padding is seen", "fail_accuracy")])
+def test_a_folder_with_an_encoder(generate, tmp_path, merged, fault, status):
+    model = decoders.t5()
+    outcome = generate(model, decoders.export_encoder_decoder(model, tmp_path / "onnx", merged=merged, fault=fault))
+    assert outcome.status == status, outcome.detail
+
+
+def test_a_boundary_that_is_too_far_is_reported(generate):
+    model = decoders.mistral()
+    model.config.update({"sliding_window": 50_000, "max_position_embeddings": 100_000})
+    assert "not checked past the sliding_window of 50000" in generate(model, max_new_tokens=2).accuracy.unchecked[0]
+
+
+def test_a_missing_or_unknown_file_or_input_is_named(tmp_path):
+    folder = decoders.export_encoder_decoder(decoders.t5(), tmp_path / "onnx")
+    assert layout.find(tmp_path) == layout.find(folder / "encoder_model.onnx")
+    model = onnx.load(folder / "decoder_model.onnx")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("temperature", onnx.TensorProto.FLOAT, [1]))
+    onnx.save(model, folder / "decoder_model.onnx")
+    for remove, words in (
+        ("encoder_model.onnx", "the unknown input 'temperature'"),
+        ("decoder_with_past_model.onnx", "needs encoder_model.onnx beside it"),
+        ("decoder_model.onnx", "holds decoder_model.onnx. The usual names are decoder_model_merged.onnx"),
+    ):
+        with pytest.raises(UsageError, match=words):
+            layout.find(folder)
+        (folder / remove).unlink()

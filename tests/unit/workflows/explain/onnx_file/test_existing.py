@@ -1,0 +1,75 @@
+"""Finding the module that is wrong inside an existing file."""
+
+import copy
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn, randn
+
+import onnx
+from torchparity import Target
+from torchparity.backends import registry
+from torchparity.check import pipeline
+from torchparity.check.workspace import Workspace
+from torchparity.models.case_options import CaseOptions
+from torchparity.results.failure import Steps
+from torchparity.workflows.explain.journal import Outcome
+from torchparity.workflows.explain.onnx_file import existing
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.mix, self.gain = (
+            nn.Conv1d(4, 4, 3, padding=1),
+            nn.BatchNorm1d(4),
+            nn.Linear(8, 8),
+            0.5,
+        )
+        self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        return x + self.mix(self.norm(self.conv(x)).relu() * self.gain)
+
+
+def without_names(path):
+    model, names = onnx.load(path), {}
+    for node in model.graph.node:
+        names |= {
+            name: f"v{len(names) + n}" for n, name in enumerate(node.output) if name != model.graph.output[0].name
+        }
+        node.name = ""
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+    del model.graph.value_info[:]
+    onnx.save(model, path)
+
+
+def optimized(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(path.read_bytes(), options)
+
+
+@pytest.mark.parametrize("change", [lambda path: None, without_names, optimized])
+@pytest.mark.parametrize(
+    ("damage", "blamed"),
+    [
+        (lambda model: model[1].mix.bias.data.add_(0.01), "1.mix"),
+        (lambda model: model[1].mix.reset_parameters(), "1.mix"),
+        (lambda model: model[2].conv.weight.data.mul_(1.05), "2.conv"),
+        (lambda model: setattr(model[1], "gain", 0.51), "1"),
+    ],
+)
+def test_the_first_wrong_module_is_named(tmp_path, change, damage, blamed):
+    model, x, path = nn.Sequential(Block(), Block(), Block()).eval(), randn(3, 4, 8), tmp_path / "m.onnx"
+    damage(shipped := copy.deepcopy(model))
+    torch.onnx.export(shipped, x, path, dynamo=False)
+    change(path)
+    backend, options = registry.create("onnx-file", file=str(path)), CaseOptions(search="off")
+    reference = pipeline.SharedModel(lambda: pipeline.load(Target(model, (x,)), backend, options)).reference(Steps())
+    whole = Outcome(status="fail_accuracy", stage="compare", input="example")
+    findings, notes = existing.investigate(reference, backend, options, Workspace(tmp_path / "work"), whole, tmp_path)
+    assert findings.get("module") == blamed, (findings, notes)

@@ -1,0 +1,299 @@
+"""The whole search on small models with one known fault."""
+
+import textwrap
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from torchparity.backends import registry
+from torchparity.cli.commands.explain import one_case
+from torchparity.runner.channel import Task
+from torchparity.runner.forkserver import ForkServer
+from torchparity.runner.scheduler import Scheduler
+from torchparity.workflows.check.options import CheckOptions
+from torchparity.workflows.explain import worker
+from torchparity.workflows.explain.record import Explanation
+
+TRACED, DYNAMO = "torchscript-onnx", "dynamo-onnx"
+AROUND = """
+import torch
+from torch import nn
+
+{layer}
+
+def build():
+    inner = nn.Sequential(nn.Linear(8, 8), Layer(), nn.Tanh())
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), inner, nn.Linear(8, 4)), (torch.randn(3, 8),)
+"""
+PLANTED = "2.1"
+
+
+@pytest.fixture(scope="module")
+def server():
+    """This process may have used autograd's threads or OpenMP's, which no forked child could."""
+    with closing(
+        ForkServer([worker.__name__, *registry.create(DYNAMO).preload, *registry.create("eager").preload])
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def explain(tmp_path, monkeypatch, server):
+    monkeypatch.chdir(tmp_path)
+
+    def run(target, backend, **flags):
+        if "\n" in target:
+            (tmp_path / "model.py").write_text(AROUND.format(layer=textwrap.dedent(target)))
+            target = f"{tmp_path}/model.py:build"
+        planner, case = one_case(CheckOptions(targets=[target], backend=[backend], **flags), "explain")
+        experiment = planner.experiment([case])
+        folders = {"out": tmp_path / "out", "scratch": server.scratch}
+        sizes = {"threads": 1, "shared_threads": 1, "memory": 2**34}
+        task = Task(
+            entry=f"{worker.__name__}:run", cases=experiment.cases, settings=experiment.settings, **folders, **sizes
+        )
+        results = []
+        Scheduler(server, task, timeout=600, on_result=results.append).run(experiment.jobs)
+        found = Explanation.read(task.out)
+        assert [result.status for result in results] == [found.status]
+        return found
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "backend", "flags", "stage", "operator", "line"),
+    [
+        ("amax_drops_nan", TRACED, {}, "runtime_kernel", "aten.amax", "x.amax("),
+        ("index_add_duplicates", TRACED, {}, "translation", "aten.index_add", "index_add("),
+        ("write_through_view_lost", TRACED, {}, "translation", "aten.add_", "column.add_(5)"),
+        ("cumsum_of_bool", TRACED, {}, "translation", "aten.cumsum", "cumsum(1)"),
+        ("searchsorted_unsupported", TRACED, {}, "translation", "aten.searchsorted", "searchsorted("),
+        ("value_branch_baked", TRACED, {}, "capture", "torch.Tensor.__bool__", "if x.mean() > 0"),
+        ("len_bakes_batch_size", TRACED, {"dynamic_batch": True}, "capture", "torch.Tensor.__len__", "len(x)"),
+    ],
+)
+def test_a_real_fault_is_found_in_a_deep_model(explain, repository, fault, backend, flags, stage, operator, line):
+    found = explain(f"{repository}/benchmarks/bench_explain_models.py:{fault}", backend, **flags)
+    assert (found.module, found.stage, found.operator) == ("blocks.7.layer", stage, operator)
+    assert f"{fault}.py:" in found.source
+    assert line in found.source_text
+    assert found.complete
+    assert Path(found.reproducer).is_file()
+    assert not found.reproducer_needs
+
+
+def test_an_export_error_is_put_down_to_the_line_that_raised_it(explain, repository):
+    found = explain(f"{repository}/tests/faults/value_branch_baked.py:build", DYNAMO)
+    assert (found.status, found.module, found.stage) == ("fail_to_run", "", "capture")
+    assert found.source_text == "if x.mean() > 0:"
+    assert found.reproducer
+
+
+def test_a_wrong_layer_that_does_no_harm_is_passed_over(explain):
+    layer = """
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tail, self.pool = nn.Sigmoid(), nn.AvgPool2d(1, divisor_override=2)
+
+        def forward(self, x):
+            x = x + self.tail(x - 20)  # The runtime's far tail is wrong, and too small to matter here.
+            return self.pool(x[None])[0]
+    """
+    found = explain(layer, TRACED)
+    assert (found.module, found.module_class) == (f"{PLANTED}.pool", "AvgPool2d")
+    assert found.source_text == "return self.pool(x[None])[0]"
+    assert found.onnx_operators == ["AveragePool"]
+
+
+def test_a_fault_that_needs_two_modules_shows_only_in_the_whole(explain):
+    layer = """
+    class Column(nn.Module):
+        def forward(self, x):
+            return x[:, 1]
+
+    class Bump(nn.Module):
+        def forward(self, x):
+            return x.add_(5)
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.column, self.bump = Column(), Bump()
+
+        def forward(self, x):
+            x = x * 2
+            self.bump(self.column(x))
+            return x
+    """
+    found = explain(layer, TRACED)
+    assert (found.module, found.only_in_whole) == (PLANTED, True)
+    assert f"{PLANTED}.column, {PLANTED}.bump together" in found.notes[0]
+
+
+def test_a_branch_for_export_is_named_and_copied_with_what_it_reads(explain):
+    layer = """
+    import dataclasses, enum, math
+
+    class Kind(enum.Enum):
+        FAST = 1
+
+    @dataclasses.dataclass
+    class Options:
+        kind: Kind
+
+    GAIN = 1.01
+
+    def scaled(x):
+        return x * math.sqrt(GAIN)
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.options, self.norm, self.activation = Options(Kind.FAST), nn.BatchNorm1d(8), torch.tanh
+
+        def forward(self, x):
+            x = self.activation(self.norm(x))
+            return scaled(x) if torch.onnx.is_in_onnx_export() and self.options.kind is Kind.FAST else x
+    """
+    found = explain(layer, TRACED)
+    assert (found.module, found.stage, found.operator) == (PLANTED, "capture", "aten.mul")
+    assert found.source_text == "return x * math.sqrt(GAIN)"
+    assert found.reproducer
+    assert not found.reproducer_needs
+
+
+def test_a_module_without_source_gets_no_reproducer_that_was_not_seen_to_fail(explain):
+    layer = """
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = lambda: 2 if torch.onnx.is_in_onnx_export() else 1
+
+        def forward(self, x):
+            return x * self.gain()
+    """
+    found = explain(layer, TRACED)
+    assert (found.module, found.reproducer) == (PLANTED, None)
+    assert "has no source of its own" in " ".join(found.notes)
+
+
+def test_a_translation_that_the_model_registers_is_reproduced_from_the_exported_file(explain):
+    layer = """
+    torch.onnx.register_custom_op_symbolic("aten::sin", lambda g, x: g.op("Cos", x), 9)
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x.sin()
+    """
+    found = explain(layer, TRACED)
+    assert (found.module, found.stage, found.onnx_operators) == (PLANTED, "translation", ["Cos"])
+    assert "loads the exported file" in found.notes[0]
+
+
+def test_the_exporters_optimizer_is_told_from_its_translation(explain):
+    layer = """
+    def optimize(program):
+        for node in program.model.graph:
+            node.op_type = "Cos" if node.op_type == "Sin" else node.op_type
+
+    torch.onnx.ONNXProgram.optimize = optimize
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x.sin()
+    """
+    found = explain(layer, DYNAMO)
+    assert (found.module, found.stage, found.operator) == (PLANTED, "exporter_optimizer", "aten.sin")
+
+
+def test_the_runtimes_optimizer_is_told_from_its_kernels(explain, tmp_path):
+    """This option has ONNX Runtime swap exact GELU for its approximation, as a graph optimization."""
+    config = '[tool.torchparity.backends.fast]\nbase = "torchscript-onnx"\nopset = 17\n'
+    options = 'session_options = {"optimization.enable_gelu_approximation" = "1"}\n'
+    (tmp_path / "pyproject.toml").write_text(config + options)
+    layer = """
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(8, 8))
+
+        def forward(self, x):
+            return nn.functional.gelu(x @ self.weight)
+    """
+    found = explain(layer, "fast")
+    assert (found.module, found.stage) == (PLANTED, "runtime_optimizer")
+    assert "ORT_ENABLE_EXTENDED" in found.stage_evidence
+    assert found.reproducer
+
+
+def test_dynamo_is_blamed_for_what_it_captures_wrongly(explain):
+    layer = """
+    class Layer(nn.Module):
+        def forward(self, x):
+            return x * 2 if torch.compiler.is_compiling() else x * 3
+    """
+    found = explain(layer, "eager")
+    assert (found.module, found.stage, found.direction) == (PLANTED, "dynamo", "forward")
+    assert found.reproducer
+
+
+def test_a_wrong_gradient_is_put_down_to_the_backward_pass(explain):
+    layer = """
+    @torch.library.custom_op("planted::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    @twice.register_fake
+    def _(x):
+        return torch.empty_like(x)
+
+    def backward(context, gradient):
+        return gradient * (2 if type(gradient) is torch.Tensor else 3)  # AOTAutograd traces with its own tensors.
+
+    twice.register_autograd(backward)
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return twice(x)
+    """
+    found = explain(layer, "aot_eager", training=True)
+    assert (found.module, found.stage, found.direction) == (PLANTED, "aot_autograd", "backward")
+    assert found.operator == "planted.twice"
+    assert found.reproducer
+
+
+def test_a_back_end_of_the_users_is_one_stage(explain, tmp_path):
+    backend = """
+    import torch
+
+    class Backend:
+        def prepare(self, request):
+            flat = request.flatten()
+            program = torch.jit._trace.trace(flat, flat.inputs, check_trace=False)
+            gain = 2 if "aten::sin" in str(program.inlined_graph) else 1
+            return flat.restore(lambda *inputs: [gain * output for output in program(*inputs)])
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(backend))
+    found = explain(
+        "class Layer(nn.Module):\n    def forward(self, x):\n        return x.sin()", f"{tmp_path}/mine.py:Backend"
+    )
+    assert (found.module, found.stage) == (PLANTED, "backend")
+    assert found.reproducer_needs == [f"{tmp_path}/mine.py:Backend", "torchparity"]
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "status"),
+    [
+        ("return x", {}, "pass"),
+        ("raise KeyError", {}, "eager_fail_to_run"),
+        ("import os; os._exit(7)", {}, "crash"),
+        ("return x", {"training": True}, "skipped"),
+    ],
+)
+def test_nothing_is_blamed_when_the_back_end_is_not_at_fault(explain, body, flags, status):
+    found = explain(f"class Layer(nn.Module):\n    def forward(self, x):\n        {body}", TRACED, **flags)
+    assert (found.status, found.complete) == (status, True)
+    assert (found.module, found.stage, found.reproducer) == (None, None, None)

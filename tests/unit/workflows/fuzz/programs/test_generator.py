@@ -1,0 +1,103 @@
+import hashlib
+import itertools
+import random
+import runpy
+
+import pytest
+import torch
+
+from torchparity.workflows.fuzz.programs import evaluation, generator, schedule, source
+from torchparity.workflows.fuzz.programs.operators import COMMON, KINDS, OPERATORS
+from torchparity.workflows.fuzz.programs.program import Data, Input, Program, Step, join
+
+
+@pytest.fixture(scope="module")
+def programs():
+    return [generator.generate(0, number) for number in range(128)]
+
+
+def scheduled(seed, number):
+    chains = schedule.chains(seed, number, random.Random(f"{seed} {number}"))
+    return [pair for chain in chains for pair in itertools.pairwise(chain)]
+
+
+def program_of(values, *templates, dtype="float32", **flags):
+    """A chain of steps on one vector. Each template starts with its operator's name and a colon."""
+    steps, last = [], "x"
+    for number, (operator, template) in enumerate(each.split(": ") for each in templates):
+        steps.append(Step(None if OPERATORS[operator].writes else f"v{number}", operator, template, (last,)))
+        last = steps[-1].result
+    data = Data((len(values),), tuple(values))
+    return Program((Input("x", dtype, (data, data)),), tuple(steps), (last,), **flags)
+
+
+def test_a_seed_gives_the_same_programs_on_every_machine(programs):
+    """A change to the generator or its table changes this. It then belongs in the changelog."""
+    text = "".join(source.target(program, "") for program in programs)
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "bb945f63eb88"
+    assert generator.generate(0, 77) == programs[77] != generator.generate(1, 77)
+
+
+def test_the_file_of_a_program_builds_it(programs, tmp_path):
+    for program in programs[::4]:
+        (path := tmp_path / "program.py").write_text(source.target(program, "A program."))
+        target = runpy.run_path(str(path))["build"]()
+        for sample, arguments in enumerate([target.args, *target.more_inputs]):
+            outputs, values = target.module(*arguments), evaluation.run(program, sample)
+            expected = [values[name] for name in program.outputs]
+            torch.testing.assert_close(outputs if len(expected) > 1 else [outputs], expected, rtol=0, atol=0)
+    assert any(program.dynamic_dims() for program in programs[::4])
+
+
+def test_joined_programs_do_not_touch_each_other(programs):
+    together = join(programs[:16])
+    values = evaluation.run(together)
+    apart = [evaluation.run(program)[name] for program in programs[:16] for name in program.outputs]
+    torch.testing.assert_close([values[name] for name in together.outputs], apart, rtol=0, atol=0)
+
+
+def test_most_scheduled_pairs_are_built(programs):
+    built = [pair in program.pairs() for number, program in enumerate(programs) for pair in scheduled(0, number)]
+    assert sum(built) > 0.9 * len(built)
+
+
+def test_every_pair_of_kinds_and_of_common_operators_has_its_turn():
+    pairs = {pair for number in range(len(COMMON) ** 2 // schedule.PAIRS_IN_A_CHAIN) for pair in scheduled(3, number)}
+    assert pairs >= {(first, second) for first in COMMON for second in COMMON}
+    assert len({(OPERATORS[first].kind, OPERATORS[second].kind) for first, second in pairs}) == len(KINDS) ** 2
+
+
+def test_every_operator_fits_some_value():
+    def fits(operator, attempt):
+        return generator._with_pair(random.Random(attempt), Program(), OPERATORS["clone"], operator).steps
+
+    assert [name for name, each in OPERATORS.items() if not any(fits(each, attempt) for attempt in range(6))] == []
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (program_of([1, 2], "log: {0}.log()", "exp: {0}.exp()", "floor: {0}.floor()"), "sensitive"),
+        (program_of([1, 2], "add: {0} + 1e-9", "sub: {0} - 1", "sign: {0}.sign()"), "sensitive"),
+        (program_of([1, 1, 2], "argsort: {0}.argsort(0)"), "sensitive"),
+        (program_of([1, 1, 2], "topk: {0}.topk(2, 0).values", has_gradients=True), "sensitive"),
+        (program_of([-1, 2], "log: {0}.log()"), "not finite"),
+        (program_of([1, 2], "unfold: {0}.repeat(2).unfold(0, 2, 1)", "neg_: {0}.neg_()"), "one place twice"),
+        (program_of([1, 2], "reshape: {0}.reshape(-1)", "neg_: {0}.neg_()"), "may or may not be a view"),
+    ],
+)
+def test_a_program_with_several_right_answers_is_invalid(program, reason):
+    with pytest.raises(evaluation.Invalid, match=reason):
+        evaluation.check(program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        program_of([1, 2.5], "mul: {0} * 2", "floor: {0}.floor()"),
+        program_of([-1, 2], "relu: torch.relu({0})", "add: {0} + 1e-9", "log: {0}.log()"),
+        program_of([1, 1, 2], "topk: {0}.topk(2, 0).values"),
+    ],
+)
+def test_an_edge_that_rounding_cannot_cross_is_valid(program):
+    assert evaluation.is_valid(program)

@@ -1,0 +1,25 @@
+from torchparity.workflows.fuzz import causes
+
+
+def finding(name, aten="", **more):
+    return causes.from_name(name).model_copy(update={"aten_operators": aten.split(), **more})
+
+
+def test_spellings_of_one_combination_are_one_cause():
+    found = [
+        finding("transpose-sum", "transpose sum", number=1),
+        finding("t-sum", "t sum", number=2),
+        finding("einsum-sum", "transpose bmm sum", number=3),
+        finding("clone-transpose-sum", number=4),
+    ]
+    assert {name: each.count for name, each in causes.distinct(found).items()} == {"t-sum": 4}
+
+
+def test_other_operators_or_symptoms_are_other_causes():
+    names = ["transpose-sum", "transpose-sum-crash", "transpose-sum-gradient", "transpose-relu", "sum", "mean"]
+    assert sorted(causes.distinct(map(finding, names))) == sorted(names)
+
+
+def test_a_known_cause_keeps_its_name():
+    found = [finding("t-sum"), finding("cat-relu")]
+    assert sorted(causes.distinct(found, known=["transpose-sum", "gone"])) == ["cat-relu", "transpose-sum"]
