@@ -44,7 +44,7 @@ def render(document: Document) -> Iterator[str]:
 
 
 def _asset(name: str) -> str:
-    return (resources.files("torchparity.report") / "page" / name).read_text(encoding="utf-8")
+    return (resources.files("torchparity.report.formats") / "page" / name).read_text(encoding="utf-8")
 
 
 def _plotly() -> str:
