@@ -13,7 +13,8 @@ import torch
 
 from torchparity.backends import registry
 from torchparity.backends.onnx import dynamo
-from torchparity.check.pipeline import Outcome, run_check
+from torchparity.check.outcome import Outcome
+from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import as_target

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from torchparity.backends import registry
-from torchparity.check.pipeline import Outcome, run_check
+from torchparity.check.outcome import Outcome
+from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
 from torchparity.common.errors import describe
 from torchparity.models import conditioning, loading, names

@@ -50,7 +50,7 @@ def test_the_wheel_that_it_writes_installs(cli):
     cli("init", code=0)
     requirement = (cli.folder / "parity/requirements.txt").read_text().splitlines()[1]
     cli("install", "--no-deps", "--no-index", "--target", "site", requirement, program=["-m", "pip"], code=0)
-    assert (cli.folder / "site/torchparity/models/catalogues/operators.toml").exists()
+    assert (cli.folder / "site/torchparity/models/suites/catalogues/operators.toml").exists()
     assert (cli.folder / "site/bin/torchparity").exists()
 
 

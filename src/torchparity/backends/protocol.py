@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from torchparity.calls.quantity import Kind
 from torchparity.models.case_options import CaseOptions
-from torchparity.results.record import Cause, Stage
+from torchparity.results.record import Cause, Compilation, Stage
 
 if TYPE_CHECKING:
     import torch
@@ -116,6 +116,9 @@ class Prepared:
     frozen_lines: Collection[tuple[str, int]] | None = (
         None  # where it took a tensor's value for a constant, if it can tell
     )
+
+    def compilation(self) -> Compilation:
+        return Compilation(seconds=0, stats=self.stats(), aten_calls=self.aten_calls())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)

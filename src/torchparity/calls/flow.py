@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -50,6 +50,10 @@ class Monitor(TorchFunctionMode):
     def calling(self, inputs: Inputs) -> Iterator[None]:
         with self:
             yield
+
+    def differentiating(self) -> AbstractContextManager[Any]:
+        """In force during the backward pass."""
+        return nullcontext()
 
     def returned(self, name: Any, output: Any) -> None:
         """Gets each leaf of the model's output."""

@@ -1,6 +1,6 @@
 """A sequence of calls of a model, and everything about it that can be compared."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +28,10 @@ class Observation:
     output: Any = None  # of the last call
     aliases: dict[Quantity, str] = field(default_factory=dict)  # the argument or buffer whose memory an output shares
     changes: list[list[str]] = field(default_factory=list)  # on request: for each call, what it changed in the module
+
+    def with_effects(self, kinds: Collection[Kind]) -> dict[Quantity, Any]:
+        """The outputs and gradients, and these kinds of side effect."""
+        return self.values | {name: value for name, value in self.effects.items() if name.kind in kinds}
 
     def record(self, output: Any, kind: Kind, call: int) -> None:
         for path, node, is_leaf in tree.walk(output, OUTPUT):
@@ -123,7 +127,7 @@ def _observe(
         for name, tensor in start.changed_buffers().items():
             seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
-            with _after_a_step(loaded, output, sources, seen, call) as moved, torch.enable_grad():
+            with _after_a_step(loaded, output, sources, seen, call, monitor) as moved, torch.enable_grad():
                 if moved:  # Weights that a back end has frozen show here.
                     given, _ = fresh(inputs, grad_inputs)
                     seen.record(call_once(function, loaded, given, monitor), Kind.OUTPUT_AFTER_STEP, call)
@@ -185,7 +189,12 @@ def loss_of(output: Any, seed: int) -> torch.Tensor | None:
 
 @contextmanager
 def _after_a_step(
-    loaded: LoadedModel, output: Any, sources: dict[str, torch.Tensor], seen: Observation, call: int
+    loaded: LoadedModel,
+    output: Any,
+    sources: dict[str, torch.Tensor],
+    seen: Observation,
+    call: int,
+    monitor: Monitor | None,
 ) -> Iterator[bool]:
     """Record the gradients, and take one step of SGD for the time being. Yields whether any weight has a gradient."""
     parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
@@ -195,7 +204,7 @@ def _after_a_step(
         return
     if loaded.precision == torch.float16 and Quantity(Kind.OUTPUT, f"{OUTPUT}.loss", call) in seen.values:
         loss = loss * _FLOAT16_LOSS_SCALE  # A mean over many tokens has gradients that underflow.
-    with _gradients_aside(wanted):
+    with _gradients_aside(wanted), monitor.differentiating() if monitor else nullcontext():
         loss.backward()
         gradients = {name: value.grad for name, value in wanted.items()}
     # An unused input has no gradient in eager and may have zeros when compiled. Both mean the same.

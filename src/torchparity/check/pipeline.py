@@ -1,67 +1,29 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
-import shlex
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 
 from torchparity.backends import flat, stepping
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.calls import saved, state
-from torchparity.calls.quantity import Quantity
-from torchparity.check import eager
-from torchparity.check.backend_calls import BackendCalls
+from torchparity.calls import state
+from torchparity.check import remedies
+from torchparity.check.backend_calls import BackendCalls, with_missing_operator
+from torchparity.check.judging import Judging
+from torchparity.check.outcome import Outcome
+from torchparity.check.search import Search
 from torchparity.check.workspace import Workspace
-from torchparity.common.files import near
-from torchparity.comparisons import generation
-from torchparity.comparisons.metrics.quality import Tally
+from torchparity.comparisons.reference import eager
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.data import batches
 from torchparity.models import loaded as loaded_models
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.decoding import Decoder
-from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Target
-from torchparity.probes.search import Search
 from torchparity.results.failure import CaseFailed, Steps
-from torchparity.results.record import (
-    GENERATED,
-    QUANTISED,
-    Accuracy,
-    Case,
-    Cause,
-    CauseKind,
-    Compilation,
-    Result,
-    Stage,
-    Status,
-)
-
-
-@dataclass
-class Outcome:
-    status: Status
-    stage: Stage
-    detail: str = ""
-    cause: Cause | None = None
-    accuracy: Accuracy | None = None
-    compilation: Compilation | None = None
-    # These are not stored.
-    wrong: Quantity | None = None  # the first quantity that differs
-    error: BaseException | None = None
-    prepared: Prepared | None = None
-    is_measured: bool = False  # Its metrics are known, so its speed matters even if it misses a requirement.
-
-    @classmethod
-    def of(cls, failure: CaseFailed) -> "Outcome":
-        return cls(failure.status, failure.stage, failure.detail, failure.cause, error=failure.__cause__)
-
-    def result(self, case: Case, **more: object) -> Result:
-        recorded = {"cause": self.cause, "accuracy": self.accuracy, "compilation": self.compilation}
-        return case.result(self.status, self.stage, self.detail, **recorded, **more)
+from torchparity.results.record import Stage, Status
 
 
 def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> LoadedModel:
@@ -79,26 +41,24 @@ class SharedModel:
 
     def __init__(self, load: Callable[[], LoadedModel]) -> None:
         self._load = load
-        self._reference: Reference | CaseFailed | None = None
-        self._search: Search | None = None
+        self._search: Search | CaseFailed | None = None
         self.loaded: LoadedModel | None = None
 
-    def search(self, reference: Reference) -> Search:
-        self._search = self._search or Search(reference)
-        return self._search
-
-    def reference(self, steps: Steps) -> Reference:
+    def search(self, steps: Steps) -> Search:
         """Raises ``CaseFailed`` every time, if the model gives no reference."""
-        if self._reference is None:
+        if self._search is None:
             try:
                 with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
                     self.loaded = self._load()
-                self._reference = eager.build(self.loaded, steps)
+                self._search = Search(eager.build(self.loaded, steps), steps)
             except CaseFailed as failure:
-                self._reference = failure
-        if isinstance(self._reference, CaseFailed):
-            raise self._reference
-        return self._reference
+                self._search = failure
+        if isinstance(self._search, CaseFailed):
+            raise self._search
+        return self._search
+
+    def reference(self, steps: Steps) -> Reference:
+        return self.search(steps).reference
 
 
 def skip_reason(backend: BaseBackend, options: CaseOptions) -> str | None:
@@ -114,34 +74,37 @@ def run_check(
     shared = model if isinstance(model, SharedModel) else SharedModel(lambda: load(model, backend, options))
     calls, seconds = None, 0.0
     try:
-        reference = shared.reference(workspace.steps)
+        search = shared.search(workspace.steps)
+        reference = search.reference
 
         def prepare() -> Prepared:
             return _prepare(backend, reference, request_for(reference, options, workspace), workspace.steps)
 
         start = workspace.clock()
-        prepared = prepare()
+        calls = BackendCalls(reference, backend, prepare(), prepare, workspace)
         seconds = workspace.clock() - start
-        calls = BackendCalls(reference, shared.search(reference), backend, prepared, prepare, workspace)
-        outcome = _compare(calls, options)
+        outcome = _judge(search, calls, options)
     except CaseFailed as failure:
-        outcome = Outcome.of(failure)
+        outcome = Outcome.of(with_missing_operator(failure, backend))
     if outcome.stage == Stage.EXPORT and shared.loaded and not backend.compiles_when_called:
         outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
-    outcome.cause = outcome.cause and _with_lacking(outcome.cause, backend)
     if calls:
-        compilation = outcome.compilation or _compilation(calls.prepared)
+        compilation = outcome.compilation or calls.prepared.compilation()
         outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
         outcome.prepared = calls.prepared
     return outcome
 
 
-def _compilation(prepared: Prepared) -> Compilation:
-    return Compilation(seconds=0, stats=prepared.stats(), aten_calls=prepared.aten_calls())
-
-
-def _with_lacking(cause: Cause, backend: BaseBackend) -> Cause:
-    return cause.model_copy(update={"lacking": backend.unsupported(cause) or ""})
+def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome:
+    judging = Judging(search, calls)
+    checklist = judging.run(strict=options.strict)
+    outcome, deciding = checklist.decide(), checklist.deciding()
+    outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
+    if outcome.wrong and calls.prepared.is_quantised and not options.require:
+        remedies.suggest_metrics(outcome, calls.workspace.command, options)
+    elif deciding and deciding.trial and deciding.trial.proposal.is_generated:
+        remedies.save_input(outcome, deciding.trial, calls.workspace)
+    return outcome
 
 
 def request_for(reference: Reference, options: CaseOptions, workspace: Workspace) -> Request:
@@ -181,75 +144,3 @@ def _prepare(backend: BaseBackend, reference: Reference, request: Request, steps
         if not callable(call):
             raise TypeError(f"prepare() must return a function, not {type(call).__name__}")
     return replace(call if isinstance(call, Prepared) else Prepared(call), edits=edits)
-
-
-def _compare(calls: BackendCalls, options: CaseOptions) -> Outcome:
-    reference, comparison = calls.reference, calls.comparison
-    calls.run_reference()
-    # The search makes a compiler build further graphs, which say nothing about the model as it was given.
-    compilation, fallback = _compilation(calls.prepared), calls.prepared.fallback()
-    tally = Tally(reference.loaded, options.require, options.outputs, calls.prepared.lacks)
-    if reference.loaded.data:
-        calls.run_data(tally)
-    calls.compare_draws()
-    calls.run_search()
-    comparison.notes |= dict.fromkeys(calls.prepared.notes)
-    if reference.separable and not calls.backend.compiles_when_called:
-        copies = ", ".join(reference.separable)
-        note = f"exported with {copies} as separate tensors; given one twice, an exporter may read it once"
-        comparison.notes[note] = None
-    status, detail, accuracy = comparison.verdict(strict=options.strict)
-    accuracy = accuracy.model_copy(update={"quality": tally.record()}) if tally.count else accuracy
-    outcome = Outcome(status, Stage.COMPARE, detail, None, accuracy, compilation)
-    causes = [_with_lacking(error.failure.cause, calls.backend) for error in calls.errors if error.failure.cause]
-    errors = [text for cause in causes for text in cause.errors]
-    if mismatch := comparison.first:  # A wrong answer is worse than an error, so it is what gets reported.
-        differences = {str(name._replace(call=1)): kind for name, kind in comparison.differences.items()}
-        outputs, answer = list(map(str, mismatch.wrong)), mismatch.answer
-        outcome.cause = Cause(
-            kind=CauseKind.WRONG_OUTPUT, outputs=outputs, differences=differences, other_errors=errors
-        )
-        outcome.wrong = next(iter(mismatch.wrong))
-        if isinstance(decoder := calls.prepared.call, Decoder) and not options.require:
-            with suppress(Exception), calls.prepared.edits(), calls.prepared.settings():  # Running free, it may raise.
-                outcome.detail = generation.describe(reference, mismatch, decoder)
-        if calls.prepared.is_quantised and not options.require:
-            outcome.detail += _quantised_advice(calls.workspace.command, options, accuracy)
-        elif answer.is_generated:
-            _save_input(outcome, answer.name, answer.calls, bool(answer.resized), calls.workspace)
-    elif calls.errors:
-        error = calls.errors[0]
-        accuracy = accuracy.model_copy(update={"failed_input": error.name})
-        outcome = replace(Outcome.of(error.failure), accuracy=accuracy, compilation=compilation)
-        outcome.cause = causes[0].model_copy(update={"other_errors": errors[1:]})
-        if error.is_generated:
-            _save_input(outcome, error.name, error.calls, error.is_resized, calls.workspace)
-    elif status == Status.PASS and fallback:
-        outcome = Outcome(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback, accuracy, compilation)
-    elif options.require and accuracy.quality:
-        met, why, missed = tally.verdict(accuracy.quality)
-        if met != Status.PASS:
-            cause = Cause(kind=CauseKind.WRONG_OUTPUT, differences=missed) if missed else None
-            outcome = Outcome(met, Stage.COMPARE, why, cause, accuracy, compilation)
-        outcome.is_measured = True
-    return outcome
-
-
-def _quantised_advice(command: str, options: CaseOptions, accuracy: Accuracy) -> str:
-    has_scores = options.generate or any("logits" in each.name for each in accuracy.sample)
-    asked = "kl<=0.01" if has_scores else "cosine>=0.98"
-    examples = shlex.quote(options.data) if isinstance(options.data, str) else "EXAMPLES"
-    how = f"{command} --data {examples} --require '{asked}'" if command else f"data=..., require='{asked}'"
-    return f"{QUANTISED}, so it cannot match element by element. Judge it on real data: {how}"
-
-
-def _save_input(outcome: Outcome, name: str, calls: Calls, is_resized: bool, workspace: Workspace) -> None:
-    """Say that the failing input is not the user's own, where it is, and how to rule such inputs out."""
-    assert outcome.accuracy
-    outcome.detail = outcome.detail.rstrip(".") + GENERATED
-    if workspace.saved_inputs:
-        file = near(saved.save(workspace.saved_inputs(), name, calls).absolute())
-        outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
-        outcome.detail += f", and saved it as {file}"
-    remedy = "narrow the Axis" if is_resized else "say so with Target(valid=...), or turn the search off"
-    outcome.detail += f". If the model never gets such an input, {remedy}"

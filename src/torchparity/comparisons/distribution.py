@@ -13,58 +13,126 @@ from typing import Any
 import torch
 
 from torchparity.calls import state
-from torchparity.calls.flow import Flow, Labels
 from torchparity.calls.observe import Observation, call_once, observe
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
-from torchparity.comparisons.reference import determinism
-from torchparity.comparisons.reference.reference import Answer, Reference
+from torchparity.calls.trial import Trial
+from torchparity.comparisons.base import Comparison, Sides
+from torchparity.comparisons.conclusion import Conclusion, Finding
+from torchparity.comparisons.mismatches import Mismatches
+from torchparity.comparisons.reference import answers
+from torchparity.comparisons.reference.reference import Answer, Reference, all_finite
 from torchparity.comparisons.reference.tolerance import Deviation, as_tensor
 from torchparity.hardware import devices
 from torchparity.models import tree
-from torchparity.models.inputs import Calls, Inputs
+from torchparity.models.inputs import Inputs
+from torchparity.results.record import Stage, Status
 
 FALSE_ALARM_RATE = 1e-6  # for one input
 FEWEST_DRAWS, MOST_DRAWS = 128, 2000
-_OTHER_SEEDS = 3
+_DRAWS_WORK = 3e8  # in the units of `Watch.work`
+_ENOUGH_AGREEING, _MOST_DISAGREEING, _MOST_SEEDS = 32, 3, 400  # Other draws get that far once in four million.
 _KEPT, _TESTED_ALONE = 4096, 64  # elements of an output
-_RANDOM = frozenset(["random"])
 
 
-class _Draws(Flow):
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device = device
+class Distribution(Comparison):
+    """For the outputs of which the comparison by element has found that the back end draws its own numbers."""
 
-    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Labels) -> tuple[Any, Labels]:
-        before = devices.torch_random_state(self._device)
-        result = func(*args, **kwargs)
-        return result, labels if before == devices.torch_random_state(self._device) else _RANDOM
+    def __init__(self, sides: Sides) -> None:
+        super().__init__(sides)
+        self._trials: list[Trial] = []
+
+    def add(self, trial: Trial, got: Observation) -> None:
+        if trial.is_thorough and trial.proposal.is_typical and len(trial.calls.inputs) == 1 and len(self._trials) < 2:
+            self._trials.append(trial)
+
+    def conclusions(self) -> Iterator[Conclusion]:
+        sides, reference = self.sides, self.reference
+        paths = sorted(path for path, is_own in sides.own_draws.items() if is_own)
+        if not paths or not sides.backend:
+            return
+        if reference.state and not sides.backend.can_reset:
+            reason = "the distribution of a model that also keeps state was not compared"
+            yield Conclusion(paths[0], Finding.LEFT_OUT, reason)
+            return
+        count, found = sides.runs_within(_DRAWS_WORK, FEWEST_DRAWS, MOST_DRAWS), Mismatches(sides)
+        for trial in self._trials:
+            with sides.steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
+                eager = draw(reference, self.loaded.module, trial.inputs, count, lambda: None)
+            context = f"on input '{trial.name}'"
+            with sides.steps.attempt(Stage.RUN, Status.FAIL_TO_RUN, context), sides.backend.running() as call:
+                got = draw(reference, call, trial.inputs, count, sides.backend.reset)
+            wanted = {path: draws for path, draws in eager.items() if path not in sides.lacks}
+            found.add(trial, compare(answers.of(reference, trial), wanted, got))
+        yield from found.conclusions()
+        self.notes[
+            f"the back end draws its own random numbers, so {', '.join(paths[:6])} was compared by its "
+            f"distribution over {count} draws, with a false-alarm rate below {2 * FALSE_ALARM_RATE:g}"
+        ] = None
 
 
-def find_random_outputs(reference: Reference, first: Observation) -> None:
-    """By following the draws, since a rare choice may not show in a few runs. Other seeds find NumPy's draws too."""
-    loaded = reference.loaded
-    reference.observe(loaded.module, loaded.example, flow := _Draws(loaded.device))
-    random, shapes = {name.path for name, labels in flow.outputs.items() if labels}, set()
-    for seed in range(loaded.seed + 1, loaded.seed + 1 + _OTHER_SEEDS):
-        other = observe(loaded.module, replace(loaded, seed=seed), Calls.single(loaded.example))
-        for name, value in first.values.items():
-            theirs = other.values.get(name)
-            if determinism.difference(Observation({name: value}), Observation({name: theirs}), loaded.precision):
-                random.add(name.path)
-                shapes |= {name.path} if getattr(value, "shape", ()) != getattr(theirs, "shape", ()) else set()
-    reference.random, reference.random_shapes = frozenset(random), frozenset(shapes)
+def is_other_draw(sides: Sides, name: Quantity, deviation: Deviation) -> bool:
+    """Whether a difference means only that the back end draws its own random numbers."""
+    reference = sides.reference
+    if name.kind != Kind.OUTPUT or name.path not in reference.random:
+        return False
+    if deviation.kind in ("dtype", "structure", "not finite"):
+        return False
+    if deviation.kind == "shape" and name.path not in reference.random_shapes:
+        return False
+    if name.path not in sides.own_draws:
+        sides.own_draws[name.path] = not _shares_draws(sides, name.path)
+    return sides.own_draws[name.path]
+
+
+def _shares_draws(sides: Sides, path: str) -> bool:
+    """Whether, from seed after seed, the back end's output lies far nearer to eager's than another seed's does.
+
+    With draws of its own, that happens for at most every second seed.
+    """
+    reference, name = sides.reference, Quantity(Kind.OUTPUT, path)
+    if sides.backend is None:
+        return True
+
+    def output(function: Callable[..., Any], seed: int) -> torch.Tensor:
+        seen = observe(function, replace(reference.loaded, seed=seed), reference.trials[0].calls)
+        value = as_tensor(seen.values.get(name))
+        return torch.empty(0) if value is None else value.reshape(-1).double().nan_to_num(0, 0, 0)
+
+    agreeing, disagreeing, start = 0, 0, reference.loaded.seed
+    previous = output(reference.loaded.module, start)
+    for seed in range(start + 1, start + _MOST_SEEDS):
+        eager = output(reference.loaded.module, seed)
+        with sides.backend.running() as call:
+            got = output(call, seed)
+        if got.shape != eager.shape:
+            disagreeing += 1
+        elif previous.shape != eager.shape:
+            agreeing += 1
+        elif (moved := previous != eager).any():
+            is_near = (got - eager).abs()[moved] < (previous - eager).abs()[moved] / 4
+            agrees = bool(is_near.double().mean() > 0.7)
+            agreeing, disagreeing = agreeing + agrees, disagreeing + (not agrees)
+        if disagreeing > _MOST_DISAGREEING or agreeing >= _ENOUGH_AGREEING:
+            break
+        previous = eager
+    return agreeing >= _ENOUGH_AGREEING
+
+
+def settled_outputs(sides: Sides, got: Observation) -> set[str]:
+    """Where the back end draws its own numbers, a single draw can show only that an output is finite."""
+    own = {path for path, is_own in sides.own_draws.items() if is_own}
+    return own - {name.path for name, value in got.values.items() if name.path in own and not all_finite(value)}
 
 
 def draw(
-    reference: Reference, function: Callable[..., Any], inputs: Inputs, count: int, reset: Callable[[], None] | None
+    reference: Reference, function: Callable[..., Any], inputs: Inputs, count: int, reset: Callable[[], None]
 ) -> dict[str, torch.Tensor]:
     """For each random output, a row of its first elements for each draw. ``reset`` is for a model that has state."""
     loaded, rows = reference.loaded, {path: list[torch.Tensor]() for path in sorted(reference.random)}
     devices.seed(loaded.seed + (1 if function is loaded.module else 2))
     with state.restored(loaded.module) as start, torch.no_grad():
         for _ in range(count):
-            if reset:
+            if reference.state:
                 start.restore()
                 reset()
             given = inputs.clone() if reference.writes_to_arguments else inputs

@@ -196,6 +196,4 @@ def attach(
     fits = all(bound.size(first) > 1 for bound in loaded.axes) and options.data is not None
     if built.preprocess and fits:
         loaded = replace(loaded, example=first, more_inputs=[] if shapes else loaded.more_inputs)
-    if options.require:  # The statistical verdict is about the data, and no other input.
-        loaded = replace(loaded, more_inputs=[], sequences={}, probes=False, search="off")
     return replace(loaded, data=data)

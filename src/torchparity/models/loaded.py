@@ -46,7 +46,10 @@ class LoadedModel:
     feedback_calls: int | None = None
     convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
     data: Dataset | None = None
-    is_statistical: bool = False  # Requirements on metrics take the place of the element-wise rule.
+    requirements: Sequence[str] = ()  # on metrics, which then take the place of the comparison by element
+    outputs: Sequence[str] = ()  # as the user has named them
+    has_made_up_inputs: bool = False  # Its `more_inputs` come from a suite, and not from the user.
+    left_out: Sequence[str] = ()  # the inputs that its builder left out for their cost
     # As in Built:
     generation: Generation | None = None
     notes: Sequence[str] = ()
@@ -167,7 +170,10 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         feedback_calls=options.max_new_tokens,
         sequences=sequences,
         convert=convert,
-        is_statistical=bool(options.require),
+        requirements=options.require,
+        outputs=options.outputs,
+        has_made_up_inputs=built.has_varied_inputs,
+        left_out=built.generation.unchecked if built.generation else (),
         generation=built.generation,
         notes=built.notes,
         seed=options.seed,

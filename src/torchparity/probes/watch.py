@@ -19,7 +19,6 @@ from torchparity.models.inputs import Inputs
 _CALL, _ELEMENT, _PRODUCT = 6000, 0.6, 0.025
 _COMPARISONS = {name for base in ("gt", "ge", "lt", "le") for name in (base, f"__{base}__")}
 _COMPARISONS |= {"greater", "greater_equal", "less", "less_equal"}
-_ORDERING = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "amax", "amin", "long", "int"}
 _WRITES = {"__setitem__", "scatter", "index_put", "index_copy", "put"}
 _MOST_CHOICES = 256
 
@@ -60,7 +59,6 @@ class Watch(Flow):
         self.attention_masks: set[str] = set()
         self.constants: dict[CodeType, list[float]] = {}  # the numbers in the model's functions
         self.settings: list[float] = []  # the numbers among its layers' attributes, which its owner fills in
-        self.orders_nan = False  # A NaN reached an operator whose result for NaN is a matter of convention.
         self._costs = defaultdict[tuple[int, ...], float](float)  # by how many dimensions have each axis's size
         self._largest: Counter[tuple[int, ...]] = Counter()
         self._sizes, self._keep, self._seen = sizes, keep, Counter[tuple[str, int, bool]]()
@@ -91,7 +89,6 @@ class Watch(Flow):
         if labels and args and isinstance(args[0], torch.Tensor):
             self._note_indices(name, args, kwargs)
             self._note_masks(name, args, kwargs)
-            self.orders_nan |= name in _ORDERING and args[0].is_floating_point() and bool(args[0].isnan().any())
             if frame and (name in ESCAPES or name in _COMPARISONS or name in ("argmax", "topk", "max")):
                 key = frame.f_code.co_filename, frame.f_lineno, name in ESCAPES
                 self._note_decision(Place(*key[:2], self._seen[key]), name, args, kwargs, result)

@@ -1,6 +1,6 @@
 """What to do about a failure, for a reader who has only just met it."""
 
-from torchparity.results.record import GENERATED, QUANTISED, CauseKind, Result, Stage, Status
+from torchparity.results.record import CauseKind, Result, Stage, Status
 
 _ACCEPT = "If you accept it for now, record it with --expected FILE --update-expected."
 _BY_STATUS = {
@@ -12,13 +12,6 @@ _BY_STATUS = {
 }
 _NOT_COMPILED = "Find the code that torch.compile cannot trace: repeat the case with TORCH_LOGS=graph_breaks set."
 _FIXED_SIZE = ("specialized it to be a constant", "tracing inferred a static shape")
-_INCONCLUSIVE = {
-    "the stated tolerance": "Lower the tolerance. For a quantised model, use --data with --require in its place.",
-    "the check is strict": "Give an input that reaches that part with Target(more_inputs=...), or turn strict off.",
-    "since the search is off": "Leave the search on, or give a second input with Target(more_inputs=...).",
-    "was the only input": "Give a second input with Target(more_inputs=...).",
-    "could not have failed": "Give an example, and weights, for which the outputs are finite and depend on the input.",
-}
 
 
 def for_result(result: Result) -> str:
@@ -32,8 +25,10 @@ def for_result(result: Result) -> str:
         return "The machine ended this case, not the model. Run it again with --resume."
     if cause and cause.kind in (CauseKind.NO_GRAPH, CauseKind.EAGER_FALLBACK):
         return _NOT_COMPILED
+    if cause and cause.advice is not None:
+        return cause.advice
     if result.status == Status.INCONCLUSIVE:
-        return next((advice for words, advice in _INCONCLUSIVE.items() if words in result.detail), "")
+        return ""
     if result.status in _BY_STATUS:
         return _BY_STATUS[result.status]
     if result.experiment == "fuzz" and result.stage != Stage.LOAD:
@@ -42,9 +37,9 @@ def for_result(result: Result) -> str:
         return "The model's code allows only one size there. Make it work for any size, or take that dynamic axis away."
     if result.is_unsupported:
         return f"Write that step with other operators, or try another back end or opset. {_ACCEPT}"
-    if not result.status.is_failure or QUANTISED in result.detail:
+    if not result.status.is_failure:
         return ""
     if not result.explain:
         return _ACCEPT
-    unless = "If the input is realistic, run" if GENERATED in result.detail else "Run"
+    unless = "If the input is realistic, run" if result.accuracy and result.accuracy.saved_input else "Run"
     return f"{unless} the explain command to find the layer and line, and rewrite that step. {_ACCEPT}"

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from torchparity.common.errors import UsageError
 from torchparity.results import signature
 from torchparity.results.plan import Environment
-from torchparity.results.record import GENERATED, QUANTISED, Case, Result, Stage, Status
+from torchparity.results.record import Case, Result, Stage, Status
 
 _ARCHITECTURES = {"arm64": "aarch64", "arm": "aarch64", "amd64": "x86_64", "x86": "x86_64", "x86-64": "x86_64"}
 
@@ -112,7 +112,7 @@ class Expectations:
             result.case_id,
             stage=result.stage if failed else None,
             graph_breaks=result.graph_breaks,
-            reason=_generated_reason(result.detail) if result.status != Status.PASS else "",
+            reason=_generated_reason(result) if result.status != Status.PASS else "",
             signature=result.cause.signature if failed and result.cause else "",
         )
         if (old := self.find(result, environment)) is None or not old.case_id:
@@ -123,8 +123,8 @@ class Expectations:
         return replace(new, reason=reason, versions=old.versions, processor=old.processor)
 
 
-def _generated_reason(detail: str) -> str:
+def _generated_reason(result: Result) -> str:
     """A result's detail without what differs from run to run: folders and addresses."""
-    detail = detail.partition(GENERATED)[0].partition(QUANTISED)[0]
+    detail = result.cause.finding if result.cause and result.cause.finding else result.detail
     text = re.sub(r"(?<![\w./\]])(?:/[\w.+-]+)+/([\w+-]+\.\w+)", r"\1", detail)
     return " ".join(re.sub(r"\b0x[0-9a-f]{6,}", "0x", text).split())[:300]

@@ -10,8 +10,6 @@ from torchparity.results import signature
 from torchparity.results.payloads import PAYLOADS, Payload
 
 SCHEMA = 1
-GENERATED = ". torchparity generated this input from the example"  # In a detail, advice follows from here.
-QUANTISED = ". The file is quantised"  # Likewise.
 _MOST_CONTENTION = 0.2
 
 
@@ -163,7 +161,7 @@ class Accuracy(Record):
     fingerprint: str = ""  # of the weights and the example input
     sample: list[OutputSample] = []
     notes: list[str] = []
-    unchecked: list[str] = []  # what was asked for and not checked; --strict makes the case inconclusive for it
+    unchecked: list[str] = []  # what was left out; --strict makes the case inconclusive for it
     searched: int = 0  # further inputs that the search tried, beyond `inputs`
     saved_input: str | None = None  # the file of a generated input that failed
     step_errors: dict[str, list[float]] = {}  # by input, the worst error at each step or call, as in `worst_error`
@@ -172,6 +170,7 @@ class Accuracy(Record):
 
 class CauseKind(StrEnum):
     WRONG_OUTPUT = "wrong_output"
+    NOT_CHECKED = "not_checked"
     ERROR = "error"
     NO_GRAPH = "no_graph"  # Nothing was compiled, so only eager ran.
     EAGER_FALLBACK = "eager_fallback"
@@ -189,11 +188,13 @@ class Cause(Record):
     outputs: list[str] = []  # those that differ
     differences: dict[str, str] = {}  # how they differ, on any input: a kind of difference, or the error's size
     other_errors: list[str] = []  # the signatures of errors on further inputs or samples
+    finding: str = ""  # the detail without the advice at its end, where it has any
+    advice: str | None = None  # what to do; None where the general advice for the status holds
 
     @property
     def errors(self) -> list[str]:
         own = self.lacking or signature.of_error(self.error_type or self.kind, self.message)
-        return [*([] if self.kind == CauseKind.WRONG_OUTPUT else [own]), *self.other_errors]
+        return [*([] if self.kind in (CauseKind.WRONG_OUTPUT, CauseKind.NOT_CHECKED) else [own]), *self.other_errors]
 
     @property
     def signature(self) -> str:

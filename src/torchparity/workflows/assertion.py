@@ -13,7 +13,8 @@ import torch
 from torchparity.backends import registry, user
 from torchparity.backends.protocol import Backend
 from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS
-from torchparity.check.pipeline import Outcome, run_check
+from torchparity.check.outcome import Outcome
+from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
 from torchparity.common.axes import DTYPES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError
@@ -102,12 +103,17 @@ def assert_parity(
     if not checked:
         raise ValueError("nothing was checked: " + ("no back end given can train" if outcomes else "no back end given"))
     if failed := [(name, outcome) for name, outcome in checked if outcome.status != Status.PASS]:
-        lines = [f"  {name}: {outcome.status} at {outcome.stage}: {outcome.detail}" for name, outcome in failed]
+        lines = [f"  {name}: {outcome.status} at {outcome.stage}: {_told(outcome)}" for name, outcome in failed]
         heading = f"{type(target.module).__name__} does not match eager:"
         raise AssertionError("\n".join([heading, *lines])) from failed[0][1].error
     for name, outcome in checked:
         for what in outcome.accuracy.unchecked if outcome.accuracy else ():
             warnings.warn(f"{name} passed, but {what}", stacklevel=2)
+
+
+def _told(outcome: Outcome) -> str:
+    advice = outcome.cause.advice if outcome.cause else None
+    return f"{outcome.detail}. {advice}" if advice else outcome.detail
 
 
 def _listed(value: Any) -> list[Any]:

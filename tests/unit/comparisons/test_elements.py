@@ -180,7 +180,8 @@ def test_an_insensitive_output_is_listed_and_still_compared(check):
 def test_a_size_that_was_asked_for_and_cannot_run_is_named(check):
     target = Target(nn.Identity(), (randn(5),), dynamic_axes=[Axis("length", {0: 0}, sizes=[4, 32])])
     target.module.forward = lambda x: x + torch.ones(8)[: len(x)]
-    assert "not checked at length 32" in check(target).accuracy.unchecked[0]
+    outcome = check(target)
+    assert outcome.status == "inconclusive" and "not checked at length 32" in outcome.detail
 
 
 def test_a_model_that_cannot_run_in_float64_still_can_fail(check):

@@ -63,7 +63,7 @@ def test_a_tensor_that_is_passed_twice_is_also_drawn_apart(check):
     x = randn(8)
     assert check(lambda a, b: a - 2 * b, x, x, backend=lambda a, b: -b).accuracy.failed_input == "drawn apart"
     exported = check(lambda a, b: a - 2 * b, x, x, backend="dynamo-onnx")
-    assert exported.status == "pass" and "separate tensors" in exported.accuracy.notes[0]
+    assert exported.status == "pass"
 
 
 def test_probes_outside_the_domain_are_dropped(check):

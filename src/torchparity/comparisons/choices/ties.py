@@ -225,12 +225,10 @@ class Ties:
                         break
                     best = min(best, self._run(earlier | {number: indices}, _first_wins), key=lambda run: run.wrong)
         answer, chosen = self._answer, best.chosen
-        found = answers.derive(
+        return answers.derive(
             self._reference, answer.name, answer.calls, best.seen, is_generated=answer.is_generated,
             monitor=lambda: self._orders(chosen),
         )  # fmt: skip
-        found.resized = answer.resized
-        return found
 
     def may_explain(self) -> bool:
         """Whether the back end differs only where other orders of the ties change eager's answer too."""

@@ -69,6 +69,10 @@ class Pair:
             metric, self._log_perplexity_ratio
         )()
 
+    def relative_errors(self) -> Tensor:
+        """For each example, the norm of the error as a share of the norm of eager's output."""
+        return 10 ** (-self._snr() / 20)
+
     def _cosine(self) -> Tensor:
         """At each position, from the distance between the two, which keeps it exact near 1."""
         ours, theirs = self._finite if self.eager.shape[-1] > 1 else (side.mT for side in self._finite)

@@ -14,20 +14,22 @@ import torch
 
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import OUTPUT, Kind
-from torchparity.common.errors import UsageError, unknown
+from torchparity.calls.trial import Trial
+from torchparity.common.errors import UsageError
+from torchparity.comparisons.conclusion import Conclusion, Finding, requirement_item
 from torchparity.comparisons.metrics import formulas, requirement
 from torchparity.comparisons.metrics.formulas import Pair
-from torchparity.comparisons.reference.reference import Answer
-from torchparity.comparisons.reference.tolerance import Expected, as_tensor, kind_of
+from torchparity.comparisons.reference.tolerance import as_tensor
 from torchparity.data import batches, images
 from torchparity.measure import intervals
 from torchparity.models.decoding import DECODER_IDS, TOKENS
 from torchparity.models.examples import Batch, Example
-from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
-from torchparity.results.record import Metric, Quality, Status, WorstExample
+from torchparity.results import signature
+from torchparity.results.record import Metric, Quality, WorstExample
 
 _FEWEST_EXAMPLES, _WORST, _REPORTED_OUTPUTS, _PICTURE_SIDE = 5, 5, 2, 96
+_OUTLIER, _LEAST_OUTLIER = 4, 0.01
 _Key = tuple[str, str]  # the metric and the output
 
 
@@ -47,21 +49,13 @@ class Tally:
         self._first_sum: float | None = None
         self._varies = False
         self.count = 0
-        self.unchecked: list[str] = []
+        self._errors: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._farthest: dict[str, tuple[float, Trial]] = {}  # by output, among the inputs beside the data
 
-    def loose_answer(self, batch: Batch, eager: Observation) -> Answer:
-        """It accepts any finite floats, but no other structure, shape or dtype, and no new NaN."""
-
-        def expected(path: str, value: object) -> Expected:
-            if (tensor := as_tensor(value)) is None:
-                return Expected(kind_of(value), value)
-            if tensor.is_floating_point():
-                return Expected(kind_of(value), tensor, [(math.inf, torch.finfo(tensor.dtype).max, 1.0)])
-            free = tensor.numel() if ("agreement", path) in self._required else 0
-            return Expected(kind_of(value), tensor, ties=torch.arange(free), tie_errors=torch.ones(free))
-
-        values = {name: expected(name.path, value) for name, value in eager.values.items()}
-        return Answer(batch.name, Calls.single(batch.inputs), eager.containers, values, {}, {}, self._loaded.precision)
+    def may_disagree(self, path: str) -> bool:
+        """Whether an integer output is judged by its agreement, and need not be equal."""
+        is_judged = not self._asked or path in self._asked
+        return not is_judged or any(each.metric == "agreement" for each in self._requirements)
 
     def _outputs(self, seen: Observation) -> dict[str, torch.Tensor]:
         found = defaultdict(list)
@@ -107,11 +101,7 @@ class Tally:
         return torch.nn.functional.pad(ids[: len(real), 1:].where(real[:, 1:], -1), (0, 1), value=-1)
 
     def _choose(self, pairs: dict[str, Pair], paths: Collection[str]) -> None:
-        chosen = []
-        for name in self._asked:
-            if (path := next((p for p in (name, f"{OUTPUT}.{name}", f"{OUTPUT}[{name}]") if p in pairs), None)) is None:
-                raise unknown("output", name, [path.removeprefix(f"{OUTPUT}.") for path in pairs])
-            chosen.append(path)
+        chosen = [path for path in self._asked if path in pairs]
         floats = [path for path in chosen or pairs if pairs[path].eager.is_floating_point()]
         named = [path for path in floats if any(word in path for word in ("logit", "score", "prob"))]
         integers = [path for path in chosen or pairs if path not in floats]
@@ -132,10 +122,6 @@ class Tally:
         usual.sort(key=lambda key: key[0] != "kl" if named else key[0] != "cosine")
         fitting = (key for key in usual if pairs[key[1]].values(key[0]) is not None)
         self._wanted = list(dict.fromkeys([*self._required, *fitting]))
-        covered = {path for _, path in self._required}
-        left = [path for path in paths if path not in covered and path not in integers]
-        if self._requirements and left and not chosen:
-            self.unchecked.append(f"no requirement covers the values of {', '.join(left[:6])}")
 
     @staticmethod
     def _has_cache(paths: Sequence[str]) -> bool:
@@ -158,7 +144,19 @@ class Tally:
                 self._steps[key] = max(self._steps.get(key, 0), 1 / float(pairs[key[1]].real.sum(1).float().mean()))
             if key == self._wanted[0]:
                 self._keep_worst(key[0], values, batch.examples, pairs[key[1]])
+        for path, pair in pairs.items():
+            self._errors[path].extend(pair.relative_errors().tolist())
         self.count += len(batch.examples)
+
+    def add_other(self, trial: Trial, got: Observation) -> None:
+        """An input beside the data, such as one of another size. It has to be about as good as the data's examples."""
+        rows = next((len(tensor) for tensor in trial.inputs.tensors().values() if tensor.dim()), 1)
+        batch = Batch(trial.inputs, [Example(trial.name, "")] * rows)
+        ours, theirs = self._outputs(trial.eager), self._outputs(got)
+        for path in (path for path in ours if path in theirs):
+            pair = self._pair(path, ours[path], theirs[path], batch)
+            if pair and (error := float(pair.relative_errors().max())) > self._farthest.get(path, (0.0,))[0]:
+                self._farthest[path] = error, trial
 
     def _keep_worst(self, metric: str, values: Sequence[float], examples: Sequence[Example], pair: Pair) -> None:
         sign = 1 if metric in requirement.LOWER_IS_BETTER else -1
@@ -191,30 +189,35 @@ class Tally:
         ]
         return Quality(examples=self.count, metrics=list(self._metrics()), worst=worst)
 
-    def verdict(self, quality: Quality) -> tuple[Status, str, dict[str, str]]:
-        """The status, why, and for a failure's signature the outputs that miss a requirement."""
+    def conclusions(self) -> Iterator[Conclusion]:
+        quality = self.record()
+        for metric in quality.metrics:
+            for text, is_met in metric.requirements.items():
+                yield self._conclusion(metric, text, is_met, quality)
+                yield Conclusion(metric.output, Finding.HELD)
+        for path, (error, trial) in self._farthest.items():
+            usual = max(self._errors[path], default=math.inf)
+            if error > max(_OUTLIER * usual, _LEAST_OUTLIER) and any(path == each for _, each in self._required):
+                reason = f"on input '{trial.name}', {path} is off by {error:.2g} of its norm"
+                reason += f", but by at most {usual:.2g} on the data"
+                yield Conclusion(path, Finding.DIFFERS, reason, differences={path: signature.size(error)}, trial=trial)
+        if not self._varies:
+            why = "eager's output is the same for every example" if self._required else "no output has a row for each"
+            yield Conclusion("the metrics", Finding.NOT_CHECKED, f"the check could not have failed: {why}")
 
-        def words(metric: Metric) -> str:
-            interval = "{:.4g} to {:.4g}".format(*metric.interval)
-            return f"{metric.name} of {metric.output} is {metric.value:.4g} ({interval}) on {self.count:,} examples"
-
-        outcomes = [(metric, text, met) for metric in quality.metrics for text, met in metric.requirements.items()]
-        if missed := [(metric, text) for metric, text, met in outcomes if met is False]:
-            detail = "; ".join(f"{words(metric)}, which misses {text}" for metric, text in missed[:3])
+    def _conclusion(self, metric: Metric, text: str, is_met: bool | None, quality: Quality) -> Conclusion:
+        item, interval = requirement_item(text), "{:.4g} to {:.4g}".format(*metric.interval)
+        words = f"{metric.name} of {metric.output} is {metric.value:.4g} ({interval}) on {self.count:,} examples"
+        if is_met:
+            return Conclusion(item, Finding.HELD)
+        if is_met is False:
             worst = f". The worst example is {quality.worst[0].where}" if quality.worst else ""
-            return Status.FAIL_ACCURACY, detail + worst, {f"{m.name} of {m.output}": "missed" for m, _ in missed}
-        for metric, text, _ in (each for each in outcomes if each[2] is None):
-            key, asked = (metric.name, metric.output), requirement.parse(text)
-            needed = intervals.examples_needed(
-                self.count,
-                lambda copies: asked.decide(*self._interval(key, copies)) is not None,  # noqa: B023
-            )
-            advice = f"about {max(needed, 2 * _FEWEST_EXAMPLES):,} examples would" if needed else "it lies on the limit"
-            return Status.INCONCLUSIVE, f"{words(metric)}, which does not decide {text}; {advice}", {}
-        if not outcomes or not self._varies:
-            why = "eager's output is the same for every example" if outcomes else "no output has a row for each example"
-            return Status.INCONCLUSIVE, f"the check could not have failed: {why}", {}
-        return Status.PASS, "", {}
+            missed = {f"{metric.name} of {metric.output}": "missed"}
+            return Conclusion(item, Finding.DIFFERS, f"{words}, which misses {text}{worst}", differences=missed)
+        key, asked = (metric.name, metric.output), requirement.parse(text)
+        needed = intervals.examples_needed(self.count, lambda n: asked.decide(*self._interval(key, n)) is not None)
+        advice = f"about {max(needed, 2 * _FEWEST_EXAMPLES):,} examples would" if needed else "it lies on the limit"
+        return Conclusion(item, Finding.NOT_CHECKED, f"{words}, which does not decide {text}; {advice}", advice="")
 
 
 def _shown(metric: str, value: float) -> float:

@@ -7,6 +7,7 @@ import torch
 from torchparity.calls.flow import Monitor
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind, Quantity
+from torchparity.calls.trial import EXAMPLE, Trial
 from torchparity.common.errors import describe
 from torchparity.comparisons.reference import noise, precision
 from torchparity.comparisons.reference.reference import Answer, Reference
@@ -22,6 +23,16 @@ _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000
 # A layer may err by the margin at its largest value, but a perturbation moves it by the margin at a typical one,
 # which is about this many times less. A ReLU between the two can rightly flip, and takes its gradient along.
 _EDGE_REACH = 8
+
+
+def of(reference: Reference, trial: Trial) -> Answer:
+    """The answers to the thorough probes' inputs are kept for the next back end."""
+    if trial.name in reference.answers:
+        return reference.answers[trial.name]
+    repeat = reference.run_eager(trial.calls) if trial.name == EXAMPLE else None
+    is_generated = trial.proposal.is_generated
+    answer = derive(reference, trial.name, trial.calls, trial.eager, repeat=repeat, is_generated=is_generated)
+    return reference.add(answer) if trial.is_thorough else answer
 
 
 def derive(
@@ -70,7 +81,7 @@ def derive(
 
     def least_size(key: Quantity) -> float:
         """A generated input may push an output into a tail that the model's owner never uses."""
-        usual = reference.answers[0].values.get(key._replace(call=1)) if is_generated else None
+        usual = of(reference, reference.trials[0]).values.get(key._replace(call=1)) if is_generated else None
         return usual.tiers[0][2] if usual and usual.tiers else 0.0
 
     tolerance = loaded.tolerance.relative if loaded.tolerance else 0.0
@@ -82,7 +93,7 @@ def derive(
     }
     values, effects = ({key: expected[key] for key in group} for group in (seen.values, seen.effects))
     coarsest = max(precisions.values(), key=lambda kind: torch.finfo(kind).eps, default=loaded.precision)
-    return Answer(name, calls, seen.containers, values, effects, seen.aliases, coarsest, is_generated)
+    return Answer(name, calls, seen.containers, values, effects, coarsest, is_generated)
 
 
 def draws_alike(before: devices.RandomState, eager: devices.RandomState, exact: devices.RandomState) -> bool:

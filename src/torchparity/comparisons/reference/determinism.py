@@ -14,9 +14,9 @@ def difference(first: Observation, second: Observation, precision: torch.dtype) 
         return "the structure of the output"
     tensors = {name: tensor for name, value in first.values.items() if (tensor := as_tensor(value)) is not None}
     for name, value in first.values.items():
-        one, other = tensors.get(name), as_tensor(second.values[name])
+        one, other = tensors.get(name), as_tensor(second.values.get(name))
         if one is None or other is None:
-            if repr(value) != repr(second.values[name]):
+            if repr(value) != repr(second.values.get(name)):
                 return str(name)
         elif not state.identical(one, other):
             if one.shape != other.shape or not one.is_floating_point():

@@ -1,26 +1,28 @@
 """What the eager model answers on several inputs, and how far from that is still right."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torchparity.calls import chunks
-from torchparity.calls.flow import Monitor
+from torchparity.calls.flow import Monitor, name_of
 from torchparity.calls.observe import Observation, observe
 from torchparity.calls.quantity import Kind, Quantity
+from torchparity.calls.trial import Trial
 from torchparity.common.errors import describe
 from torchparity.comparisons.reference.tolerance import Expected, as_tensor
 from torchparity.hardware.devices import RandomState
 from torchparity.measure import memory
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
-from torchparity.probes import derived
 from torchparity.results.failure import is_out_of_memory
+from torchparity.results.record import OutputSample
 
-EXAMPLE = "example"
 _MOST_BYTES = 2**26
+_SAMPLED_OUTPUTS, _SAMPLED_VALUES = 4, 16
+_ORDERING = {"argmax", "argmin", "topk", "sort", "argsort", "max", "min", "amax", "amin", "long", "int"}
 INVALID = "the target's `valid` rejects it"
 
 
@@ -33,19 +35,26 @@ class Answer:
     containers: dict[Quantity, str]
     values: dict[Quantity, Expected]
     effects: dict[Quantity, Expected]
-    aliases: dict[Quantity, str]
     precision: torch.dtype  # the coarsest of any output
     is_generated: bool = False  # The user did not give this input.
-    resized: Mapping[str, int] = field(default_factory=dict)  # the sizes of the axes that are not as in the example
-
-    @property
-    def inputs(self) -> Inputs:
-        """Of the first call."""
-        return self.calls.inputs[0]
 
     def expected(self, effects: Collection[Kind]) -> dict[Quantity, Expected]:
         """The outputs and gradients, and these kinds of side effect."""
         return self.values | {name: value for name, value in self.effects.items() if name.kind in effects}
+
+    def sample(self) -> list[OutputSample]:
+        """Evenly spaced values of the first outputs."""
+        samples = []
+        for name, output in self.values.items():
+            if isinstance(output.centre, torch.Tensor) and output.centre.numel():
+                count, shape = output.centre.numel(), list(output.centre.shape)
+                places = torch.linspace(0, count - 1, min(count, _SAMPLED_VALUES), dtype=torch.float64).long()
+                allowed = torch.as_tensor(output.allowed()).reshape(-1).expand(count)[places]
+                values = [float(f"{value:.9g}") for value in output.centre.reshape(-1)[places].double().tolist()]
+                samples.append(OutputSample(name=str(name), shape=shape, values=values, bound=float(allowed.max())))
+            if len(samples) == _SAMPLED_OUTPUTS:
+                break
+        return samples
 
 
 @dataclass
@@ -53,11 +62,17 @@ class Reference:
     loaded: LoadedModel
     grad_inputs: frozenset[str] = frozenset()
     example_output: Any = None
-    answers: list[Answer] = field(default_factory=list)
+    output_paths: list[str] = field(default_factory=list)
+    tensor_paths: list[str] = field(default_factory=list)  # those of them that are no flag or count in Python
+    chosen_outputs: list[str] = field(default_factory=list)  # those that the user has named
+    not_finite: frozenset[Quantity] = frozenset()  # on the example
+    trials: list[Trial] = field(default_factory=list)  # of the thorough probes, the example first
+    answers: dict[str, Answer] = field(default_factory=dict)  # to those, by name, once they have been needed
+    writes_to_arguments: bool = False
+    writes_to_buffers: bool = False
     dropped: dict[str, str] = field(default_factory=dict)
     has_float64: bool = True
     notes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)  # the buffers and attributes that a call changes
     state: list[str] = field(default_factory=list)  # those of them that are no mere cache
     is_stateful: bool = False  # A call's outputs were seen to depend on the calls before it.
@@ -68,6 +83,10 @@ class Reference:
 
     _held_bytes: int = 0
 
+    def add_trial(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.writes_to_buffers |= any(name.kind == Kind.BUFFER for name in trial.eager.effects)
+
     def add(self, answer: Answer) -> Answer:
         """Beyond a limit the answers' values go to files, so that memory does not grow with their number."""
         for expected in (*answer.values.values(), *answer.effects.values()):
@@ -76,7 +95,7 @@ class Reference:
                 expected.centre = chunks.in_file(expected.centre) if self._held_bytes > _MOST_BYTES else expected.centre
         if self._held_bytes > _MOST_BYTES:
             memory.return_freed()
-        self.answers.append(answer)
+        self.answers[answer.name] = answer
         return answer
 
     def observe(
@@ -85,13 +104,13 @@ class Reference:
         calls = calls if isinstance(calls, Calls) else Calls.single(calls)
         return observe(function, self.loaded, calls, self.grad_inputs, monitor)
 
-    @property
-    def writes_to_arguments(self) -> bool:
-        return any(name.kind == Kind.ARGUMENT for name in self.answers[0].effects)
+    def run_eager(self, calls: Calls) -> Observation:
+        return self.observe(self.loaded.module, calls)
 
-    @property
-    def writes_to_buffers(self) -> bool:
-        return any(name.kind == Kind.BUFFER for answer in self.answers for name in answer.effects)
+    def orders_nan(self, calls: Calls) -> bool:
+        """Whether a NaN reaches an operator whose result for NaN is a matter of convention."""
+        self.try_eager(calls, monitor := _OrderedNan())
+        return monitor.is_found
 
     def try_eager(self, calls: Calls, monitor: Monitor | None = None) -> tuple[Observation | None, str]:
         """Eager's answer to a generated input, or else why the model is not meant for that input."""
@@ -103,10 +122,8 @@ class Reference:
             if is_out_of_memory(error):
                 raise
             return None, f"eager raised {describe(error, 120)}"
-        usual = self.answers[0].values
         for name, value in seen.values.items():
-            on_example = usual.get(name._replace(call=1))
-            if not _all_finite(value) and _all_finite(on_example and on_example.centre):
+            if name._replace(call=1) not in self.not_finite and not all_finite(value):
                 return None, f"{name} is not finite in eager"
         return seen, ""
 
@@ -115,24 +132,16 @@ class Reference:
         """The inputs that are the very tensor of an earlier one, where separate tensors would mean the same."""
         return self.loaded.example.repeats() if self.loaded.probes and not self.writes_to_arguments else []
 
-    def responsive(self, effects: Collection[Kind] = tuple(Kind)) -> dict[Quantity, float]:
-        """The outputs that can fail, each with its best sensitivity: above their noise, and not constant."""
-        answers = [answer.expected(effects) for answer in self.answers]
-        # A constant output changes its shape with the batch too, which shows nothing.
-        same_size = [expected for expected, answer in zip(answers, self.answers, strict=True) if not answer.resized]
-        # Larger inputs may rise above noise that drowns the model's real ones.
-        typical = [
-            expected for expected, answer in zip(answers, self.answers, strict=True) if answer.name != derived.SCALED
-        ]
-        found = {}
-        for name, first in answers[0].items():
-            best = min(expected[name].sensitivity for expected in typical if name in expected)
-            others = (expected.get(name) for expected in same_size[1:])
-            if best < 1 and any(not other or first.tells_apart(other) or other.tells_apart(first) for other in others):
-                found[name] = best
-        return found
+
+class _OrderedNan(Monitor):
+    is_found = False
+
+    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name_of(func) in _ORDERING and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
+            self.is_found |= bool(args[0].isnan().any())
+        return func(*args, **kwargs)
 
 
-def _all_finite(value: Any) -> bool:
+def all_finite(value: Any) -> bool:
     tensor = as_tensor(value)
     return tensor is None or not tensor.is_floating_point() or not chunks.count(lambda t: ~t.float().isfinite(), tensor)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchparity.calls import chunks
+from torchparity.calls import chunks, state
 from torchparity.results import signature
 
 
@@ -157,8 +157,29 @@ class Expected:
             float("inf"), f": {int(wrong.count_nonzero())} of {wrong.numel()} {what}; {example}", place=index
         )
 
-    def tells_apart(self, other: "Expected") -> bool:
-        """Whether the other input's answer would be rejected here."""
-        if not (isinstance(self.centre, torch.Tensor) and isinstance(other.centre, torch.Tensor)):
-            return repr(self.centre) != repr(other.centre)
-        return self.centre.shape != other.centre.shape or self.measure_numbers(other.centre).ratio > 1
+    def tells_apart(self, other: Any) -> bool:
+        """Whether another input's answer would be rejected here, at the places that both have.
+
+        A constant output changes its shape with the batch too, which shows nothing.
+        """
+        value = as_tensor(other)
+        if value is None or not isinstance(self.centre, torch.Tensor):
+            return repr(self.centre) != repr(other)
+        if value.dim() != self.centre.dim():
+            return True
+        if value.shape != self.centre.shape:
+            common = tuple(slice(min(sizes)) for sizes in zip(value.shape, self.centre.shape, strict=True))
+            value, part = self.centre.clone(), value[common]
+            value[common] = part
+        return self.measure_numbers(value).ratio > 1
+
+    def resembles(self, eager: Any, got: Any, *, is_generated: bool) -> bool:
+        """A quick test of the answer to another input, by this tolerance."""
+        one, other = as_tensor(eager), as_tensor(got)
+        if one is None or other is None or one.shape != other.shape or kind_of(eager) != kind_of(got):
+            return one is other is None and repr(eager) == repr(got)
+        if not one.is_floating_point() or not self.tiers:
+            return state.identical(one, other)
+        _, allowed, size = self.tiers[0]
+        kind, limits = self.centre.dtype, (allowed / 2 / (size or 1), allowed / 2)
+        return not chunks.count(lambda x, y: ~torch.isclose(x.to(kind), y.to(kind), *limits, True), other, one)

@@ -27,7 +27,7 @@ class HfGeneration:
         self.model, self.count = model, options.new_tokens
         self._tokenizer = preprocessing.tokenizer_of(model)
         self.prompts = Prompts(model, self._tokenizer, self.count, options.seed)
-        self._has_encoder, self._wants_many = model.config.is_encoder_decoder, bool(options.require)
+        self._has_encoder = model.config.is_encoder_decoder
         config = model.config.get_text_config(decoder=True)
         kinds, pad = rope_kinds(config), getattr(config, "pad_token_id", None)
         self.pad = pad if pad in range(config.vocab_size) and pad != getattr(config, "eos_token_id", None) else None
@@ -47,7 +47,7 @@ class HfGeneration:
             self._template = self._modules[STEP].first_contents(ids)
         prompts = [(name, convert(each)) for name, each in self.prompts.covering(fed_singly=self._is_recurrent)]
         self._batch = prompts[1][1]
-        return {name: self.with_tokens(prompt) for name, prompt in (prompts[:1] if self._wants_many else prompts)}
+        return {name: self.with_tokens(prompt) for name, prompt in prompts}
 
     @property
     def _is_recurrent(self) -> bool:

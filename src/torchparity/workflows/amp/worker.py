@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchparity.check.checklist import Checklist
 from torchparity.common.errors import UsageError, describe
+from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.hardware import devices
 from torchparity.measure import timing
 from torchparity.results import baseline, store
@@ -23,6 +25,8 @@ from torchparity.workflows.amp.plan import Settings
 from torchparity.workflows.amp.trainer import Trace, train
 from torchparity.workflows.amp.verdict import MULTI_TENSOR, PER_TENSOR
 from torchparity.workflows.amp.workload import Workload, fingerprint
+
+_RUN = "the training run"
 
 
 def warm_up() -> None:
@@ -121,19 +125,23 @@ def _compare(case: Case, workload: Workload, steps: Steps, device: torch.device)
     with steps.attempt(Stage.TRAIN, Status.FAIL_TO_RUN):
         fast = train(workload, config, kernels.MultiTensor(), device)
     data = _data(workload, {MULTI_TENSOR: fast, PER_TENSOR: plain})
-    status, detail = Status.PASS, ""
+    checklist = Checklist([_RUN])
     with steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN):
         if found := _on_any_rank(verdict.wrong_dtypes(config, fast)):
-            status, detail = Status.FAIL_TO_RUN, found
+            conclusion = Conclusion.of(CaseFailed(Status.FAIL_TO_RUN, Stage.COMPARE, found))
         elif found := _on_any_rank(verdict.mismatch(fast, plain)):
+            conclusion = Conclusion(_RUN, Finding.DIFFERS, found)
             again = train(workload, config, kernels.PerTensor(), device)
-            unsteady = _on_any_rank(verdict.mismatch(plain, again, (PER_TENSOR, "the same again")))
-            status, detail = (Status.EAGER_TWO_RUNS_DIFFER, unsteady) if unsteady else (Status.FAIL_ACCURACY, found)
+            if unsteady := _on_any_rank(verdict.mismatch(plain, again, (PER_TENSOR, "the same again"))):
+                conclusion = Conclusion.of(CaseFailed(Status.EAGER_TWO_RUNS_DIFFER, Stage.COMPARE, unsteady))
         elif found := _ranks_mismatch(fast):
-            status, detail = Status.FAIL_ACCURACY, found
+            conclusion = Conclusion(_RUN, Finding.DIFFERS, found)
         elif found := _on_any_rank(verdict.not_trained(fast)):
-            status, detail = Status.INCONCLUSIVE, found
-    return case.result(status, Stage.COMPARE, detail, weights=workload.weights, data=data)
+            conclusion = Conclusion(_RUN, Finding.NOT_CHECKED, found)
+        else:
+            conclusion = Conclusion(_RUN, Finding.HELD)
+    checklist.add([conclusion])
+    return checklist.decide().result(case, weights=workload.weights, data=data)
 
 
 def _time(case: Case, workload: Workload, steps: Steps, task: Task, channel: Channel) -> Result:
@@ -143,12 +151,13 @@ def _time(case: Case, workload: Workload, steps: Steps, task: Task, channel: Cha
         trace = train(workload, config, kernels.FusedAdam(), torch.device(task.device))
         waited = contention.share()
     speed, timed = {}, None
-    status, detail = Status.PASS, ""
+    checklist = Checklist([_RUN])
     if found := _on_any_rank(verdict.wrong_dtypes(config, trace) or verdict.not_trained(trace)):
-        status, detail = Status.FAIL_TO_RUN, found
+        checklist.add([Conclusion.of(CaseFailed(Status.FAIL_TO_RUN, Stage.TIMING, found))])
     elif found := _ranks_mismatch(trace):
-        status, detail = Status.FAIL_ACCURACY, found
+        checklist.add([Conclusion(_RUN, Finding.DIFFERS, found)])
     else:
+        checklist.add([Conclusion(_RUN, Finding.HELD)])
         # A skipped step never calls the optimizer, and the first update allocates its state.
         updates = [ms for step, ms in enumerate(trace.milliseconds, 1) if step not in trace.skipped]
         samples = updates[1:] or updates
@@ -156,4 +165,4 @@ def _time(case: Case, workload: Workload, steps: Steps, task: Task, channel: Cha
         timed = Performance(threads=task.threads, backend_samples_ms=samples, backend_ms=median, contention=waited)
         speed["images per second"] = 1000 * workload.batch_size * workload.nproc / median
     data = _data(workload, {FUSED_ADAM: trace}, **speed)
-    return case.result(status, Stage.TIMING, detail, weights=workload.weights, data=data, performance=timed)
+    return checklist.decide(Stage.TIMING).result(case, weights=workload.weights, data=data, performance=timed)

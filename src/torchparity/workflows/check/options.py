@@ -60,9 +60,9 @@ class CheckOptions(o.Variant):
             help=f"For a lossy model, in place of the element-wise rule: {', '.join(METRICS)}. Repeatable.",
         ),
     ] = o.repeatable()
-    output: Annotated[_Words, Option(metavar="NAME", help="The output that the metrics are of. Repeatable.")] = (
-        o.repeatable()
-    )
+    output: Annotated[
+        _Words, Option(metavar="NAME", help="An output to judge, where others may be left out. Repeatable.")
+    ] = o.repeatable()
     target: Annotated[_Words, Option("--target", metavar="TARGET", help="A TARGET that begins with a dash.")] = (
         o.repeatable()
     )

@@ -50,10 +50,8 @@ class Planner:
         if options.input and len(models) != 1:
             raise UsageError("--input is an input of one model, so name exactly one")
         configured_data = any(table.data or table.require for table in self.config.targets.values())
-        if options.given("column", "label_column", "output") and not (
-            options.data or options.require or configured_data
-        ):
-            raise UsageError("--column, --label-column and --output go with --data")
+        if options.given("column", "label_column") and not (options.data or options.require or configured_data):
+            raise UsageError("--column and --label-column go with --data")
         if options.require and any(case.mode == "training" for case in self.cases):
             raise UsageError("--require judges a model's outputs in inference, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from torchparity.check.pipeline import Outcome
+from torchparity.check.outcome import Outcome
 from torchparity.models.built import Built, Samples
 from torchparity.results.record import Status
 

@@ -15,6 +15,7 @@ from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.existing import FileBackend
 from torchparity.check import pipeline
+from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel
 from torchparity.check.workspace import Workspace
 from torchparity.common.files import digest, safe_name
@@ -150,7 +151,7 @@ def _run_backend(
         shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
         facts["data"] = facts["data"].updated(CheckData(exports=kept))
     for case in sorted(cases, key=lambda case: case.scenario):
-        if case.scenario == "accuracy" or not (outcome.status == Status.PASS or outcome.is_measured):
+        if case.scenario == "accuracy" or not outcome.is_worth_timing:
             channel.deliver(outcome.result(case, **facts))
             continue
         assert outcome.prepared
@@ -168,5 +169,5 @@ def _run_backend(
             stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
             channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))
         except CaseFailed as failure:
-            channel.deliver(pipeline.Outcome.of(failure).result(case, **facts))
+            channel.deliver(Outcome.of(failure).result(case, **facts))
     shutil.rmtree(workspace.folder, ignore_errors=True)

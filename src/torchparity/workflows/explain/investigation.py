@@ -14,11 +14,11 @@ import torch
 
 from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.calls import saved
+from torchparity.calls.trial import EXAMPLE
 from torchparity.check.pipeline import SharedModel, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.errors import describe
 from torchparity.common.files import write_text
-from torchparity.comparisons.reference import reference as references
 from torchparity.hardware import devices
 from torchparity.results import folders
 from torchparity.results.failure import Steps
@@ -89,14 +89,14 @@ class Investigation:
     def _root(self, whole: Outcome) -> Part:
         """The model with the inputs that matter: the example, the one that fails, and one for each dynamic axis."""
         reference = self._model.reference(Steps())
-        answers, loaded = reference.answers, reference.loaded
-        failing = [answer.calls for answer in answers[1:] if answer.name == whole.input]
-        if not failing and whole.saved_input and whole.input != references.EXAMPLE:
+        trials, loaded = reference.trials, reference.loaded
+        failing = [trial.calls for trial in trials[1:] if trial.name == whole.input]
+        if not failing and whole.saved_input and whole.input != EXAMPLE:
             failing = [saved.load(Path(whole.saved_input), loaded)[1]]
         # The calls before the wrong one give a compiler the same history.
         call = whole.output.call - 1 if whole.output else 0
         inputs = [loaded.example, *(each for calls in failing for each in calls.inputs[: call + 1])]
-        resized = {axis: answer.inputs for answer in reversed(answers) for axis in answer.resized}
+        resized = {axis: trial.inputs for trial in reversed(trials) for axis in trial.proposal.sizes}
         inputs += [each for each in resized.values() if not any(each is other for other in inputs)]
         if reference.state:
             self._record(f"the model keeps state between calls, in {', '.join(reference.state[:6])}")
@@ -183,7 +183,7 @@ class Investigation:
 
     def _fewest_steps(self, part: Part, fault: Outcome, tapes: list[Tape]) -> tuple[_Failing | None, list[Step]]:
         """One input is the simplest reproducer. A fault of dynamic shapes needs them all, on the same steps."""
-        choices = [[each] for each in (tapes[1:2] if fault.input != references.EXAMPLE else []) + tapes[:1]]
+        choices = [[each] for each in (tapes[1:2] if fault.input != EXAMPLE else []) + tapes[:1]]
         if len(tapes) > 1 and not any(tape.first_difference(tapes[0], other) for other in tapes[1:]):
             choices.append(tapes)
         for number, choice in enumerate(choices):

@@ -39,7 +39,7 @@ class Part:
         example, *more = self.inputs
         fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
         fixed |= {"search": "off", "saved_input": None, "valid": None, "feedback": None}
-        fixed |= {"generation": None, "data": None, "is_statistical": False, "notes": ()}
+        fixed |= {"generation": None, "data": None, "requirements": (), "outputs": (), "left_out": (), "notes": ()}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]
 
     @cached_property

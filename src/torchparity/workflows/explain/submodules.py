@@ -5,7 +5,8 @@ from typing import Any
 
 from torchparity.backends.protocol import Prepared
 from torchparity.calls.quantity import OUTPUT, Kind
-from torchparity.comparisons.elements import Comparison
+from torchparity.comparisons import elements
+from torchparity.comparisons.base import Sides
 from torchparity.models import tree
 from torchparity.workflows.explain import parts
 from torchparity.workflows.explain.checks import Checks
@@ -63,11 +64,10 @@ def _is_harmless(child: Part, prepared: Prepared, parent: Part) -> bool:
             def substitute(module: Any, occurrence: int, output: Any = output) -> Any:
                 return output if module is child.module and occurrence == child.occurrence else None
 
-            answer = parent.reference.answers[origin]
+            trial = parent.reference.trials[origin]
             with parts.outermost_calls(parent.module, after=substitute):
-                seen = parent.reference.observe(parent.module, answer.inputs)
-            (comparison := Comparison(parent.reference)).add(answer, seen)
-            if comparison.first:
+                seen = parent.reference.observe(parent.module, trial.inputs)
+            if not elements.is_right(Sides(parent.reference), trial, seen):
                 return False
     except Exception:  # The parent cannot even take the wrong value, as when its dtype or shape is off.
         return False

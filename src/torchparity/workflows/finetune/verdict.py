@@ -8,11 +8,13 @@ the paired difference of each metric must be small beside eager's own spread ove
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
+from torchparity.check.checklist import Checklist
+from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.results.record import Status
 
 EARLY_STEPS = 10
@@ -23,6 +25,7 @@ NOISE_FACTOR, SPREAD_FACTOR = 8, 2
 _LEAST_RELATIVE_SPREAD = 1e-4
 _LEAST_LOSS_DROP = 0.01
 _CONFIDENCE = 0.95  # of each end of the interval, as in two one-sided tests
+_EARLY = "the early steps"
 _SERIES = {"losses": "loss", "gradient_norms": "gradient's norm"}
 
 
@@ -155,39 +158,55 @@ def judge(pairs: Sequence[Pair], dtype: str, chance: dict[str, float], held_out:
     early = [_early(pair, allowed, dtype) for pair in pairs]
     measurable = len(pairs) > 1 and all(_is_finite(pair.eager) and _is_finite(pair.compiled) for pair in pairs)
     final = {metric: _difference(pairs, metric, dtype, held_out) for metric in chance} if measurable else {}
-    return Verdict(*_decide(pairs, early, final, chance, held_out), early, final)
-
-
-def _decide(
-    pairs: Sequence[Pair], early: list[Early], final: dict[str, Difference], chance: dict[str, float], held_out: int
-) -> tuple[Status, str]:
-    seeds = len(pairs)
-    more_seeds = f"run more seeds, such as --seeds {max(3, 2 * seeds)}"
-    parted = [each.first_excess for each in early if each.first_excess]
+    checklist = Checklist([_EARLY, *chance])
     if diverged := [pair.seed for pair in pairs if not _is_finite(pair.eager)]:
-        return Status.INCONCLUSIVE, f"eager itself diverged with seed {diverged[0]}; lower --learning-rate"
+        reason = f"eager itself diverged with seed {diverged[0]}; lower --learning-rate"
+        checklist.add([Conclusion(_EARLY, Finding.NOT_CHECKED, reason)])
+    else:
+        if why := _learned_nothing(pairs, chance, held_out):
+            advice = "try more --steps, another --learning-rate or more data"
+            reason = f"eager learned nothing, so agreement shows little: {why}; {advice}"
+            checklist.add([Conclusion(next(iter(chance)), Finding.NOT_CHECKED, reason)])
+        checklist.add([_of_early_steps(early)])
+        checklist.add(_of_final_metrics(pairs, final, next(iter(chance))))
+    outcome = checklist.decide()
+    return Verdict(outcome.status, outcome.detail, early, final)
+
+
+def _more_seeds(seeds: int) -> str:
+    return f"run more seeds, such as --seeds {max(3, 2 * seeds)}"
+
+
+def _of_early_steps(early: list[Early]) -> Conclusion:
+    seeds, parted = len(early), [each.first_excess for each in early if each.first_excess]
+    agreeing = [each for each in early if each.steps and not each.first_excess]
     # One seed in several may cross a kink, such as ReLU's, that no jittered run crossed. A fault shows in most.
     if 2 * len(parted) > seeds:
-        return Status.FAIL_ACCURACY, f"the early curves part in {len(parted)} of {seeds} seed(s): {parted[0]}"
-    if diverged := [pair.seed for pair in pairs if not _is_finite(pair.compiled)]:
-        return Status.FAIL_ACCURACY, f"with seed {diverged[0]}, the compiled arm's held-out loss is not finite"
-    for metric, gap in final.items():
-        if gap.low > gap.margin or gap.high < -gap.margin:
-            return Status.FAIL_ACCURACY, _describe(metric, gap)
-    if why := _learned_nothing(pairs, chance, held_out):
-        advice = "try more --steps, another --learning-rate or more data"
-        return Status.INCONCLUSIVE, f"eager learned nothing, so agreement shows little: {why}; {advice}"
-    if not final:
-        return Status.INCONCLUSIVE, f"the early curves agree, but one seed has no spread to judge by; {more_seeds}"
-    agreeing = [each for each in early if each.steps and not each.first_excess]
+        reason = f"the early curves part in {len(parted)} of {seeds} seed(s): {parted[0]}"
+        return Conclusion(_EARLY, Finding.DIFFERS, reason)
     if 4 * len(agreeing) < 3 * seeds:
         why = parted[0] if parted else "only one arm overflowed at the first step"
-        return Status.INCONCLUSIVE, f"the early curves agree in {len(agreeing)} of {seeds} seeds: {why}; {more_seeds}"
+        reason = f"the early curves agree in {len(agreeing)} of {seeds} seeds: {why}; {_more_seeds(seeds)}"
+        return Conclusion(_EARLY, Finding.NOT_CHECKED, reason)
+    steps = min(each.steps for each in agreeing)
+    return Conclusion(_EARLY, Finding.HELD, f"the first {steps} steps agree in {len(agreeing)} of {seeds} seeds")
+
+
+def _of_final_metrics(pairs: Sequence[Pair], final: dict[str, Difference], main: str) -> Iterator[Conclusion]:
+    more_seeds = _more_seeds(len(pairs))
+    if diverged := [pair.seed for pair in pairs if not _is_finite(pair.compiled)]:
+        reason = f"with seed {diverged[0]}, the compiled arm's held-out loss is not finite"
+        yield Conclusion(main, Finding.DIFFERS, reason)
+    elif not final:
+        reason = f"the early curves agree, but one seed has no spread to judge by; {more_seeds}"
+        yield Conclusion(main, Finding.NOT_CHECKED, reason)
     for metric, gap in final.items():
-        if gap.low < -gap.margin or gap.high > gap.margin:
-            return Status.INCONCLUSIVE, f"{_describe(metric, gap)}; {more_seeds}"
-    curves = f"the first {min(each.steps for each in agreeing)} steps agree in {len(agreeing)} of {seeds} seeds"
-    return Status.PASS, f"{curves}; {_describe(*next(iter(final.items())))}"
+        if gap.low > gap.margin or gap.high < -gap.margin:
+            yield Conclusion(metric, Finding.DIFFERS, _describe(metric, gap))
+        elif gap.low < -gap.margin or gap.high > gap.margin:
+            yield Conclusion(metric, Finding.NOT_CHECKED, f"{_describe(metric, gap)}; {more_seeds}")
+        else:
+            yield Conclusion(metric, Finding.HELD, _describe(metric, gap) if metric == main else "")
 
 
 def _describe(metric: str, gap: Difference) -> str:

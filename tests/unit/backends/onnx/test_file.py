@@ -33,9 +33,10 @@ def test_a_file_is_matched_by_name_or_order(check, tmp_path):
     by_order = shipped(tmp_path / "a.onnx", model, ["a", "b"], ["c", "d"])
     assert check(model, *args, backend=by_order).status == "pass"
     assert check(other, *args, backend=by_order).status == "fail_accuracy"
-    by_name = check(model, *args, backend=shipped(tmp_path / "b.onnx", Reordered(model), ["shift", "x"], ["scores"]))
-    assert by_name.status == "pass"
-    assert by_name.accuracy.unchecked == ["not in the file, so not compared: out.doubled"]
+    by_name = shipped(tmp_path / "b.onnx", Reordered(model), ["shift", "x"], ["scores"])
+    assert check(model, *args, backend=by_name, outputs=("scores",)).status == "pass"
+    lacking = check(model, *args, backend=by_name)
+    assert (lacking.status, lacking.detail) == ("inconclusive", "the file has no output for out.doubled")
     unmatched = check(model, *args, backend=shipped(tmp_path / "c.onnx", Reordered(model), ["shift", "x"], ["y"]))
     assert "cannot match the file's outputs (y) to the model's (scores, doubled)" in unmatched.detail
 

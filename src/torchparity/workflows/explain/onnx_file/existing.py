@@ -37,7 +37,7 @@ def failing_inputs(reference: Reference, whole: Outcome) -> Inputs:
     loaded = reference.loaded
     if whole.saved_input:
         return saved.load(Path(whole.saved_input), loaded)[1].inputs[0]
-    known = (answer.inputs for answer in reference.answers if answer.name == whole.input)
+    known = (trial.inputs for trial in reference.trials if trial.name == whole.input)
     batches = (
         batch.inputs for batch in (loaded.data.batches() if loaded.data else ()) if whole.input in (None, batch.name)
     )

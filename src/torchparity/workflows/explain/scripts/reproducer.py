@@ -13,6 +13,7 @@ import torch
 from torchparity.backends.diagnosis import Script
 from torchparity.calls.quantity import Kind, Quantity
 from torchparity.common.files import write_text
+from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.results.failure import cause_of
 from torchparity.results.record import Status
@@ -80,7 +81,8 @@ class Draft:
     def tolerances(self, is_compared: Callable[[Quantity], bool]) -> list[dict[str, torch.Tensor]]:
         """For each input, the tolerance of each quantity that the script compares."""
         found, wrong = [], self.fault.output
-        for answer in self.reference.answers:
+        for trial in self.reference.trials:
+            answer = answers.of(self.reference, trial)
             bounds = {
                 str(name): torch.as_tensor(expected.allowed(), dtype=torch.float64)
                 for name, expected in (answer.values | answer.effects).items()

@@ -2,14 +2,76 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
+from torchparity.calls import state
+from torchparity.calls.trial import Proposal
+from torchparity.comparisons.reference import determinism
+from torchparity.comparisons.reference.reference import INVALID
 from torchparity.models.inputs import Inputs
+from torchparity.probes.base import Probe
 
+_MOST_GROUPS = 8
 SCALE = 10
 SCALED = f"scaled by {SCALE}"
 HIDDEN = -1e4  # in an additive mask; float16 can hold it
+
+
+class Derived(Probe):
+    """It varies every input. One that keeps its value could be frozen into a graph, or be left out of it."""
+
+    level = "off"  # A saved input turns the search off, but is checked beside these.
+    is_thorough = True
+
+    def proposals(self) -> Iterator[Proposal]:
+        if not self.loaded.probes:
+            return
+        for name, inputs in self._inputs():
+            if not self._is_known(inputs):
+                yield Proposal(name, lambda: inputs, is_typical=name != SCALED)  # noqa: B023 (called at once)
+        if left := self._unvaried():
+            self.notes.append(f"not varied, so a value frozen at export would go unseen: {', '.join(left[:8])}")
+
+    def _inputs(self) -> Iterator[tuple[str, Inputs]]:
+        example, seed = self.example, self.loaded.seed
+        yield from derive(example, seed)
+        if INVALID in self.reference.dropped.values():
+            yield from nearby(example, seed)
+        if self.reference.separable:
+            yield "drawn apart", apart(example, seed)
+        for names in _groups(self._unvaried()):
+            for label, inputs in nudges(example, names, last_resort=False):
+                if set(names) & set(self._unvaried()):
+                    yield label, inputs
+        for names in _groups(list(example.tensors())):
+            for label, inputs in nudges(example, names, last_resort=True):
+                if self._has_moved_an_output():
+                    return
+                yield label, inputs
+
+    def _is_known(self, inputs: Inputs) -> bool:
+        tensors = inputs.tensors().values()
+        known = (trial.inputs.tensors().values() for trial in self.reference.trials)
+        return any(len(each) == len(tensors) and all(map(state.identical, each, tensors)) for each in known)
+
+    def _unvaried(self) -> list[str]:
+        others = [trial.inputs.tensors() for trial in self.reference.trials[1:]]
+        return [
+            name
+            for name, tensor in self.example.tensors().items()
+            if tensor.numel() and all(state.identical(tensor, other.get(name, tensor)) for other in others)
+        ]
+
+    def _has_moved_an_output(self) -> bool:
+        first, *others = (replace(trial) for trial in self.reference.trials if not trial.proposal.sizes)
+        return any(determinism.difference(first.eager, other.eager, self.loaded.precision) for other in others)
+
+
+def _groups(names: list[str]) -> list[list[str]]:
+    """Each input alone, if there are few. With many, that would take time with the square of their number."""
+    return [names[start::_MOST_GROUPS] for start in range(min(len(names), _MOST_GROUPS))]
 
 
 def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:

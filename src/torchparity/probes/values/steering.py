@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from torchparity.calls.trial import Proposal
 from torchparity.models.inputs import Inputs
-from torchparity.probes import derived, edges
-from torchparity.probes.proposal import Candidate
+from torchparity.probes.base import in_turns
+from torchparity.probes.values import derived, edges
 from torchparity.probes.watch import Place, Watch
 
 STEPS = 8
@@ -18,19 +19,19 @@ Goal = Callable[[torch.Tensor], torch.Tensor]  # From the values at a place, wha
 Run = Callable[[Inputs, Watch], object]  # An eager call with gradients
 
 
-def candidates(example: Inputs, watch: Watch, run: Run) -> Iterator[Candidate]:
+def proposals(example: Inputs, watch: Watch, run: Run) -> Iterator[Proposal]:
     """The thresholds on the line of a decision come first."""
     floats = [n for n, t in example.tensors().items() if t.is_floating_point() and not edges.is_mask(n, t, watch)]
     deciding = {place[:2] for place in watch.decisions}
     places = sorted(watch.thresholds, key=lambda place: (place[:2] not in deciding, abs(place.occurrence)))
 
-    def at(place: Place) -> Iterator[Candidate]:
+    def at(place: Place) -> Iterator[Proposal]:
         for words, goal in _goals(watch, place):
             again = f" (time {place.occurrence + 1})" if place.occurrence > 0 else ""
             steered = functools.partial(_steer, example, floats, run, place, goal)
-            yield Candidate(f"steered so that at {place}{again} {words}", steered, calls=STEPS)
+            yield Proposal(f"steered so that at {place}{again} {words}", steered, calls=STEPS)
 
-    return edges.in_turns(*map(at, places[:_MOST_PLACES] if floats else []))
+    return in_turns(*map(at, places[:_MOST_PLACES] if floats else []))
 
 
 def _goals(watch: Watch, place: Place) -> Iterator[tuple[str, Goal]]:

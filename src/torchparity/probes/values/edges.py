@@ -1,38 +1,54 @@
 """Edge cases of the example's values, one input at a time. Those that find the most come first."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from torchparity.calls.trial import Proposal
 from torchparity.models.inputs import Calls, Inputs
-from torchparity.probes import derived
-from torchparity.probes.proposal import Candidate
+from torchparity.probes.base import Probe, in_turns
+from torchparity.probes.values import derived
 from torchparity.probes.watch import IndexUse, Watch
 
 Change = tuple[str, Callable[[], torch.Tensor]]
 _RANDOM_DRAWS = 12
 _EVEN = slice(None, None, 2)
-_MOST_SCALARS, _MOST_PAIRS = 4, 6
+_MOST_SCALARS = 4
 
 
-def in_turns(*sources: Iterable[Candidate]) -> Iterator[Candidate]:
-    """One of each in turn, so that a small budget reaches them all."""
-    return (each for group in itertools.zip_longest(*sources) for each in group if each)
+class EdgeValues(Probe):
+    def budget(self) -> float:
+        # Any input may flip a decision, so such a model is searched for longer.
+        return (0.6 if self.loaded.axes else 1.2) * (2 if self.profile.watch.decisions else 1)
+
+    def fewest(self) -> int:
+        return 3
+
+    def proposals(self) -> Iterator[Proposal]:
+        watch, seed = self.profile.watch, self.loaded.seed
+        return in_turns(ordinary(self.example, watch, seed), together(self.example, watch, seed))
 
 
-def _candidates(example: Inputs, name: str, changes: Iterable[Change], **more: Any) -> Iterator[Candidate]:
+class PythonNumbers(Probe):
+    def proposals(self) -> Iterable[Proposal]:
+        return scalars(self.example, self._is_in_domain) if self.reach.recompiles else ()
+
+    def _is_in_domain(self, inputs: Inputs) -> bool:
+        return self.reference.try_eager(Calls.single(inputs))[0] is not None
+
+
+def proposals_for(example: Inputs, name: str, changes: Iterable[Change], **more: Any) -> Iterator[Proposal]:
     def make(change: Callable[[], torch.Tensor]) -> Inputs:
         old = example.tensors()[name]
         new = derived.laid_out(change(), old)
         return example.substitute(lambda _, tensor: new if tensor is old else tensor)
 
-    return (Candidate(f"{name} {how}", functools.partial(make, change), **more) for how, change in changes)
+    return (Proposal(f"{name} {how}", functools.partial(make, change), **more) for how, change in changes)
 
 
-def _dense(example: Inputs) -> dict[str, torch.Tensor]:
+def dense(example: Inputs) -> dict[str, torch.Tensor]:
     tensors, repeats = example.tensors().items(), set(example.repeats())
     usable = ((n, t) for n, t in tensors if t.numel() and t.layout == torch.strided and not t.is_quantized)
     return {name: tensor.detach() for name, tensor in usable if name not in repeats}
@@ -43,10 +59,10 @@ def is_mask(name: str, tensor: torch.Tensor, watch: Watch) -> bool:
     return name not in watch.selectors and (derived.is_mask(name, tensor) or two_valued)
 
 
-def ordinary(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
+def ordinary(example: Inputs, watch: Watch, seed: int) -> Iterator[Proposal]:
     """Inputs that ordinary use can produce."""
     by_input = []
-    for name, tensor in _dense(example).items():
+    for name, tensor in dense(example).items():
         if is_mask(name, tensor, watch):
             changes = _paddings(tensor)
         elif tensor.is_floating_point():
@@ -57,13 +73,13 @@ def ordinary(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
             changes = _indices(tensor, watch.indices[name], seed)
         else:
             changes = iter(()) if tensor.is_complex() else _counts(tensor)
-        by_input.append(_candidates(example, name, changes))
+        by_input.append(proposals_for(example, name, changes))
     return in_turns(*by_input)
 
 
-def together(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
+def together(example: Inputs, watch: Watch, seed: int) -> Iterator[Proposal]:
     """Changes to all float inputs at once."""
-    floats = {n for n, t in _dense(example).items() if t.is_floating_point() and not is_mask(n, t, watch)}
+    floats = {n for n, t in dense(example).items() if t.is_floating_point() and not is_mask(n, t, watch)}
 
     def changed(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
         return inputs.map(lambda name, t: derived.laid_out(change(t), t) if name in floats else t)
@@ -72,20 +88,20 @@ def together(example: Inputs, watch: Watch, seed: int) -> Iterator[Candidate]:
         return changed(derived.redrawn(example, seed + number), lambda t: t * (1, 3, 0.3)[number % 3])
 
     if len(floats) > 1:
-        yield Candidate("every float input zero", lambda: changed(example, torch.zeros_like))
-        yield Candidate("every float input scaled by 0.001", lambda: changed(example, lambda t: t * 1e-3))
+        yield Proposal("every float input zero", lambda: changed(example, torch.zeros_like))
+        yield Proposal("every float input scaled by 0.001", lambda: changed(example, lambda t: t * 1e-3))
     for number in range(1, _RANDOM_DRAWS + 1):
-        yield Candidate(f"random draw {number}, with values like the example's", functools.partial(drawn, number))
+        yield Proposal(f"random draw {number}, with values like the example's", functools.partial(drawn, number))
 
 
-def _set(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+def with_value(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     new = tensor.clone(memory_format=torch.contiguous_format)
     new[index] = value
     return new
 
 
-def _set_flat(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
-    return _set(tensor.reshape(-1), index, value).view(tensor.shape)
+def with_flat(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    return with_value(tensor.reshape(-1), index, value).view(tensor.shape)
 
 
 def _floats(x: torch.Tensor, thresholds: list[float]) -> Iterator[Change]:
@@ -96,18 +112,18 @@ def _floats(x: torch.Tensor, thresholds: list[float]) -> Iterator[Change]:
     for dim in dict.fromkeys([longest, *range(x.dim())]) if longest is not None else ():
         if (size := x.shape[dim]) > 1:
             stretch = (*[slice(None)] * dim, slice(size - max(1, size // 3), None))
-            yield f"with zeros in the last third of dimension {dim}", functools.partial(_set, x, stretch, 0)
+            yield f"with zeros in the last third of dimension {dim}", functools.partial(with_value, x, stretch, 0)
         if dim == longest:
             yield "scaled by 0.0001", lambda: x * 1e-4
             yield "all zero", lambda: torch.zeros_like(x)
     if x.dim() > 1:
-        yield "with its first row zero", lambda: _set(x, (0,) * (x.dim() - 1), 0)
-        yield "with its first sample zero", lambda: _set(x, 0, 0)
+        yield "with its first row zero", lambda: with_value(x, (0,) * (x.dim() - 1), 0)
+        yield "with its first sample zero", lambda: with_value(x, 0, 0)
     yield "with no positive value", lambda: -x.abs()
     yield "with no negative value", lambda: x.abs()
     for value in thresholds[:4]:
-        yield f"with every second value at the threshold {value:g}", functools.partial(_set_flat, x, _EVEN, value)
-    yield "with every second value zero", lambda: _set_flat(x, _EVEN, 0)
+        yield f"with every second value at the threshold {value:g}", functools.partial(with_flat, x, _EVEN, value)
+    yield "with every second value zero", lambda: with_flat(x, _EVEN, 0)
     yield "at its smallest value everywhere", lambda: x.min().expand_as(x)
     yield "at its largest value everywhere", lambda: x.max().expand_as(x)
     for factor in (0.01, 1e-6, 0.1, 1e-9):
@@ -121,7 +137,7 @@ def _floats(x: torch.Tensor, thresholds: list[float]) -> Iterator[Change]:
     yield "rounded to halves", lambda: (x * 2).round() / 2
 
 
-def _padding_values(mask: torch.Tensor) -> tuple[Any, Any] | None:
+def padding_values(mask: torch.Tensor) -> tuple[Any, Any] | None:
     """The visible and the hidden value of a mask that pads sequences at their end. A causal mask is left alone."""
     if mask.dim() == 0 or mask.shape[-1] < 2 or (mask.dim() > 2 and mask.shape[-2] > 1):
         return None
@@ -138,21 +154,21 @@ def _padding_values(mask: torch.Tensor) -> tuple[Any, Any] | None:
 
 
 def _paddings(mask: torch.Tensor) -> Iterator[Change]:
-    if values := _padding_values(mask):
+    if values := padding_values(mask):
         visible, hidden = values
-        yield "hiding all but the first position", lambda: _set(mask, (..., slice(1, None)), hidden)
-        yield "hiding nothing", lambda: _set(mask, ..., visible)
+        yield "hiding all but the first position", lambda: with_value(mask, (..., slice(1, None)), hidden)
+        yield "hiding nothing", lambda: with_value(mask, ..., visible)
         first = (0,) * (mask.dim() - 1)
         yield (
             "with one short row among full ones",
-            lambda: _set(_set(mask, ..., visible), (*first, slice(1, None)), hidden),
+            lambda: with_value(with_value(mask, ..., visible), (*first, slice(1, None)), hidden),
         )
 
 
 def _selections(flags: torch.Tensor) -> Iterator[Change]:
     yield "all false", lambda: torch.zeros_like(flags)
     yield "all true", lambda: torch.ones_like(flags)
-    yield "true in one place", lambda: _set_flat(torch.zeros_like(flags), -1, True)
+    yield "true in one place", lambda: with_flat(torch.zeros_like(flags), -1, True)
     yield "inverted", lambda: ~flags
 
 
@@ -198,7 +214,7 @@ def _counts(values: torch.Tensor) -> Iterator[Change]:
         yield "at its largest value everywhere", lambda: torch.full_like(values, high)
 
 
-def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Candidate]:
+def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Proposal]:
     """For a compiler: later calls with other values of a Python number. It may treat the second and third apart."""
 
     def make(path: str, value: float) -> Calls | None:
@@ -213,75 +229,6 @@ def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Candida
 
     numbers = [(path, leaf) for path, leaf in example.leaves().items() if type(leaf) in (float, int, bool)]
     for path, value in sorted(numbers, key=lambda item: type(item[1]) is not float)[:_MOST_SCALARS]:
-        yield Candidate(
+        yield Proposal(
             f"calls with other values of {path}", functools.partial(make, path, value), calls=4, required=True
         )
-
-
-def extreme(example: Inputs, watch: Watch, *, overlapping: bool) -> Iterator[Candidate]:
-    """Inputs that many users never feed."""
-    by_input: list[Iterable[Candidate]] = [_overlaps(example)] if overlapping else []
-    for name, tensor in _dense(example).items():
-        if is_mask(name, tensor, watch):
-            changes = _empty_masks(tensor)
-        elif tensor.is_floating_point():
-            changes = _extreme_floats(tensor)
-        else:
-            changes = _extreme_integers(tensor, name in watch.indices)
-        by_input.append(_candidates(example, name, changes, extreme=True))
-    return in_turns(*by_input)
-
-
-def _extreme_floats(x: torch.Tensor) -> Iterator[Change]:
-    largest, places = torch.finfo(x.dtype).max, dict.fromkeys([x.numel() // 2, 0, x.numel() - 1, 1 % x.numel()])
-    # Only in float16 do real data reach values whose square overflows. Elsewhere kernels rightly differ on them.
-    large = (2 * largest**0.5, -largest / 2) if x.dtype == torch.float16 else (1e4, -1e12)
-    for place in places:
-        for value in (float("nan"), float("inf"), float("-inf"), *large):
-            yield f"with {value:.3g} at element {place}", functools.partial(_set_flat, x, place, value)
-        if place == x.numel() // 2:
-            factors = (
-                factor for factor in (100, 1e4, 1e8) if factor * float(x.nan_to_num(0, 0, 0).abs().max()) < largest
-            )
-            yield from ((f"scaled by {factor:g}", functools.partial(torch.mul, x, factor)) for factor in factors)
-    if x.dim() > 1:
-        for value in (float("nan"), float("-inf")):
-            yield f"with its first row {value}", functools.partial(_set, x, (0,) * (x.dim() - 1), value)
-
-
-def _empty_masks(mask: torch.Tensor) -> Iterator[Change]:
-    if values := _padding_values(mask):
-        yield "hiding all of its first sample", lambda: _set(mask, 0 if mask.dim() > 1 else ..., values[1])
-        yield "padding on the left", lambda: mask.flip(-1)
-        yield "hiding everything", lambda: _set(mask, ..., values[1])
-    elif mask.dim():
-        for value in mask.unique():
-            yield (
-                f"with its last row {value.item()}",
-                functools.partial(_set, mask, (..., -1, slice(None)) if mask.dim() > 1 else ..., value),
-            )
-
-
-def _extreme_integers(values: torch.Tensor, is_index: bool) -> Iterator[Change]:
-    if values.dtype != torch.bool and not values.is_complex() and values.device.type == "cpu":
-        yield "with its last value 0", lambda: _set_flat(values, -1, 0)
-        if is_index and values.dtype.is_signed:
-            yield "with its last index -1", lambda: _set_flat(values, -1, -1)
-
-
-def _overlaps(example: Inputs) -> Iterator[Candidate]:
-    def make(first: str, second: str, shift: int) -> Inputs:
-        one, other = (example.tensors()[name].detach() for name in (first, second))
-        memory = torch.cat([one.reshape(-1), other.reshape(-1)])
-        views = {
-            first: memory[: one.numel()].view(one.shape),
-            second: memory[shift:][: other.numel()].view(other.shape),
-        }
-        return example.with_leaves(views)
-
-    tensors = _dense(example)
-    pairs = (pair for pair in itertools.combinations(tensors, 2) if len({tensors[name].dtype for name in pair}) == 1)
-    for first, second in itertools.islice(pairs, _MOST_PAIRS):
-        for shift, how in ((tensors[first].numel() // 2, "half overlapping"), (0, "beginning at the same place")):
-            make_pair = functools.partial(make, first, second, shift)
-            yield Candidate(f"{first} and {second} {how} in memory", make_pair, required=True, extreme=True)

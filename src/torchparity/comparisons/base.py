@@ -1,0 +1,71 @@
+"""What a comparison is, and what it may use."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torchparity.calls.observe import Observation
+from torchparity.calls.quantity import Kind
+from torchparity.calls.trial import Proposal, Trial
+from torchparity.comparisons.conclusion import Conclusion
+from torchparity.comparisons.reference.reference import Reference
+from torchparity.models.loaded import LoadedModel
+from torchparity.results.failure import Steps
+
+
+class Tested(Protocol):
+    """The back end, for a comparison that makes calls of its own."""
+
+    @property
+    def can_reset(self) -> bool:
+        """Without this, returning to the start state means exporting again."""
+
+    def reset(self) -> None: ...
+
+    def running(self) -> AbstractContextManager[Callable[..., Any]]:
+        """Gives the back end's function, in its start state."""
+
+
+@dataclass
+class Sides:
+    """Eager and the back end."""
+
+    reference: Reference
+    backend: Tested | None = None
+    effects: Collection[Kind] = ()  # the side effects that the back end is meant to have as eager does
+    lacks: frozenset[str] = frozenset()  # the paths of outputs that the back end does not claim to have
+    steps: Steps = field(default_factory=Steps)
+    # How many eager calls fit in a budget of work, given the fewest and the most.
+    runs_within: Callable[[float, int, int], int] = lambda budget, fewest, most: most
+    own_draws: dict[str, bool] = field(default_factory=dict)  # by random output, once that has been found out
+
+
+class Comparison:
+    """Sees the back end's answer to one input after another, and then concludes."""
+
+    def __init__(self, sides: Sides) -> None:
+        self.sides, self.reference, self.loaded = sides, sides.reference, sides.reference.loaded
+        self.notes: dict[str, None] = {}  # what a reader must know to weigh the result
+
+    @classmethod
+    def applies(cls, loaded: LoadedModel) -> bool:
+        return True
+
+    def wants(self, proposal: Proposal, is_thorough: bool) -> bool:
+        """An input is run if any comparison wants it, and then all of them see it."""
+        return False
+
+    def add(self, trial: Trial, got: Observation) -> None:
+        """``trial.eager`` is eager's answer, and ``got`` the back end's."""
+
+    def conclusions(self) -> Iterable[Conclusion]:
+        return ()
+
+    def reword(self, conclusion: Conclusion) -> Conclusion:
+        """A chance to say more about a difference that another comparison has found."""
+        return conclusion
+
+    def record(self) -> dict[str, Any]:
+        """Fields of the result's ``Accuracy``."""
+        return {}

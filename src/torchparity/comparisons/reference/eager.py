@@ -1,0 +1,99 @@
+"""Running the eager model on its example, to find out whether it gives a reference, and of what."""
+
+import torch
+
+from torchparity.calls import chunks
+from torchparity.calls.observe import Observation, nesting_encoders, observe
+from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.common.errors import UsageError, describe, unknown
+from torchparity.comparisons.reference import determinism, randomness
+from torchparity.comparisons.reference.reference import Reference, all_finite
+from torchparity.hardware import devices
+from torchparity.models import fingerprint
+from torchparity.models.inputs import Calls
+from torchparity.models.loaded import LoadedModel
+from torchparity.results.failure import CaseFailed, Steps, is_out_of_memory
+from torchparity.results.record import Stage, Status
+
+
+def build(loaded: LoadedModel, steps: Steps) -> Reference:
+    devices.true_float32()  # A model's own file often turns TF32 on, and its error would pass for rounding noise.
+    reference = Reference(loaded, fingerprint=_fingerprint(loaded), notes=list(loaded.notes))
+    with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+        if not loaded.accepts(loaded.example):
+            raise UsageError("the target's `valid` rejects the target's own example")
+    with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN):
+        first = _first_run(reference)
+        second = reference.observe(loaded.module, loaded.example)
+        if difference := determinism.difference(first, second, loaded.precision):
+            why = "it uses a generator of its own or the clock, or keeps state outside the module"
+            detail = f"{difference} differs between two eager runs from the same seed and state: {why}"
+            raise CaseFailed(Status.EAGER_TWO_RUNS_DIFFER, Stage.EAGER, detail)
+        if reference.random_state and not loaded.training:
+            randomness.find_random_outputs(reference, first)
+        _note_nested_tensors(reference, first)
+    outputs = {name.path: value for name, value in first.values.items() if name.kind == Kind.OUTPUT}
+    reference.example_output, reference.output_paths = first.output, list(outputs)
+    reference.tensor_paths = [path for path, value in outputs.items() if isinstance(value, torch.Tensor | float)]
+    reference.not_finite = frozenset(name for name, value in first.values.items() if not all_finite(value))
+    reference.writes_to_arguments = any(name.kind == Kind.ARGUMENT for name in first.effects)
+    with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
+        reference.chosen_outputs = [path for name in loaded.outputs for path in _named(name, reference.output_paths)]
+    return reference
+
+
+def _named(name: str, paths: list[str]) -> list[str]:
+    """The output of this name, or all outputs inside it."""
+    for whole in (name, f"{OUTPUT}.{name}", f"{OUTPUT}[{name}]"):
+        if found := [path for path in paths if path == whole or path.startswith((f"{whole}.", f"{whole}["))]:
+            return found
+    raise unknown("output", name, [path.removeprefix(f"{OUTPUT}.") for path in paths])
+
+
+def _first_run(reference: Reference) -> Observation:
+    loaded = reference.loaded
+
+    def run() -> Observation:
+        return observe(loaded.module, loaded, Calls.single(loaded.example), reference.grad_inputs, with_changes=True)
+
+    floats = frozenset(name for name, tensor in loaded.example.tensors().items() if tensor.is_floating_point())
+    reference.grad_inputs = floats if loaded.training else frozenset()
+    try:
+        first = run()
+    except RuntimeError as error:
+        if not loaded.training or floats == loaded.grad_inputs or is_out_of_memory(error):
+            raise
+        reference.grad_inputs = loaded.grad_inputs
+        reference.notes.append(f"only inputs marked requires_grad get a gradient: {describe(error, 120)}")
+        first = run()
+    if loaded.training and not any(name.kind == Kind.GRADIENT for name in first.values):
+        raise CaseFailed(Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check")
+    after = devices.random_state(loaded.device)
+    devices.seed(loaded.seed)
+    reference.random_state = None if after == devices.random_state(loaded.device) else after
+    reference.changed = next(iter(first.changes), [])
+    return first
+
+
+def _note_nested_tensors(reference: Reference, first: Observation) -> None:
+    loaded = reference.loaded
+    if nesting_encoders(loaded):
+        nested = reference.observe(loaded.module.__call__, loaded.example)  # Unlike the module, left as it is.
+        if determinism.difference(first, nested, loaded.precision):
+            why = "with them it returns zeros at padded positions, which no export or compilation does"
+            reference.notes.append(f"eager's TransformerEncoder ran without nested tensors: {why}")
+
+
+def _total_size(tensor: torch.Tensor) -> float:
+    return sum(float(chunk.float().abs().nan_to_num(0, 0, 0).sum()) for (chunk,) in chunks.split(tensor))
+
+
+def _fingerprint(loaded: LoadedModel) -> str:
+    """Changes when a weight or the example does.
+
+    Buffers are often computed, and then differ in their last bits from one processor to the next, so they count
+    through a coarse sum. Those of a seeded model are left out: they follow from its arithmetic, which is under test.
+    """
+    buffers = () if loaded.weights == "seeded" else loaded.module.buffers()
+    sums = (f"{_total_size(buffer.detach().to_dense()):.3g}".encode() for buffer in buffers)
+    return fingerprint.of_values([*loaded.module.parameters(), *loaded.example.tensors().values(), *sums])

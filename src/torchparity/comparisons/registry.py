@@ -1,0 +1,18 @@
+"""The table of comparisons. Where several find a difference, the result reports that of the first."""
+
+import pkgutil
+
+from torchparity.comparisons.base import Comparison, Sides
+
+COMPARISONS = {
+    "elements": "elements:Elements",
+    "memory": "memory:Memory",
+    "distribution": "distribution:Distribution",
+    "metrics": "metrics.comparison:Metrics",
+    "tokens": "generation:Tokens",
+}
+
+
+def comparisons_for(sides: Sides) -> list[Comparison]:
+    kinds = (pkgutil.resolve_name(f"torchparity.comparisons.{home}") for home in COMPARISONS.values())
+    return [kind(sides) for kind in kinds if kind.applies(sides.reference.loaded)]

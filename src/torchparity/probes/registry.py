@@ -1,0 +1,28 @@
+"""The table of probes, in the order in which they run."""
+
+import pkgutil
+
+from torchparity.common.axes import SEARCH_LEVELS
+from torchparity.probes.base import Probe, Reach
+from torchparity.probes.profile import Profile
+
+PROBES = {
+    "given": "given:Given",
+    "derived": "values.derived:Derived",
+    "later calls": "later_calls:LaterCalls",
+    "first sizes": "sizes:FirstSizes",
+    "data": "real_data:RealData",
+    "declared sizes": "sizes:DeclaredSizes",
+    "Python numbers": "values.edges:PythonNumbers",
+    "many calls": "later_calls:ManyCalls",
+    "edge values": "values.edges:EdgeValues",
+    "decisions": "decisions:Decisions",
+    "sizes": "sizes:Sizes",
+    "extreme values": "values.extreme:ExtremeValues",
+}
+
+
+def probes_for(profile: Profile, reach: Reach) -> list[Probe]:
+    level = SEARCH_LEVELS.index(profile.loaded.search)
+    kinds = (pkgutil.resolve_name(f"torchparity.probes.{home}") for home in PROBES.values())
+    return [kind(profile, reach) for kind in kinds if SEARCH_LEVELS.index(kind.level) <= level]

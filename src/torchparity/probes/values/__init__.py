@@ -1,0 +1,1 @@
+"""Probes that give the model other values, in the shapes of its example."""

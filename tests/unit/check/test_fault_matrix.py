@@ -1,0 +1,259 @@
+"""Every planted fault against every way to ask. The fault must not pass, and its honest twin must.
+
+A new feature adds its row to ``FAULTS`` or its column to ``WAYS``. A cell is left out only in ``NOT_APPLICABLE``.
+"""
+
+import functools
+import itertools
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import decoders
+from torchparity import Axis, Target, assert_parity
+from torchparity.backends import registry, user
+from torchparity.check.pipeline import run_check
+from torchparity.check.workspace import Workspace
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import generation
+from torchparity.results import gate
+from torchparity.results.expectations import Expectations
+from torchparity.results.record import Case
+
+LARGEST_BATCH, EXAMPLES = 20, 400
+OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of several", "wrong at one size"
+PADDING, LATER_CALL = "wrong under padding", "wrong on a later call"
+RARE, MISSING = "wrong for one example in a hundred", "a missing output"
+FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING]
+SLIGHT = "slightly wrong"
+
+
+class Net(nn.Module):
+    """Classifies a padded sequence. Every fault is written so that a tracer keeps it."""
+
+    def __init__(self, *faults):
+        super().__init__()
+        torch.manual_seed(OTHER_WEIGHTS in faults)
+        self.faults, self.training = faults, False
+        self.embed, self.head = nn.Linear(8, 6), nn.Linear(6, 10)
+
+    def forward(self, x, mask, hidden):
+        keep = (mask >= 0 if PADDING in self.faults else mask > 0).to(x.dtype)[..., None]
+        pooled = (self.embed(x) * keep).sum(1) / keep.sum(1).clamp(min=1)
+        embedding = (3 * pooled + hidden * (0 if LATER_CALL in self.faults else 3)).tanh()
+        logits = 4 * self.head(embedding)
+        if ONE_OUTPUT in self.faults:
+            embedding = -embedding
+        if ONE_SIZE in self.faults:
+            logits = torch.where(torch.ones_like(mask[:, 0]).sum() == LARGEST_BATCH, -logits, logits)
+        if RARE in self.faults:
+            logits = torch.where(x[:, 0, :1] > 2.33, -logits, logits)
+        if SLIGHT in self.faults:
+            logits = logits * 1.001
+        return {"logits": logits} if MISSING in self.faults else {"logits": logits, "embedding": embedding}
+
+
+def inputs(rows, seed, *, padded=True):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(1, 6, (rows, 1), generator=generator) if padded else torch.full((rows, 1), 5)
+    x = torch.randn(rows, 5, 8, generator=generator)
+    return {"x": x, "mask": (torch.arange(5) < lengths).long(), "hidden": torch.zeros(rows, 6)}
+
+
+def target(fault):
+    return Target(
+        Net(),
+        tuple(inputs(4, 0, padded=False).values()),
+        more_inputs=[inputs(3, 1, padded=False)],
+        dynamic_axes=[Axis("batch", {"x": 0, "mask": 0, "hidden": 0}, min=2, max=LARGEST_BATCH)],
+        feedback={"hidden": "embedding"} if fault == LATER_CALL else {},
+    )
+
+
+class Twin:
+    """A back end that runs another model on the checked model's own parameters, unless its weights are the fault."""
+
+    supports_training = True
+
+    def __init__(self, *faults):
+        self.faults = faults
+
+    def prepare(self, request):
+        twin = Net(*self.faults)
+        if OTHER_WEIGHTS not in self.faults:
+            twin.embed, twin.head = request.module.embed, request.module.head
+        return twin
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("matrix")
+
+
+@functools.cache
+def data_file(folder):
+    arrays = inputs(EXAMPLES, 2)
+    arrays["label"] = Net()(**arrays)["logits"].argmax(1)
+    np.savez(folder / "data.npz", **{name: tensor.numpy() for name, tensor in arrays.items()})
+    return str(folder / "data.npz")
+
+
+@functools.cache
+def onnx_file(folder, fault):
+    example, path = inputs(4, 0), folder / f"{fault}.onnx"
+    names = {"input_names": list(example), "output_names": list(Net(fault)(**example))}
+    axes = {name: {0: "batch"} for name in example}
+    torch.onnx.export(Net(fault), tuple(example.values()), path, dynamo=False, dynamic_axes=axes, **names)
+    return registry.create("onnx-file", file=str(path))
+
+
+@functools.cache
+def pt2_file(folder, fault):
+    example, path = tuple(inputs(4, 0).values()), folder / f"{fault}.pt2"
+    shapes = [{0: torch.export.Dim("batch")}] * len(example)
+    torch.export.save(torch.export.export(Net(fault), example, dynamic_shapes=shapes), path)
+    return registry.create("pt2-file", file=str(path))
+
+
+def twin(folder, *faults):
+    return user.adopt(Twin(*faults))
+
+
+@dataclass(frozen=True)
+class Check:
+    backend: object = twin
+    has_data: bool = False
+    options: dict = field(default_factory=dict)
+
+    def outcome(self, folder, row, *faults):
+        options = CaseOptions(**self.options, data=data_file(folder) if self.has_data else None)
+        return run_check(target(row), self.backend(folder, *faults), options, Workspace(folder / "out"))
+
+    def complaint(self, folder, row, fault):
+        """Empty for a pass."""
+        outcome = self.outcome(folder, row, fault)
+        assert outcome.status in ("pass", "fail_accuracy", "inconclusive"), outcome.detail
+        return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
+
+
+def requiring(text):
+    return Check(onnx_file, has_data=True, options={"require": (text,)})
+
+
+class Assertion:
+    def complaint(self, folder, row, fault):
+        try:
+            assert_parity(target(row), backend=Twin(fault))
+        except AssertionError as error:
+            return str(error)
+        return ""
+
+
+@dataclass(frozen=True)
+class WithExpectations:
+    """A lesser failure has been recorded. The planted fault comes on top of it."""
+
+    known: str
+    check: Check = field(default_factory=Check)
+
+    def complaint(self, folder, row, fault):
+        case = Case(experiment="check", model="net", backend="twin")
+        recorded = self.check.outcome(folder, row, self.known).result(case)
+        assert recorded.status == "fail_accuracy"
+        now = self.check.outcome(folder, row, self.known, fault).result(case)
+        return gate.surprise(now, Expectations().row_for(recorded, None)) or ""
+
+
+DECODER_FAULTS = {ONE_SIZE: "no sliding window", PADDING: "cached padding is seen", LATER_CALL: "positions start again"}
+
+
+def decoder(seed=0):
+    """Large weights make it sure of its tokens, as a trained model is."""
+    model = decoders.mistral(seed)
+    model.config.sliding_window = 24
+    for parameter in (parameter for parameter in model.parameters() if parameter.dim() > 1):
+        parameter.data *= 20
+    return model
+
+
+@functools.cache
+def decoder_file(folder, fault):
+    path = decoders.export_decoder(
+        decoder(fault == OTHER_WEIGHTS), folder / f"decoder {fault}.onnx", DECODER_FAULTS.get(fault)
+    )
+    return registry.create("onnx-file", file=str(path))
+
+
+@dataclass(frozen=True)
+class Generate:
+    require: tuple = ()
+
+    def complaint(self, folder, row, fault):
+        options = CaseOptions(generate=True, max_new_tokens=3, require=self.require)
+        built = generation.build(decoder(), "user", options)
+        outcome = run_check(built, decoder_file(folder, fault), options, Workspace(folder / "out"))
+        assert outcome.status in ("pass", "fail_accuracy", "inconclusive"), outcome.detail
+        return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
+
+
+WAYS = {
+    "plain": Check(),
+    "--data": Check(has_data=True),
+    "--require cosine": requiring("cosine>=0.9"),
+    "--require snr": requiring("snr>=30"),
+    "--require agreement": requiring("agreement>=0.95"),
+    "--require top5_overlap": requiring("top5_overlap>=0.95"),
+    "--require kl": requiring("kl<=0.5"),
+    "--require accuracy_change": requiring("accuracy_change>=-0.05"),
+    "--generate": Generate(),
+    "--generate --require kl": Generate(("kl<=0.01",)),
+    "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
+    "--onnx": Check(onnx_file),
+    "--pt2": Check(pt2_file),
+    "--training": Check(options={"training": True}),
+    "--search off": Check(options={"search": "off"}),
+    "--search off --data": Check(onnx_file, has_data=True, options={"search": "off"}),
+    "assert_parity": Assertion(),
+    "--expected": WithExpectations(SLIGHT),
+}
+GENERATING = [way for way in WAYS if "--generate" in way]
+NOT_APPLICABLE = {
+    **{(ONE_OUTPUT, way): "a decoder's only output is its logits" for way in GENERATING},
+    **{(MISSING, way): "a decoder without logits is refused before the run" for way in GENERATING},
+    **{(RARE, way): "the built-in prompts are fewer than a hundred" for way in GENERATING},
+    (PADDING, "--search off"): "the user has turned the search off, and gives no padded input",
+    (RARE, "--search off"): "the user has turned the search off, and gives no such example",
+}
+CELLS = [cell for cell in itertools.product(FAULTS, WAYS) if cell not in NOT_APPLICABLE]
+BY_CLASS = [f"--require {metric}" for metric in ("agreement", "top5_overlap", "kl", "accuracy_change")]
+OPEN = {
+    (ONE_SIZE, "--expected"),
+    (RARE, "--expected"),
+    *itertools.product([LATER_CALL, RARE], ["--require cosine", "--require snr"]),
+}
+
+
+@pytest.mark.parametrize(("fault", "way"), CELLS)
+def test_a_fault_does_not_pass(folder, fault, way, request):
+    request.applymarker(pytest.mark.xfail((fault, way) in OPEN, reason="an open cell", strict=True))
+    assert WAYS[way].complaint(folder, fault, fault)
+
+
+# The honest twin is the same for all rows, but for the one whose target feeds an output back.
+@pytest.mark.parametrize(
+    ("row", "way"),
+    [*itertools.product([ONE_SIZE], WAYS), *((LATER_CALL, way) for way in WAYS if way not in GENERATING)],
+)
+def test_its_honest_twin_passes(folder, row, way, request):
+    request.applymarker(pytest.mark.xfail(way in BY_CLASS, reason="no metric judges the other output", strict=True))
+    assert WAYS[way].complaint(folder, row, None) == ""
+
+
+@pytest.mark.parametrize("search", ["normal", "off"])
+def test_real_data_counts_as_a_second_input(folder, search):
+    alone = replace(target(None), more_inputs=[], dynamic_axes=[], probes=False)
+    options = CaseOptions(search=search, data=data_file(folder))
+    assert run_check(alone, onnx_file(folder, None), options, Workspace(folder / "out")).status == "pass"
