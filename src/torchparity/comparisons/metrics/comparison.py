@@ -1,6 +1,5 @@
 """Metrics over the user's data. With requirements, they take the place of the comparison by element."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,9 @@ from torchparity.calls.trial import EXAMPLE, Proposal, Trial
 from torchparity.comparisons import mismatches
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.conclusion import Conclusion
+from torchparity.comparisons.metrics import form
 from torchparity.comparisons.metrics.quality import Tally
 from torchparity.comparisons.mismatches import Mismatches
-from torchparity.comparisons.reference.reference import Answer
-from torchparity.comparisons.reference.tolerance import Expected, as_tensor, kind_of
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.record import Stage, Status
 
@@ -44,24 +42,13 @@ class Metrics(Comparison):
                 self._tally.add_other(trial, got)
         self.sides.steps.enter(Stage.COMPARE)
         if self.loaded.requirements:
-            self._mismatches.add(trial, mismatches.measure(self.sides, self._loose_answer(trial), got))
-
-    def _loose_answer(self, trial: Trial) -> Answer:
-        """It accepts any finite floats, but no other structure, shape or dtype, and no new NaN."""
-
-        def expected(path: str, value: object) -> Expected:
-            tensor = as_tensor(value)
-            if tensor is None:
-                return Expected(kind_of(value), value)
-            if tensor.is_floating_point():
-                return Expected(kind_of(value), tensor, [(math.inf, torch.finfo(tensor.dtype).max, 1.0)])
-            free = tensor.numel() if self._tally.may_disagree(path) else 0
-            return Expected(kind_of(value), tensor, ties=torch.arange(free), tie_errors=torch.ones(free))
-
-        eager = trial.eager
-        values = {name: expected(name.path, value) for name, value in eager.values.items()}
-        effects = {name: expected(name.path, value) for name, value in eager.effects.items()}
-        return Answer(trial.name, trial.calls, eager.containers, values, effects, self.loaded.precision)
+            found = form.deviations(self.sides, trial.eager, got)
+            for name, value in trial.eager.values.items():
+                is_whole = isinstance(value, torch.Tensor) and not value.is_floating_point()
+                if is_whole and name in got.values and name not in found and not self._tally.may_disagree(name.path):
+                    if not value.equal(got.values[name]):
+                        found[name] = mismatches.differs("is not equal to eager's", "values")
+            self._mismatches.add(trial, found)
 
     def conclusions(self) -> Iterator[Conclusion]:
         yield from self._mismatches.conclusions()

@@ -19,7 +19,6 @@ from torchparity.common.errors import UsageError
 from torchparity.comparisons.conclusion import Conclusion, Finding, requirement_item
 from torchparity.comparisons.metrics import formulas, requirement
 from torchparity.comparisons.metrics.formulas import Pair
-from torchparity.comparisons.reference.tolerance import as_tensor
 from torchparity.data import batches, images
 from torchparity.measure import intervals
 from torchparity.models.decoding import DECODER_IDS, TOKENS
@@ -61,8 +60,8 @@ class Tally:
         found = defaultdict(list)
         for name, value in seen.values.items():
             if name.kind == Kind.OUTPUT and isinstance(value, torch.Tensor) and name.path not in self._lacks:
-                found[name.path].append(as_tensor(value))
-        return {path: torch.stack(steps, 1) if self._loaded.generation else steps[0] for path, steps in found.items()}  # type: ignore[arg-type, misc]
+                found[name.path].append(torch.view_as_real(value) if value.is_complex() else value)
+        return {path: torch.stack(steps, 1) if self._loaded.generation else steps[0] for path, steps in found.items()}
 
     def _pair(self, path: str, eager: torch.Tensor, got: torch.Tensor, batch: Batch) -> Pair | None:
         given, count = {name: tensor.cpu() for name, tensor in batch.inputs.tensors().items()}, len(batch.examples)
