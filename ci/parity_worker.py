@@ -40,6 +40,7 @@ class Parity:
     channel: Channel
     outcomes: list[Outcome] = field(default_factory=list)
     delivered: bool = False
+    folder: Path = Path()  # of the last export
 
     def __call__(self, model: Any, *args: Any, backend: str = registry.DEFAULT_COMPILER, **options: Any) -> Outcome:
         """Check a module, a function or a ``Target``, and end the test unless it passes.
@@ -54,7 +55,8 @@ class Parity:
         _condition(target.module)
         case_options = CaseOptions(**{key: options.pop(key) for key in vars(CaseOptions()) if key in options})
         options |= {"checker": True} if "checker" in registry.class_of(backend).model_fields else {}
-        workspace = Workspace(Path(tempfile.mkdtemp(dir=self.task.scratch)), steps=Steps(self.channel.stage))
+        self.folder = Path(tempfile.mkdtemp(dir=self.task.scratch))
+        workspace = Workspace(self.folder, steps=Steps(self.channel.stage))
         outcome = run_check(target, registry.create(backend, **options), case_options, workspace)
         self.outcomes.append(outcome)
         if outcome.status != Status.PASS:

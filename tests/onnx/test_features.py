@@ -13,13 +13,12 @@ from torchparity.backends.registry import EXPORTERS
 pytestmark = pytest.mark.parametrize("backend", EXPORTERS)
 
 
-def exported(outcome):
-    (path,) = (file for file in outcome.prepared.files if file.suffix == ".onnx")
-    return onnx.load(path, load_external_data=False)
+def exported(parity):
+    return onnx.load(parity.folder / "model.onnx", load_external_data=False)
 
 
-def operators(outcome):
-    return {node.op_type for node in exported(outcome).graph.node}
+def operators(parity):
+    return {node.op_type for node in exported(parity).graph.node}
 
 
 def test_dynamic_batch(parity, backend):
@@ -59,7 +58,8 @@ class Cond(nn.Module):
 
 
 def test_cond(parity, backend):
-    assert "If" in operators(parity(Cond(), randn(3, 4), backend=backend))
+    parity(Cond(), randn(3, 4), backend=backend)
+    assert "If" in operators(parity)
 
 
 def branch_and_loop(x):
@@ -71,11 +71,13 @@ def branch_and_loop(x):
 
 def test_scripted_branch_and_loop(parity, backend):
     scripted = torch.jit._script.script(branch_and_loop)
-    assert {"If", "Loop"} <= operators(parity(lambda x: scripted(x), randn(3, 4), backend=backend))
+    parity(lambda x: scripted(x), randn(3, 4), backend=backend)
+    assert {"If", "Loop"} <= operators(parity)
 
 
 def test_loop_over_layers_is_unrolled(parity, backend):
-    graph = exported(parity(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), randn(2, 4), backend=backend)).graph
+    parity(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), randn(2, 4), backend=backend)
+    graph = exported(parity).graph
     assert [node.op_type for node in graph.node] == ["Gemm"] * 3
 
 
@@ -108,8 +110,8 @@ def test_input_returned_as_it_is(parity, backend):
 @pytest.mark.parametrize("opset", [17, 18, 20, 23])
 def test_opset(parity, opset, backend):
     model = nn.Sequential(nn.LayerNorm(8), nn.GELU(), nn.TransformerEncoderLayer(8, 2, 16), nn.Softmax(1))
-    outcome = parity(model, randn(5, 2, 8), backend=backend, opset=opset)
-    assert ("Gelu" in operators(outcome)) == (opset >= 20)  # That opset introduced it.
+    parity(model, randn(5, 2, 8), backend=backend, opset=opset)
+    assert ("Gelu" in operators(parity)) == (opset >= 20)  # That opset introduced it.
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -129,8 +131,8 @@ def test_weights_over_2_gb_go_to_external_data(parity, backend):
             return self.first[rows] - 2 * self.second[rows]
 
     target = Target(Tables(), (torch.tensor([0, 2**21]),), more_inputs=[(torch.tensor([7, 1]),)], probes=False)
-    outcome = parity(target, backend=backend)
-    assert sum(file.stat().st_size for file in outcome.prepared.files if file.suffix != ".onnx") > 2**31
+    parity(target, backend=backend)
+    assert sum(file.stat().st_size for file in parity.folder.iterdir() if file.suffix != ".onnx") > 2**31
 
 
 def test_custom_operator(parity, backend):
@@ -149,5 +151,5 @@ def test_custom_operator(parity, backend):
         torch.onnx.register_custom_op_symbolic(
             "torchparity_test::scaled_relu", lambda g, x, y: g.op("Mul", g.op("Relu", x), y), 9
         )
-    outcome = parity(lambda x, y: scaled_relu(x, y), randn(3, 4), randn(3, 4), backend=backend, export_options=options)
-    assert {"Relu", "Mul"} <= operators(outcome)
+    parity(lambda x, y: scaled_relu(x, y), randn(3, 4), randn(3, 4), backend=backend, export_options=options)
+    assert {"Relu", "Mul"} <= operators(parity)

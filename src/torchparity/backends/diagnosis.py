@@ -1,6 +1,7 @@
-"""What a back end tells ``explain``: the stage of a fault, and how a stand-alone script runs the back end."""
+"""Where a back end's fault is: the operator that it lacks, its stage, and how a stand-alone script shows it."""
 
 import pkgutil
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,31 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from torchparity.backends.protocol import Request
+from torchparity.backends.registry import EXPORTERS
 from torchparity.results.record import Stage, Status
+
+# Exporters and runtimes give the operator that they lack in no other form than the text of their errors.
+_UNSUPPORTED = {
+    r"No ONNX function found for <OpOverload\(op='([\w.]+)', overload='(\w+)'": (
+        "the exporter has no translation of {}.{}"
+    ),
+    r"Exporting the operator '([\w:]+)' to ONNX opset version (\d+)": (
+        "the exporter has no translation of {} at opset {}"
+    ),
+    r"Could not find an implementation for (\w+)\(": "ONNX Runtime has no {} kernel for these types",
+    r"Type 'tensor\((\w+)\)' of input parameter \S+ of operator \((\w+)\)": (
+        "the graph gives {} to {}, which ONNX forbids"
+    ),
+    r"No conversion rule found for operations?: ([\w.:]+(?:, [\w.:]+)*)": "OpenVINO has no conversion of {}",
+}
+
+
+def unsupported(message: str) -> str:
+    """What a back end lacks, if its error says that it has no translation or kernel for an operator."""
+    for pattern, reason in _UNSUPPORTED.items():
+        if match := re.search(pattern, message):
+            return reason.format(*match.groups())
+    return ""
 
 
 class FaultStage(StrEnum):
@@ -84,8 +109,13 @@ def keywords(options: dict[str, object]) -> str:
 
 
 @contextmanager
-def as_if_tracing(checks: Sequence[str]) -> Iterator[None]:
-    """Have a model take the branches that it keeps for export or compilation."""
+def as_if_tracing(base: str, *, compiles_when_called: bool = False) -> Iterator[None]:
+    """Have a model take the branches that it keeps for the export or compilation by this back end."""
+    checks = ["torch.onnx.is_in_onnx_export"] if base in EXPORTERS else []
+    if base != "torchscript-onnx":
+        checks.append("torch.compiler.is_compiling")
+        if not compiles_when_called:
+            checks.append("torch.compiler.is_exporting")
     with ExitStack() as restore:
         for module, _, name in (check.rpartition(".") for check in checks):
             home = pkgutil.resolve_name(module)

@@ -1,13 +1,18 @@
 """What the back ends for existing files share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchparity.backends.base import BaseBackend
+from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
 from torchparity.common.files import digest
 from torchparity.models.case_options import CaseOptions
+from torchparity.results.record import Stage
+
+if TYPE_CHECKING:
+    from torchparity.backends.flat import FlatModel
 
 
 class FileBackend(BaseBackend):
@@ -15,12 +20,7 @@ class FileBackend(BaseBackend):
 
     file: str | None = None
 
-    format_name: ClassVar[str]
-    flag: ClassVar[str]
-    takes_folder: ClassVar[bool] = False
-    is_existing_file = True
-    shares_model = False  # The inputs that the file takes must not change those of other back ends.
-    cannot_explain = "the values inside such a file cannot be read; explain the back end that made it"
+    flag: ClassVar[str]  # that names such a file, and its usual ending
 
     @property
     def path(self) -> Path:
@@ -30,16 +30,51 @@ class FileBackend(BaseBackend):
         super().validate_for(device_type)
         if not self.file:
             raise UsageError(f"{self.base} needs a file; use --{self.flag} FILE")
-        if not self.path.is_file() and not (self.takes_folder and self.path.is_dir()):
-            raise unknown(f"{self.format_name} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
+        if not self.path.exists():
+            raise unknown(f"{self.flag.upper()} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
+
+    def input_names(self) -> Sequence[str]:
+        """A library's model gets its optional inputs only if they are here."""
+        return list(self.input_shapes() or ())
+
+    def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
+        """None stands for any size."""
+        return None
 
     def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
+        """Refuse, in a worker and before any case runs, a kind of check that the file cannot serve."""
         if options.generate and is_library_model:
-            raise UsageError(f"--generate cannot run a {self.format_name} file, for which there is no usual layout")
+            raise UsageError(f"--generate cannot run a {self.flag.upper()} file, for which there is no usual layout")
 
     def sources(self) -> dict[str, str]:
         """Those in a folder are known once it has run."""
         return {self.file or "": digest(self.path)} if self.path.is_file() else {}
+
+
+def serve(
+    request: Request, flat: "FlatModel", outputs_of: Callable[..., Mapping[str, Any]], unused: Sequence[str]
+) -> Prepared:
+    """A file as a function that is called like the model. ``outputs_of`` takes the tensors of the flat model."""
+    import torch
+
+    request._enter(Stage.RUN)
+    with torch.no_grad():
+        answer = outputs_of(*flat.inputs)
+    eager = flat.example_outputs
+    has_numbers = not all(isinstance(value, torch.Tensor) for value in answer.values()) or len(answer) == len(eager)
+    offered = [index for index, value in enumerate(eager) if has_numbers or isinstance(value, torch.Tensor)]
+    places = [offered[i] for i in match("output", list(answer), [flat.output_names[i] for i in offered])]
+
+    def run(*tensors: torch.Tensor) -> list[Any]:
+        results = list(eager)
+        for place, value in zip(places, outputs_of(*tensors).values(), strict=True):
+            are_floats = all(torch.is_tensor(each) and each.is_floating_point() for each in (value, eager[place]))
+            results[place] = value.to(eager[place].dtype) if request._states_loss and are_floats else value
+        return results
+
+    notes = [f"the file does not take: {', '.join(unused)}"] if unused else []
+    lacks = frozenset(flat.output_paths) - {flat.output_paths[place] for place in places}
+    return Prepared(flat.restore(run), notes=notes, lacks=lacks)
 
 
 def match(what: str, in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:

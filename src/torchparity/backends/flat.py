@@ -85,10 +85,10 @@ class FlatModel(torch.nn.Module):
         if self.is_scripted:
             raise UsageError("torch.export takes no scripted module; give the module itself, or use torchscript-onnx")
 
-    def exported(self, inputs: Sequence[torch.Tensor] | None = None, **options: Any) -> torch.export.ExportedProgram:
+    def exported(self, **options: Any) -> torch.export.ExportedProgram:
         """From ``torch.export``. The program takes its tensors by keyword and returns a dict, so it keeps the names."""
         self.refuse_scripted()
-        named, shapes = dict(zip(self.input_names, inputs or self.inputs, strict=True)), torch.export.ShapesCollection()
+        named, shapes = dict(zip(self.input_names, self.inputs, strict=True)), torch.export.ShapesCollection()
         for name, dims in self.dynamic_axes.items():
             shapes[named[name]] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
         with torch.no_grad():

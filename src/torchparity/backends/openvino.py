@@ -1,19 +1,21 @@
 """OpenVINO's own runtime, on a model that is converted from the exported program and saved as OpenVINO IR."""
 
 import functools
-import re
+import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
 from torchparity.backends.base import Rerunner
 from torchparity.backends.diagnosis import FaultStage, Script
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.backends.torch.export import Captured, ExportedBackend
+from torchparity.backends.torch.export import ExportedBackend
 from torchparity.common.errors import UsageError, describe, unknown
-from torchparity.results.record import Cause, Stage
+from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     import torch
+
+    from torchparity.backends.flat import FlatModel
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -22,9 +24,6 @@ class OpenVino(ExportedBackend):
     device: str = "CPU"  # OpenVINO's name for it
     properties: dict[str, str | int | bool] = {}  # for Core.compile_model
 
-    device_types = ("cpu",)  # Eager runs there, whichever device OpenVINO uses.
-    extra = "openvino"
-    seconds = 5.0
     preload = [*ExportedBackend.preload, f"{__name__}:runtime"]
 
     def _properties(self, threads: int) -> dict[str, Any]:
@@ -32,6 +31,15 @@ class OpenVino(ExportedBackend):
         exact = {"EXECUTION_MODE_HINT": "ACCURACY", "INFERENCE_PRECISION_HINT": "f32"}
         on_cpu = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False} if self.device == "CPU" else {}
         return exact | on_cpu | self.properties
+
+    def validate_for(self, device_type: str) -> None:
+        if importlib.util.find_spec("openvino") is None:
+            raise UsageError(
+                f"{self.base} needs the package openvino, which is not installed; it comes with the extra "
+                "`openvino`, as in pip install '.[openvino]' in torchparity's checkout"
+            )
+        if device_type != "cpu":  # Eager runs there, whichever device OpenVINO uses.
+            raise UsageError(f"{self.base} runs on cpu, not on {device_type}")
 
     def preflight(self, device: "torch.device") -> None:
         core = runtime().Core()
@@ -42,12 +50,11 @@ class OpenVino(ExportedBackend):
         except RuntimeError as error:
             raise UsageError(f"back end {self.base}: {describe(error, 300)}") from None
 
-    def prepare(self, request: Request) -> Prepared:
+    def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
         import torch
 
-        ov, flat, path = runtime(), request.flatten(), request.folder / "model.xml"
+        ov, path = runtime(), request.folder / "model.xml"
         # OpenVINO's own decompositions, which its converter expects, are applied by the converter.
-        program = flat.exported(strict=self.strict)
         converted = ov.convert_model(program)
         taken = list(range(len(flat.input_names)))
         if len(converted.inputs) < len(taken):  # The converter drops an input that the model only writes to.
@@ -62,16 +69,9 @@ class OpenVino(ExportedBackend):
             session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
             return [_to_torch(tensor) for tensor in session.output_tensors]
 
-        files, limits = sorted(request.folder.iterdir()), flat.size_limits(program)
-        return Prepared(flat.restore(run), reset=session.reset_state, files=files, size_limits=limits)
-
-    def unsupported(self, cause: Cause) -> str | None:
-        match = re.search(r"No conversion rule found for operations?: ([\w.:]+(?:, [\w.:]+)*)", cause.message)
-        return match and f"OpenVINO has no conversion of {match[1]}"
+        return Prepared(flat.restore(run), reload=session.reset_state)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
-        if rerun("decomposed", Captured(base=self.base, strict=self.strict, decomposed=True)).same_fault:
-            return FaultStage.AOT_AUTOGRAD, "it fails once the program is functionalized and decomposed"
         if failed_at == Stage.EXPORT:
             return FaultStage.TRANSLATION, "OpenVINO cannot convert the program"
         return FaultStage.BACKEND, "it fails in OpenVINO's conversion or in its runtime, which cannot be run apart"

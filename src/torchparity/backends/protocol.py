@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from torchparity.calls.quantity import Kind
 from torchparity.models.case_options import CaseOptions
 from torchparity.results.record import Cause, Compilation, Stage
 
@@ -46,7 +45,6 @@ class Request:
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
     _shares_process: bool = False
-    _generation: Any = None  # for a back end that runs the whole loop from files of its own
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
     @property
@@ -96,29 +94,22 @@ class Prepared:
 
     call: Callable[..., Any]
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
-    reset: Callable[[], None] = lambda: None  # returns its own copies of the model's buffers to the start state
-    reloads: bool = False  # That means loading a file again.
-    edits: Callable[[], AbstractContextManager[Any]] = nullcontext  # applies what the back end changed in the module
-    stats: Callable[[], dict[str, int]] = dict
-    aten_calls: Callable[[], list[str] | None] = lambda: None  # as in `Compilation`
+    reload: Callable[[], None] | None = None  # returns its own copies of the model's buffers to the start state
+    compilation: Callable[[], Compilation] = lambda: Compilation(seconds=0)  # a compiler's counters so far
     fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so
     release_memory: Callable[[], None] = lambda: None
-    weight_bytes: int | None = None  # where they differ from the module's
-    files: Sequence[Path] = ()
     notes: Sequence[str] = ()  # what a reader must know to weigh the result
-    sessions: Mapping[Path, Any] = field(default_factory=dict)  # of existing ONNX files, for `explain` to look into
+    size_limits: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis: just outside its graph's range
+    # The source lines where it took a tensor's value for a constant. None means that it cannot tell.
+    frozen_lines: Collection[tuple[str, int]] | None = None
+    # Of an existing file:
+    files: Sequence[Path] = ()  # It and the files of its weights.
     is_quantised: bool = False
-    lacks: frozenset[str] = frozenset()  # outputs of the model that a given file does not have
-    lost_effects: Sequence[Kind] = ()  # those of the back end's side effects that it is not meant to have here
-    size_limits: Mapping[str, Sequence[int]] = field(
-        default_factory=dict
-    )  # by axis: sizes just outside its graph's range
-    frozen_lines: Collection[tuple[str, int]] | None = (
-        None  # where it took a tensor's value for a constant, if it can tell
-    )
+    lacks: frozenset[str] = frozenset()  # the outputs of the model that it does not have
 
-    def compilation(self) -> Compilation:
-        return Compilation(seconds=0, stats=self.stats(), aten_calls=self.aten_calls())
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)

@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchparity.common import private_api
 from torchparity.common.errors import unknown
 
 if TYPE_CHECKING:
@@ -56,6 +55,4 @@ def preflight(backend: "BaseBackend", device: "torch.device", configured: Sequen
         listed = ", ".join([*NAMES, *configured, "module:object", "or one of torch.compiler.list_backends()"])
         raise unknown("back end", backend.base, [*NAMES, *configured, *compilers], listed=listed)
     backend.validate_for(device.type)
-    for name in backend.private_apis:
-        private_api.get(name)
     backend.preflight(device)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class UserBackend(Compiled):
     """``module:object``. Until a worker has imported it, it counts as a compiler, which can do the most."""
 
-    shares_model = False  # It may do anything to the module.
+    may_edit_model = True
     preload = []
 
     def resolve(self) -> BaseBackend:
@@ -75,9 +75,7 @@ class _Function(Compiled):
 class _Object(BaseBackend):
     _prepare: Callable[[Request], Callable[..., Any]] = PrivateAttr()
 
-    uses_torch_threads = may_edit_model = True
-    can_reset = False
-    tracing_checks = ("torch.compiler.is_compiling",)
+    may_edit_model = True
 
     def prepare(self, request: Request) -> Callable[..., Any]:
         with provenance.users_code():

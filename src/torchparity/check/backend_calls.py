@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import unsupported
 from torchparity.backends.protocol import Prepared
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import EXAMPLE, Trial
@@ -33,13 +34,14 @@ class BackendCalls:
 
     @property
     def can_reset(self) -> bool:
-        return self.backend.can_reset
+        """A user's own object may keep copies of the state, which only preparing it again puts back."""
+        return self.backend.compiles_when_called or not self.backend.may_edit_model
 
     def reach(self) -> Reach:
-        reset_work = _RELOAD_WORK * self.prepared.reloads if self.can_reset else _PREPARE_WORK
+        reset_work = _RELOAD_WORK * bool(self.prepared.reload) if self.can_reset else _PREPARE_WORK
         return Reach(
             recompiles=self.backend.compiles_when_called,
-            follows_decisions=self.backend.follows_decisions,
+            follows_decisions=self.prepared.frozen_lines == (),
             size_limits=self.prepared.size_limits,
             frozen_lines=self.prepared.frozen_lines,
             reset_work=reset_work if self.reference.state else 0,
@@ -49,14 +51,14 @@ class BackendCalls:
         """Return the back end's own copy of the model's state to the start."""
         if self._is_used and self.reference.state and not self.can_reset:
             self.prepared = self.prepare_again()
-        elif self._is_used and (self.reference.writes_to_buffers or self.reference.state):
-            self.prepared.reset()
+        elif self._is_used and self.prepared.reload and (self.reference.writes_to_buffers or self.reference.state):
+            self.prepared.reload()
         self._is_used = True
 
     @contextmanager
     def running(self) -> Iterator[Callable[..., Any]]:
         self.reset()
-        with self.prepared.edits(), self.prepared.settings():
+        with self.prepared.settings():
             yield self.prepared.call
 
     def observe(self, trial: Trial) -> Observation | None:
@@ -73,15 +75,15 @@ class BackendCalls:
                 failure.detail = f"at step {self.prepared.call.step_number}{' ' if context else ': '}{failure.detail}"
             if is_example or failure.status != Status.FAIL_TO_RUN:
                 raise
-            self.errors.append(Conclusion.of(with_missing_operator(failure, self.backend), trial))
+            self.errors.append(Conclusion.of(with_missing_operator(failure), trial))
             return None
         if compiling:
             self.first_call_seconds += workspace.clock() - start
         return got
 
 
-def with_missing_operator(failure: CaseFailed, backend: BaseBackend) -> CaseFailed:
+def with_missing_operator(failure: CaseFailed) -> CaseFailed:
     """Its cause then says what the back end lacks, if the error is about an unsupported operator."""
     if failure.cause:
-        failure.cause = failure.cause.model_copy(update={"lacking": backend.unsupported(failure.cause) or ""})
+        failure.cause = failure.cause.model_copy(update={"lacking": unsupported(failure.cause.message)})
     return failure

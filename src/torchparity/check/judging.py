@@ -1,8 +1,9 @@
 """Running every probe's calls on a prepared back end, past every comparison, and ticking off the checklist."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from torchparity.calls.quantity import Kind
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.check import items
 from torchparity.check.backend_calls import BackendCalls
@@ -20,11 +21,9 @@ _MOST_NEW_GRAPHS = 12  # that the search may make a compiler build
 
 
 class Judging:
-    def __init__(self, search: Search, calls: BackendCalls) -> None:
+    def __init__(self, search: Search, calls: BackendCalls, effects: Collection[Kind]) -> None:
         self._search, self._calls, self._steps = search, calls, calls.workspace.steps
-        prepared = calls.prepared
-        effects = [kind for kind in calls.backend.side_effects if kind not in prepared.lost_effects]
-        sides = Sides(search.reference, calls, effects, prepared.lacks, self._steps, search.profile.runs_within)
+        sides = Sides(search.reference, calls, effects, calls.prepared.lacks, self._steps, search.profile.runs_within)
         self._comparisons = comparisons_for(sides)
         self._probes = probes_for(search.profile, calls.reach())
         self._inputs: list[str] = []
@@ -59,7 +58,8 @@ class Judging:
         assert self.compilation
         if len(self._calls.errors) >= _MOST_ERRORS or not self._is_wanted(proposal, is_thorough=False):
             return False
-        graphs = self._calls.prepared.stats().get("unique_graphs", 0) - self.compilation.stats.get("unique_graphs", 0)
+        now = self._calls.prepared.compilation()
+        graphs = now.stats.get("unique_graphs", 0) - self.compilation.stats.get("unique_graphs", 0)
         if graphs >= _MOST_NEW_GRAPHS and not (proposal.required or proposal.is_given):
             self._notes[f"the search stopped early, once it had caused {_MOST_NEW_GRAPHS} recompilations"] = None
             return False

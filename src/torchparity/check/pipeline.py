@@ -1,13 +1,15 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-from torchparity.backends import flat, stepping
+from torchparity.backends import flat
 from torchparity.backends.base import BaseBackend
+from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls import state
+from torchparity.calls.quantity import Kind
 from torchparity.check import remedies
 from torchparity.check.backend_calls import BackendCalls, with_missing_operator
 from torchparity.check.judging import Judging
@@ -33,7 +35,8 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
         built = replace(built, target=backend.tolerance.applied_to(built.target))
     loaded = loaded_models.prepare(built, options, backend.precision)
     has_data = options.data is not None or options.require
-    return batches.attach(built, loaded, options, backend.input_shapes()) if has_data else loaded
+    shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None
+    return batches.attach(built, loaded, options, shapes) if has_data else loaded
 
 
 class SharedModel:
@@ -78,14 +81,14 @@ def run_check(
         reference = search.reference
 
         def prepare() -> Prepared:
-            return _prepare(backend, reference, request_for(reference, options, workspace), workspace.steps)
+            return prepare_backend(backend, reference, request_for(reference, options, workspace), workspace.steps)
 
         start = workspace.clock()
         calls = BackendCalls(reference, backend, prepare(), prepare, workspace)
         seconds = workspace.clock() - start
         outcome = _judge(search, calls, options)
     except CaseFailed as failure:
-        outcome = Outcome.of(with_missing_operator(failure, backend))
+        outcome = Outcome.of(with_missing_operator(failure))
     if outcome.stage == Stage.EXPORT and shared.loaded and not backend.compiles_when_called:
         outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
     if calls:
@@ -96,7 +99,9 @@ def run_check(
 
 
 def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome:
-    judging = Judging(search, calls)
+    # Frozen buffers are copies, with which no output can share memory.
+    effects = [kind for kind in calls.backend.side_effects if not (options.freezing and kind == Kind.ALIAS)]
+    judging = Judging(search, calls, effects)
     checklist = judging.run(strict=options.strict)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
@@ -131,16 +136,23 @@ def request_for(reference: Reference, options: CaseOptions, workspace: Workspace
     )
 
 
-def _prepare(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
+def prepare_backend(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
     """What the back end edits in the module stays in force for its calls. What a mere call changes is put back."""
     edits = state.WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
         start = state.Snapshot(request.module)
         try:
-            generative = reference.loaded.generation
-            call = stepping.prepare(backend, request, generative) if generative else backend.prepare(request)
+            generation = reference.loaded.generation
+            call = backend.prepare_generation(request, generation) if generation else backend.prepare(request)
         finally:
             start.restore(reference.changed if backend.may_edit_model else None)
         if not callable(call):
             raise TypeError(f"prepare() must return a function, not {type(call).__name__}")
-    return replace(call if isinstance(call, Prepared) else Prepared(call), edits=edits)
+    prepared = call if isinstance(call, Prepared) else Prepared(call)
+
+    @contextmanager
+    def settings() -> Iterator[None]:
+        with edits(), prepared.settings():
+            yield
+
+    return replace(prepared, settings=settings)

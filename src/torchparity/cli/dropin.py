@@ -150,11 +150,11 @@ def _options(suite: str, args: argparse.Namespace) -> CheckOptions:
             raise UsageError(f"INDUCTOR_AMP_DT must be float16 or bfloat16, not {chosen!r}")
         dtype = _AMP[chosen]
     # Scripts pass --freezing in every mode, and PyTorch's runner accepts that.
-    freezing = args.freezing and args.mode == "inference" and config.read().backend(backend).supports_freezing
+    freezing = args.freezing and args.mode == "inference" and config.read().backend(backend).is_compiler
     if args.freezing and not freezing:
         print("--freezing applies only to inference on a compiler, so not to this run", file=sys.stderr)
     cuda_graphs = device.startswith("cuda") and not args.disable_cudagraphs
-    takes_mode = config.read().backend(backend).takes_compile_mode or args.inductor_compile_mode
+    takes_mode = config.read().backend(backend).base == "inductor" or args.inductor_compile_mode
     return CheckOptions(
         suite=[suite],
         model=args.only.split(",") if args.only else [],

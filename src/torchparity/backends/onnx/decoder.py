@@ -1,7 +1,7 @@
 """Generating with existing ONNX files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +9,17 @@ import torch
 from torch import Tensor
 
 from torchparity.backends.onnx.layout import BRANCH, PAST, PRESENT, Layout, outline
-from torchparity.backends.onnx.runtime import Session
+from torchparity.backends.onnx.runtime import Session, dtype_of
 from torchparity.common.errors import UsageError
 from torchparity.models.decoding import DECODER_IDS, Decoder, Generation, Prompt, positions_of
-
-_TYPES = {"float": torch.float32, "double": torch.float64}
-
-
-def _dtype(value: Any) -> torch.dtype:
-    name = value.type.removeprefix("tensor(").removesuffix(")")
-    kind: torch.dtype = _TYPES.get(name) or getattr(torch, name)
-    return kind
 
 
 class FileDecoder(Decoder):
     def __init__(
-        self, layout: Layout, open_: Callable[[Path], Session], generation: Generation, logits_dtype: torch.dtype | None
+        self, layout: Layout, sessions: Mapping[Path, Session], generation: Generation, logits_dtype: torch.dtype | None
     ) -> None:
         """With ``logits_dtype``, the files' logits are cast to it."""
-        self._layout, self._logits_dtype = layout, logits_dtype
-        self.sessions = {path: open_(path) for path in layout.files}
+        self._layout, self._sessions, self._logits_dtype = layout, sessions, logits_dtype
         self._key_shapes = generation.key_shapes()
         if (layout.encoder is not None) != generation.model.config.is_encoder_decoder:
             raise UsageError(f"of {layout.later} and the model, only one has an encoder")
@@ -36,12 +27,11 @@ class FileDecoder(Decoder):
         self.takes_one_row, self.takes_one_token = shape[0] == 1, shape[-1] == 1
 
     def _run(self, path: Path, known: dict[str, Tensor]) -> dict[str, Tensor]:
-        session = self.sessions[path]
+        session = self._sessions[path]
         for value in (value for value in session.inputs if value.name not in known):
             raise UsageError(f"{path} takes {value.name}, which this model does not give it")
-        names = [value.name for value in session.outputs]
-        feeds = {value.name: known[value.name].to(_dtype(value)) for value in session.inputs}
-        return dict(zip(names, session.run(feeds, names), strict=True))
+        feeds = {value.name: known[value.name].to(dtype_of(value)) for value in session.inputs}
+        return dict(zip(session.output_names, session.run(feeds), strict=True))
 
     def _empty(self, name: str, rows: int) -> Tensor:
         """The file's own sizes where it fixes them, and else the model's."""

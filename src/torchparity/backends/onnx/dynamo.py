@@ -12,12 +12,10 @@ if TYPE_CHECKING:
 
 class DynamoOnnx(OnnxExporter):
     warm_up = [f"{__name__}:warm_up"]
-    tracing_checks = ("torch.onnx.is_in_onnx_export", "torch.compiler.is_compiling", "torch.compiler.is_exporting")
     ignored_arguments = (
         "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
         "autograd_inlining",
     )  # fmt: skip
-    follows_decisions = True
     optimizer_switch = "optimize"
     tracer = "torch.export"
 
@@ -36,7 +34,8 @@ class DynamoOnnx(OnnxExporter):
             done = torch.onnx.export(
                 flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
             )
-        return {"size_limits": flat.size_limits(done.exported_program)} if done and done.exported_program else {}
+        assert done and done.exported_program
+        return {"size_limits": flat.size_limits(done.exported_program), "frozen_lines": ()}
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         return flat.run_program(flat.exported().module())

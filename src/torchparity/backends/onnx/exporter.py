@@ -1,7 +1,6 @@
 """What the back ends that run in ONNX Runtime share, and what the two exporters share."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,33 +12,23 @@ from torchparity.backends.diagnosis import FaultStage, Rerun, Script, as_if_trac
 from torchparity.backends.onnx import builds
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
-from torchparity.results.record import Cause, Stage, Status
+from torchparity.results.record import Stage, Status
 
 if TYPE_CHECKING:
     import torch
 
     from torchparity.backends.flat import FlatModel
+    from torchparity.backends.onnx.runtime import Session
 
 _LEVELS = ("ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_LAYOUT")
 # The arguments of torch.onnx.export that torchparity gives itself.
 _OUR_ARGUMENTS = {"model", "args", "kwargs", "f", "dynamo", "input_names", "output_names"}
 _OUR_ARGUMENTS |= {"opset_version", "dynamic_shapes", "dynamic_axes"}
-# The exporters and ONNX Runtime give the operator that they lack in no other form than the text of their errors.
-_UNSUPPORTED = {
-    r"No ONNX function found for <OpOverload\(op='([\w.]+)', overload='(\w+)'": (
-        "the exporter has no translation of {}.{}"
-    ),
-    r"Exporting the operator '([\w:]+)' to ONNX opset version (\d+)": (
-        "the exporter has no translation of {} at opset {}"
-    ),
-    r"Could not find an implementation for (\w+)\(": "ONNX Runtime has no {} kernel for these types",
-    r"Type 'tensor\((\w+)\)' of input parameter \S+ of operator \((\w+)\)": (
-        "the graph gives {} to {}, which ONNX forbids"
-    ),
-}
 
 
 class OnnxBackend(BaseBackend):
+    """Runs an ONNX file on the chosen providers, wherever the file comes from."""
+
     session_options: dict[str, str | int | bool] = {}  # attributes of SessionOptions, or its config keys
     providers: list[str] = []
     provider_options: dict[str, dict[str, str | int]] = {}
@@ -55,11 +44,11 @@ class OnnxBackend(BaseBackend):
 
         runtime.preflight(self, device)
 
-    def unsupported(self, cause: Cause) -> str | None:
-        for pattern, reason in _UNSUPPORTED.items():
-            if match := re.search(pattern, cause.message):
-                return reason.format(*match.groups())
-        return None
+    def open(self, path: Path, request: Request) -> "Session":
+        from torchparity.backends.onnx.runtime import Session
+
+        request._enter(Stage.SESSION)
+        return Session(path, self, request.device, request.threads)
 
 
 class OnnxExporter(OnnxBackend):
@@ -98,10 +87,9 @@ class OnnxExporter(OnnxBackend):
                 raise RuntimeError(f"opset {self.opset} was asked for, but the exporter wrote opset {actual}")
         if self.checker:
             onnx.checker.check_model(path, full_check=True)
-        request._enter(Stage.SESSION)
-        session = runtime.Session(path, self, request.device, request.threads)
-        call, files = runtime.serve(session, flat), sorted(request.folder.iterdir())
-        return Prepared(call, release_memory=session.release_memory, files=files, notes=session.notes, **assumed)
+        session = self.open(path, request)
+        call = runtime.serve(session, flat)
+        return Prepared(call, release_memory=session.release_memory, notes=session.notes, **assumed)
 
     def preflight(self, device: "torch.device") -> None:
         import torch
@@ -191,7 +179,7 @@ class _Captured(BaseBackend):
 
     def prepare(self, request: Request) -> Callable[..., Any]:
         flat = request.flatten()
-        with as_if_tracing(["torch.onnx.is_in_onnx_export"]):
+        with as_if_tracing("torchscript-onnx"):  # torch.export sets its own switches, but not that of torch.onnx.
             return flat.restore(self.exporter.capture(flat))
 
 
@@ -208,4 +196,4 @@ class _Evaluated(BaseBackend):
         self.exporter.export(flat, path)
         onnx.checker.check_model(path, full_check=True)
         request._enter(Stage.SESSION)
-        return runtime.evaluate(path, flat)
+        return runtime.serve(runtime.Evaluator(path), flat)

@@ -2,10 +2,11 @@
 
 import platform
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, match
+from torchparity.backends.existing import FileBackend, match, serve
 from torchparity.backends.onnx import layout
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
@@ -13,30 +14,21 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError
 from torchparity.hardware.processor import cpu_features
 from torchparity.models.case_options import CaseOptions
-from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     import torch
 
     from torchparity.backends.onnx.runtime import Session
+    from torchparity.models.decoding import Generation
 
-_FLOATS = {
-    "tensor(float)": "float32",
-    "tensor(float16)": "float16",
-    "tensor(bfloat16)": "bfloat16",
-    "tensor(double)": "float64",
-}
-_INTEGERS = {"tensor(int64)": "int64", "tensor(int32)": "int32"}
+
+@dataclass
+class PreparedFiles(Prepared):
+    sessions: Mapping[Path, "Session"] = field(default_factory=dict)  # for `explain` to look into
 
 
 class OnnxFile(FileBackend, OnnxBackend):
-    format_name = "ONNX"
     flag = "onnx"
-    takes_folder = True
-    cannot_explain = ""
-
-    def input_names(self) -> Sequence[str]:
-        return list(outline(self.path).inputs) if self.path.is_file() else ()
 
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None
@@ -49,71 +41,58 @@ class OnnxFile(FileBackend, OnnxBackend):
         elif is_library_model and (cache := outline(self.path).cache):
             raise UsageError(f"{self.path} takes a key-value cache ({cache[0]}, ...); add --generate to check it")
 
-    def _prepared(
-        self, call: Any, sessions: Mapping[Path, "Session"], notes: Sequence[str] = (), **more: Any
-    ) -> Prepared:
-        outlines = [outline(path) for path in sessions]
-        files = list(dict.fromkeys([*sessions, *(file for each in outlines for file in each.weight_files)]))
-
-        def release_memory() -> None:
-            for session in sessions.values():
-                session.release_memory()
-
-        return Prepared(
-            call,
-            release_memory=release_memory,
-            notes=[*(note for each in sessions.values() for note in each.notes), *notes, *_processor_notes(outlines)],
-            files=files,
-            weight_bytes=sum(file.stat().st_size for file in files),
-            is_quantised=any(each.is_quantised for each in outlines),
-            sessions=sessions,
-            **more,
-        )
-
     def prepare(self, request: Request) -> Prepared:
-        import torch
-
-        from torchparity.backends.onnx.decoder import FileDecoder
-        from torchparity.backends.onnx.runtime import Session
-
-        def open_(path: Path) -> Session:
-            return Session(path, self, request.device, request.threads)
-
-        request._enter(Stage.SESSION)
-        if generation := request._generation:
-            dtype = generation.model.dtype if request._states_loss else None
-            decoder = FileDecoder(layout.find(self.path), open_, generation, dtype)
-            return self._prepared(decoder, decoder.sessions)
-        flat, casts_floats, session = request.flatten(), request._states_loss, open_(self.path)
+        flat, session = request.flatten(), self.open(self.path, request)
         given = flat.inputs
-        inputs = match("input", [value.name for value in session.inputs], flat.input_names)
-        kinds = [_input_type(value, given[i], casts_floats) for value, i in zip(session.inputs, inputs, strict=True)]
-        eager = flat.example_outputs
-        tensors = [index for index, value in enumerate(eager) if isinstance(value, torch.Tensor)]
-        output_names = [value.name for value in session.outputs]
-        outputs = [tensors[i] for i in match("output", output_names, [flat.output_names[i] for i in tensors])]
+        places = match("input", [value.name for value in session.inputs], flat.input_names)
+        inputs = {
+            value.name: (place, _input_type(value, given[place], request._states_loss))
+            for value, place in zip(session.inputs, places, strict=True)
+        }
 
-        def run(*values: torch.Tensor) -> list[Any]:
-            feeds = {v.name: values[i].to(kind) for v, i, kind in zip(session.inputs, inputs, kinds, strict=True)}
-            results = list(eager)
-            for index, value in zip(outputs, session.run(feeds, output_names), strict=True):
-                cast = casts_floats and value.is_floating_point() and eager[index].is_floating_point()
-                results[index] = value.to(eager[index].dtype) if cast else value
-            return results
+        def outputs_of(*tensors: "torch.Tensor") -> dict[str, Any]:
+            feeds = {name: tensors[place].to(kind) for name, (place, kind) in inputs.items()}
+            return dict(zip(session.output_names, session.run(feeds), strict=True))
 
-        unused = [name for index, name in enumerate(flat.input_names) if index not in inputs]
-        notes = [f"the file does not take: {', '.join(unused)}"] if unused else []
-        lacks = frozenset(flat.output_paths) - {flat.output_paths[index] for index in outputs}
-        return self._prepared(flat.restore(run), {self.path: session}, notes, lacks=lacks)
+        unused = [name for place, name in enumerate(flat.input_names) if place not in places]
+        return _with_files(serve(request, flat, outputs_of, unused), {self.path: session})
+
+    def prepare_generation(self, request: Request, generation: "Generation") -> Prepared:
+        from torchparity.backends.onnx.decoder import FileDecoder
+
+        found = layout.find(self.path)
+        sessions = {path: self.open(path, request) for path in found.files}
+        dtype = generation.model.dtype if request._states_loss else None
+        return _with_files(Prepared(FileDecoder(found, sessions, generation, dtype)), sessions)
+
+
+def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> PreparedFiles:
+    def release_memory() -> None:
+        for session in sessions.values():
+            session.release_memory()
+
+    outlines = [outline(path) for path in sessions]
+    session_notes = [note for session in sessions.values() for note in session.notes]
+    return PreparedFiles(
+        prepared.call,
+        release_memory=release_memory,
+        notes=[*session_notes, *prepared.notes, *_processor_notes(outlines)],
+        files=list(dict.fromkeys([*sessions, *(file for each in outlines for file in each.weight_files)])),
+        is_quantised=any(each.is_quantised for each in outlines),
+        lacks=prepared.lacks,
+        sessions=sessions,
+    )
 
 
 def _input_type(wanted: Any, tensor: "torch.Tensor", casts_floats: bool) -> "torch.dtype":
     import torch
 
-    own = str(tensor.dtype).removeprefix("torch.")
-    name = (_FLOATS if tensor.is_floating_point() else _INTEGERS if own in _INTEGERS.values() else {}).get(wanted.type)
-    kind: torch.dtype = getattr(torch, name or own)
-    if kind != tensor.dtype and tensor.is_floating_point() and not casts_floats:
+    from torchparity.backends.onnx.runtime import dtype_of
+
+    kind = dtype_of(wanted) or tensor.dtype
+    if not (kind.is_floating_point and tensor.is_floating_point()):
+        return kind if {kind, tensor.dtype} == {torch.int32, torch.int64} else tensor.dtype
+    if kind != tensor.dtype and not casts_floats:
         raise UsageError(
             f"the file takes {wanted.name} as {kind}, but the model as {tensor.dtype}; "
             "state the file's precision with --precision"

@@ -1,9 +1,9 @@
 """Running an ONNX file in ONNX Runtime, on torch tensors."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx.parser
@@ -12,6 +12,7 @@ import torch
 
 import onnx
 from torchparity.backends.flat import FlatModel
+from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.common.errors import UsageError, describe, unknown
 
 _CPU = "CPUExecutionProvider"
@@ -21,18 +22,7 @@ _BFLOAT16 = "tensor(bfloat16)"
 _ONE_NODE = '<ir_version: 8, opset_import: ["" : 17]> graph (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
-class SessionSettings(Protocol):
-    """The options of a back end that runs in ONNX Runtime."""
-
-    @property
-    def session_options(self) -> Mapping[str, str | int | bool]: ...
-    @property
-    def providers(self) -> Sequence[str]: ...
-    @property
-    def provider_options(self) -> Mapping[str, dict[str, str | int]]: ...
-
-
-def providers(backend: SessionSettings, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
+def providers(backend: OnnxBackend, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
     """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
     if not backend.providers and device.type not in _DEVICE_PROVIDERS:
         raise UsageError(f"no execution provider is known for device {device.type}; name one in the back end's config")
@@ -51,7 +41,7 @@ def providers(backend: SessionSettings, device: torch.device) -> list[tuple[str,
     return [(name, defaults.get(name, {}) | backend.provider_options.get(name, {})) for name in names]
 
 
-def session_options(backend: SessionSettings, threads: int) -> ort.SessionOptions:
+def session_options(backend: OnnxBackend, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take the cores from eager, whose turn comes next, and so double the speed-up.
@@ -75,7 +65,7 @@ def session_options(backend: SessionSettings, threads: int) -> ort.SessionOption
     return options
 
 
-def preflight(backend: SessionSettings, device: torch.device) -> None:
+def preflight(backend: OnnxBackend, device: torch.device) -> None:
     """A provider may be listed and yet fail to start, as when a library that it needs is missing."""
     wanted, options = providers(backend, device), session_options(backend, 1)
     if all(name == _CPU for name, _ in wanted):
@@ -94,7 +84,7 @@ def _config_value(value: str | int | bool) -> str:
 
 
 class Session:
-    def __init__(self, path: Path, backend: SessionSettings, device: torch.device, threads: int) -> None:
+    def __init__(self, path: Path, backend: OnnxBackend, device: torch.device, threads: int) -> None:
         wanted, options = providers(backend, device), session_options(backend, threads)
         if (first := wanted[0][0]) != _CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -103,16 +93,15 @@ class Session:
             raise RuntimeError(f"ONNX Runtime could not start {missing[0]}")
         self.notes = [] if first == _CPU else _left_to_others(self._session, first)
         self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
+        self.output_names = [value.name for value in self.outputs]
         self._device = device if device.type == "cuda" else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
         self._binds = self._device.type == "cuda" or any(v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs))
-        self.last_call: tuple[Mapping[str, torch.Tensor], Sequence[str]] | None = None
+        self.last_feeds: Mapping[str, torch.Tensor] | None = None
 
-    def run(
-        self, feeds: Mapping[str, torch.Tensor], outputs: Sequence[str], options: ort.RunOptions | None = None
-    ) -> list[Any]:
+    def run(self, feeds: Mapping[str, torch.Tensor], options: ort.RunOptions | None = None) -> list[Any]:
         """``feeds`` may hold more than the graph takes: exporters drop inputs that go unused."""
-        self.last_call = (feeds, outputs)
+        self.last_feeds, outputs = feeds, self.output_names
         tensors = {value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs}
         if not self._binds:
             arrays = self._session.run(outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options)
@@ -134,12 +123,12 @@ class Session:
 
     def release_memory(self) -> None:
         """Hand back the arena, so that the next run has to take what it needs again."""
-        if self.last_call:
+        if self.last_feeds is not None:
             options = ort.RunOptions()
             place = "cpu:0" if self._device.type == "cpu" else f"gpu:{self._device.index or 0}"
             if self._session.get_session_options().enable_cpu_mem_arena:
                 options.add_run_config_entry("memory.enable_memory_arena_shrinkage", place)
-            self.run(*self.last_call, options)
+            self.run(self.last_feeds, options)
 
 
 def _left_to_others(session: ort.InferenceSession, provider: str) -> list[str]:
@@ -163,19 +152,47 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
 
 
+def dtype_of(value: Any) -> torch.dtype | None:
+    """Of an input of a session. None where torch has no such type."""
+    name = value.type.removeprefix("tensor(").removesuffix(")")
+    return getattr(torch, name, None)
+
+
 def _element_type(dtype: torch.dtype) -> int:
     if dtype == torch.bfloat16:
         return int(onnx.TensorProto.BFLOAT16)
     return onnx.helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=dtype).numpy().dtype)
 
 
-def serve(session: Session, flat: FlatModel) -> Callable[..., Any]:
+class Evaluator:
+    """ONNX's reference evaluator, in the place of a ``Session``."""
+
+    def __init__(self, path: Path) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        self._evaluator: Any = ReferenceEvaluator(onnx.load(path))
+
+    def run(
+        self,
+        feeds: Mapping[str, torch.Tensor],
+    ) -> list[Any]:
+        bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+        arrays = {}
+        for name, tensor in feeds.items():
+            values = _real(tensor).cpu()
+            arrays[name] = values.float().numpy().astype(bfloat16) if values.dtype == torch.bfloat16 else values.numpy()
+        return [
+            torch.tensor(array.astype("float32")).bfloat16() if array.dtype == bfloat16 else torch.tensor(array)
+            for array in self._evaluator.run(None, arrays)
+        ]
+
+
+def serve(session: Session | Evaluator, flat: FlatModel) -> Callable[..., Any]:
     """The graph that an exporter wrote for ``flat``, as a function that is called like the model."""
-    names = [value.name for value in session.outputs]
     is_complex = [isinstance(value, torch.Tensor) and value.is_complex() for value in flat.example_outputs]
 
     def run(*tensors: torch.Tensor) -> list[Any]:
-        outputs = session.run(dict(zip(flat.input_names, tensors, strict=True)), names)
+        outputs = session.run(dict(zip(flat.input_names, tensors, strict=True)))
         return [
             _as_complex(value) if index < len(is_complex) and is_complex[index] else value
             for index, value in enumerate(outputs)
@@ -189,29 +206,7 @@ def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
     return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
 
 
-def evaluate(path: Path, flat: FlatModel) -> Callable[..., Any]:
-    """As ``serve``, but in ONNX's reference evaluator."""
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(onnx.load(path))
-    bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
-
-    def to_array(tensor: torch.Tensor) -> Any:
-        tensor = _real(tensor).cpu()
-        return tensor.float().numpy().astype(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-
-    def to_tensor(array: Any, eager: Any) -> torch.Tensor:
-        tensor = torch.tensor(array.astype("float32")).bfloat16() if array.dtype == bfloat16 else torch.tensor(array)
-        return _as_complex(tensor) if isinstance(eager, torch.Tensor) and eager.is_complex() else tensor
-
-    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        feeds = dict(zip(flat.input_names, map(to_array, tensors), strict=True))
-        return list(map(to_tensor, evaluator.run(None, feeds), flat.example_outputs))
-
-    return flat.restore(run)
-
-
-def session_source(backend: SessionSettings, flat: FlatModel, device: torch.device) -> str:
+def session_source(backend: OnnxBackend, flat: FlatModel, device: torch.device) -> str:
     """The lines of a reproducer that run the file ``graph``."""
     lines = ["options = onnxruntime.SessionOptions()"]
     for key, value in backend.session_options.items():

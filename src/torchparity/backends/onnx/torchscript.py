@@ -20,14 +20,12 @@ _TRACE = "torch.jit._trace:trace"  # It was torch.jit.trace until torch 2.16.
 
 
 class TorchScriptOnnx(OnnxExporter):
-    tracing_checks = ("torch.onnx.is_in_onnx_export",)
     ignored_arguments = (
         "external_data", "custom_translation_table", "report", "optimize", "verify", "profile",
         "dump_exported_program", "artifacts_dir",
     )  # fmt: skip
     optimizer_switch = "do_constant_folding"
     tracer = "the TorchScript tracer"
-    private_apis = (_TRACE,)
 
     def arguments(self, flat: "FlatModel") -> dict[str, Any]:
         return {"dynamo": False} | ({"dynamic_axes": flat.dynamic_axes} if flat.dynamic_axes else {})

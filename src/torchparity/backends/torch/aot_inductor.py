@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +10,15 @@ from torchparity.backends.base import Rerunner
 from torchparity.backends.diagnosis import FaultStage, Script, keywords
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch.compiled import curing_switch, require_compiler
-from torchparity.backends.torch.export import Captured, ExportedBackend, Reloadable
+from torchparity.backends.torch.export import ExportedBackend, Reloadable
 from torchparity.calls.quantity import Kind
+from torchparity.common import private_api
 from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     import torch
+
+    from torchparity.backends.flat import FlatModel
 
 # Without it, a package that is given other shapes or strides than it was built for reads memory out of bounds.
 _CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
@@ -23,10 +27,8 @@ _CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
 class AotInductor(ExportedBackend):
     options: dict[str, Any] = {}  # inductor's config
 
-    supports_freezing = uses_torch_threads = True
+    is_compiler = True
     side_effects = (Kind.ARGUMENT,)
-    seconds = 30.0
-    private_apis = ("torch._inductor:aoti_compile_and_package", "torch._inductor:aoti_load_package")
     preload = [*ExportedBackend.preload, "torch._inductor.compile_fx"]
 
     def _config(self, request: Request) -> dict[str, Any]:
@@ -37,29 +39,23 @@ class AotInductor(ExportedBackend):
             require_compiler(self.base, device_type)
 
     def prepare(self, request: Request) -> Prepared:
-        import torch._inductor
+        example = request._inputs.map(lambda _, tensor: tensor.clone())  # A clone has no gaps between elements.
+        return super().prepare(replace(request, args=example.args, kwargs=example.kwargs))
 
-        flat, path = request.flatten(), request.folder / "model.pt2"
-        example = [tensor.clone() for tensor in flat.inputs]  # A clone has no gaps between its elements.
-        program = flat.exported(example, strict=self.strict)
+    def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
+        import torch
+
+        path, build = request.folder / "model.pt2", private_api.get("torch._inductor:aoti_compile_and_package")
         request._enter(Stage.COMPILE)
         with torch.no_grad():
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(path), inductor_configs=self._config(request)
-            )
+            build(program, package_path=str(path), inductor_configs=self._config(request))
         request._enter(Stage.SESSION)
-        package = Reloadable(path, lambda path: load_package(path, request.device))
-        run = _in_layout(flat.run_program(package), [tensor.dim_order() for tensor in example])
-        return Prepared(
-            flat.restore(run), reset=package.reload, reloads=True, files=[path], size_limits=flat.size_limits(program)
-        )
+        package = Reloadable(lambda: load_package(path, request.device))
+        run = _in_layout(flat.run_program(package), [tensor.dim_order() for tensor in flat.inputs])
+        return Prepared(flat.restore(run), reload=package.reload)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
-        decomposed = rerun("decomposed", Captured(base=self.base, strict=self.strict, decomposed=True))
-        if decomposed.same_fault:
-            return FaultStage.AOT_AUTOGRAD, "it fails once the program is functionalized and decomposed"
-        evidence = f"the decomposed program {decomposed.verdict}"
-        return FaultStage.INDUCTOR, evidence + curing_switch(self, self.options, rerun)
+        return FaultStage.INDUCTOR, "it fails once inductor compiles it" + curing_switch(self, self.options, rerun)
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         config = keywords({"inductor_configs": self._config(request)})
@@ -78,10 +74,9 @@ class AotInductor(ExportedBackend):
 
 
 def load_package(path: Path, device: "torch.device") -> Any:
-    import torch._inductor
-
     os.environ.setdefault(_CHECK_INPUTS, "1")
-    return torch._inductor.aoti_load_package(str(path), device_index=-1 if device.index is None else device.index)
+    load = private_api.get("torch._inductor:aoti_load_package")
+    return load(str(path), device_index=-1 if device.index is None else device.index)
 
 
 def _in_layout(run: Callable[..., Any], orders: Sequence[tuple[int, ...]]) -> Callable[..., Any]:

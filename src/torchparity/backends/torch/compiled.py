@@ -12,8 +12,9 @@ from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import FaultStage, Script, keywords
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls.quantity import Kind
+from torchparity.common import private_api
 from torchparity.common.errors import UsageError, describe
-from torchparity.results.record import Stage
+from torchparity.results.record import Compilation, Stage
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +29,12 @@ _PARTIAL_COMPILERS = (
         "it fails once operators are decomposed and the graph is partitioned",
     ),
 )
+_PRIVATE_APIS = (
+    "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
+    "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
+    "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
+    "torch._inductor.graph:GraphLowering.save_output_code",
+)  # fmt: skip
 INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
 
 
@@ -37,18 +44,9 @@ class Compiled(BaseBackend):
     fullgraph: bool = False
     _function: Callable[..., Any] | None = PrivateAttr(None)  # a user's compiler, which has no registered name
 
-    supports_training = supports_freezing = compiles_when_called = uses_torch_threads = True
+    supports_training = is_compiler = compiles_when_called = True
     side_effects = (Kind.ARGUMENT, Kind.BUFFER, Kind.ALIAS)
-    follows_decisions = True
-    private_apis = (
-        "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
-        "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
-        "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
-        "torch._inductor.graph:GraphLowering.save_output_code",
-    )  # fmt: skip
-    seconds = 30.0
     preload = ["torchparity.backends.torch.dynamo_state", "torch._inductor.compile_fx"]
-    tracing_checks = ("torch.compiler.is_compiling",)
 
     def _arguments(self, request: Request | None = None) -> dict[str, Any]:
         dynamic = bool(request and request._options.shapes == "dynamic")
@@ -72,18 +70,17 @@ class Compiled(BaseBackend):
                         dynamo_state.mark_dynamic(tensors[name], dim)
             return compiled(*args, **kwargs)
 
-        return Prepared(
-            call,
-            settings=session.settings,
-            stats=session.stats,
-            aten_calls=lambda: sorted(session.aten_calls) if self.fuses else None,
-            fallback=session.fallback,
-            lost_effects=[Kind.ALIAS] if request._options.freezing else [],  # Frozen buffers are copies.
-        )
+        def compilation() -> Compilation:
+            aten_calls = sorted(session.aten_calls) if self.fuses else None
+            return Compilation(seconds=0, stats=session.stats(), aten_calls=aten_calls)
+
+        return Prepared(call, session.settings, compilation=compilation, fallback=session.fallback, frozen_lines=())
 
     def preflight(self, device: "torch.device") -> None:
         import torch
 
+        for name in _PRIVATE_APIS:
+            private_api.get(name)
         try:
             torch.compile(lambda: None, backend=self.base, **self._arguments())
         except RuntimeError as error:
@@ -110,7 +107,7 @@ class Compiled(BaseBackend):
 
 
 class Inductor(Compiled):
-    takes_compile_mode = fuses = True
+    fuses = True
     warm_up = ["torchparity.backends.torch.dynamo_state:warm_up_inductor"]
 
     def preflight(self, device: "torch.device") -> None:

@@ -1,8 +1,8 @@
 """``torch.export``, saved to a ``.pt2`` file and loaded again."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import FaultStage, Script
@@ -10,15 +10,28 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls.quantity import Kind
 from torchparity.results.record import Stage
 
+if TYPE_CHECKING:
+    import torch
+
+    from torchparity.backends.flat import FlatModel
+
 
 class ExportedBackend(BaseBackend):
     """A back end whose first step is ``torch.export``."""
 
     strict: bool = False  # the argument of torch.export.export
 
-    follows_decisions = True
     preload = ["torch.export._trace"]
-    tracing_checks = ("torch.compiler.is_compiling", "torch.compiler.is_exporting")
+
+    def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
+        """Convert the program, save it in the request's folder, and open it again."""
+        raise NotImplementedError
+
+    def prepare(self, request: Request) -> Prepared:
+        flat = request.flatten()
+        program = flat.exported(strict=self.strict)
+        limits = flat.size_limits(program)
+        return replace(self.load(flat, program, request), size_limits=limits, frozen_lines=())
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         """As ``find_stage``, for a fault that ``torch.export`` alone does not show."""
@@ -28,8 +41,15 @@ class ExportedBackend(BaseBackend):
         captured = rerun("captured only", Captured(base=self.base, strict=self.strict))
         if captured.same_fault:
             return FaultStage.CAPTURE, "it fails with torch.export alone"
-        stage, evidence = self.later_stage(failed_at, rerun)
-        return stage, f"torch.export alone {captured.verdict}; {evidence}"
+        evidence = f"torch.export alone {captured.verdict}"
+        if not isinstance(self, Export):
+            decomposed = rerun("decomposed", Captured(base=self.base, strict=self.strict, decomposed=True))
+            if decomposed.same_fault:
+                evidence += "; it fails once the program is functionalized and decomposed"
+                return FaultStage.AOT_AUTOGRAD, evidence
+            evidence += f"; the decomposed program {decomposed.verdict}"
+        stage, later = self.later_stage(failed_at, rerun)
+        return stage, f"{evidence}; {later}"
 
     def export_source(self, request: Request) -> str:
         """The line of a reproducer that gives ``program``."""
@@ -46,25 +66,21 @@ class Captured(ExportedBackend):
 
     side_effects = (Kind.ARGUMENT,)
 
-    def prepare(self, request: Request) -> Callable[..., Any]:
-        flat = request.flatten()
-        program = flat.exported(strict=self.strict)
-        return flat.restore(flat.run_program((program.run_decompositions() if self.decomposed else program).module()))
+    def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
+        module = (program.run_decompositions() if self.decomposed else program).module()
+        return Prepared(flat.restore(flat.run_program(module)))
 
 
 class Export(ExportedBackend):
     side_effects = (Kind.ARGUMENT,)  # Its buffers are copies, which the model never sees.
-    uses_torch_threads = True
 
-    def prepare(self, request: Request) -> Prepared:
+    def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
         import torch
 
-        flat, path = request.flatten(), request.folder / "model.pt2"
-        torch.export.save(exported := flat.exported(strict=self.strict), path)
+        torch.export.save(program, request.folder / "model.pt2")
         request._enter(Stage.SESSION)
-        program = Reloadable(path, lambda path: torch.export.load(path).module())
-        call, limits = flat.restore(flat.run_program(program)), flat.size_limits(exported)
-        return Prepared(call, reset=program.reload, reloads=True, files=[path], size_limits=limits)
+        loaded = Reloadable(lambda: torch.export.load(request.folder / "model.pt2").module())
+        return Prepared(flat.restore(flat.run_program(loaded)), reload=loaded.reload)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         return FaultStage.SERIALIZATION, "it fails once the program is saved and loaded again"
@@ -81,12 +97,11 @@ class Export(ExportedBackend):
 class Reloadable:
     """A function that is loaded from a file. Loading it again returns its buffers to their saved values."""
 
-    def __init__(self, path: Path, load: Callable[[Path], Callable[..., Any]]) -> None:
-        self._path, self._load = path, load
-        self.function = load(path)
+    def __init__(self, load: Callable[[], Callable[..., Any]]) -> None:
+        self._load, self.function = load, load()
 
     def reload(self) -> None:
-        self.function = self._load(self._path)
+        self.function = self._load()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

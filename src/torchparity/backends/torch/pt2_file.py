@@ -4,14 +4,15 @@ import inspect
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, match
+from torchparity.backends.existing import FileBackend, serve
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch.aot_inductor import load_package
 from torchparity.backends.torch.export import Reloadable
 from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.common import private_api
 from torchparity.common.errors import UsageError
 from torchparity.results.record import Stage
 
@@ -31,11 +32,8 @@ class _Program:
 
 
 class Pt2File(FileBackend):
-    format_name = "PT2"
     flag = "pt2"
     side_effects = (Kind.ARGUMENT,)
-    uses_torch_threads = follows_decisions = True
-    private_apis = ("torch.utils._pytree:treespec_loads", "torch._inductor:aoti_load_package")
 
     def validate_for(self, device_type: str) -> None:
         super().validate_for(device_type)
@@ -44,13 +42,12 @@ class Pt2File(FileBackend):
 
     def _open(self, device: "torch.device") -> _Program:
         import torch
-        from torch.utils._pytree import treespec_loads
 
         with zipfile.ZipFile(self.path) as archive:
             is_compiled = any("/data/aotinductor/" in f"/{name}" for name in archive.namelist())
         if is_compiled:
             function = load_package(self.path, device)
-            spec, names = treespec_loads(function.loader.get_call_spec()[0]), []
+            spec, names = private_api.get("torch.utils._pytree:treespec_loads")(function.loader.get_call_spec()[0]), []
         else:
             program = torch.export.load(self.path)
             function, spec, names = program.module(), program.call_spec.in_spec, program.graph_signature.user_inputs
@@ -72,7 +69,7 @@ class Pt2File(FileBackend):
 
         flat, example = request.flatten(), request._inputs
         request._enter(Stage.SESSION)
-        program = Reloadable(self.path, lambda _: self._open(request.device))
+        program = Reloadable(lambda: self._open(request.device))
         signature = program.function
         assert isinstance(signature, _Program)
         order = [*inspect.signature(request.module.forward).parameters, *example.by_name()]
@@ -86,20 +83,9 @@ class Pt2File(FileBackend):
             given = flat.arguments(tensors).by_name() | dict(zip(flat.input_names, tensors, strict=True))
             output = program(*(given[name] for name in positional), **{key: given[key] for key in signature.keywords})
             leaves = tree.leaves(output, OUTPUT).items()
-            return {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor | bool | int | float)}
-
-        request._enter(Stage.RUN)
-        with torch.no_grad():
-            paths = list(outputs_of(*flat.inputs))
-        names = identifiers([*flat.input_names, *(path.removeprefix(f"{OUTPUT}.") for path in paths)])
-        places = match("output", names[len(flat.input_names) :], flat.output_names)
-
-        def run(*tensors: torch.Tensor) -> list[Any]:
-            results = flat.example_outputs
-            for place, value in zip(places, outputs_of(*tensors).values(), strict=True):
-                cast = request._states_loss and isinstance(value, torch.Tensor) and value.is_floating_point()
-                results[place] = value.to(results[place].dtype) if cast else value
-            return results
+            values = {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor | bool | int | float)}
+            names = identifiers([*flat.input_names, *(path.removeprefix(f"{OUTPUT}.") for path in values)])
+            return dict(zip(names[len(tensors) :], values.values(), strict=True))
 
         taken = {
             path
@@ -111,12 +97,6 @@ class Pt2File(FileBackend):
             for path, name in zip(example.tensors(), flat.input_names, strict=True)
             if path not in taken and name not in signature.keywords
         ]
-        return Prepared(
-            flat.restore(run),
-            reset=program.reload,
-            reloads=True,
-            notes=[f"the file does not take: {', '.join(unused)}"] if unused else [],
-            files=[self.path],
-            weight_bytes=self.path.stat().st_size,
-            lacks=frozenset(flat.output_paths) - {flat.output_paths[place] for place in places},
-        )
+        prepared = serve(request, flat, outputs_of, unused)
+        program.reload()  # The example has run once, and may have changed its buffers.
+        return replace(prepared, reload=program.reload, files=[self.path], frozen_lines=())

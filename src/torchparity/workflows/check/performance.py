@@ -48,10 +48,10 @@ def _measure(
 
     @contextmanager
     def edited() -> Iterator[None]:
-        with prepared.edits(), state.restored(loaded.module):
+        with prepared.settings(), state.restored(loaded.module):
             yield
 
-    with state.restored(loaded.module), prepared.settings():
+    with state.restored(loaded.module):
         contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave(
             [eager, backend], repeat, settings=[nullcontext, edited], after_round=give_way
@@ -68,7 +68,7 @@ def _measure(
         prepared.release_memory()
         with edited():
             backend_growth = memory.peak_growth(backend, loaded.device)
-    backend_weights = prepared.weight_bytes or weights
+    backend_weights = prepared.file_bytes or weights
     peaks = {
         "eager_peak_bytes": None if eager_growth is None else weights + inputs + eager_growth,
         "backend_peak_bytes": None if backend_growth is None else backend_weights + inputs + backend_growth,

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
+from torchparity.backends.existing import FileBackend
 from torchparity.common.axes import COMPILE_MODES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError, nearest, unknown
 from torchparity.common.files import digest
@@ -32,6 +33,7 @@ _WORKER = "torchparity.workflows.check.worker"
 _FILE_PREFIXES = tuple(f"{name}=" for name in registry.FILE_FLAGS.values())
 _EXPLAINABLE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
 # A worker holds the weights, a float64 copy and the exporter's copies; in training, gradients of each too.
+_COMPILE_SECONDS = 30.0  # what a compiler adds to a model's recorded cost
 _BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
 
 
@@ -128,8 +130,8 @@ class Planner:
         for (mode, dtype), shapes, backend, scenario in itertools.product(
             runs, options.shapes, options.backend, options.scenario
         ):
-            freezing = self._backend(backend).supports_freezing and options.freezing and mode == "inference"
-            compile_mode = options.compile_mode if self._backend(backend).takes_compile_mode else None
+            freezing = self._backend(backend).is_compiler and options.freezing and mode == "inference"
+            compile_mode = options.compile_mode if self._backend(backend).base == "inductor" else None
             compile_mode = compile_mode and choose("compile mode", compile_mode, COMPILE_MODES)
             usual_size = (
                 default_batch_size(mode == "training", shapes) if suite_name and suite.takes_batch_size else None
@@ -173,8 +175,9 @@ class Planner:
         return replace(options, input=Path(saved)) if saved else options
 
     def cannot_explain(self, case: Case) -> str:
-        reason = self.backends[case.backend].cannot_explain
-        return suites.get(case.suite).cannot_explain or (reason and f"{case.backend}: {reason}")
+        if self.backends[case.backend].base == "pt2-file":
+            return f"{case.backend}: the values inside such a file cannot be read; explain the back end that made it"
+        return suites.get(case.suite).cannot_explain
 
     def _explain(self, result: Result) -> list[str] | None:
         if result.status not in _EXPLAINABLE or result.stage in (Stage.LOAD, Stage.EAGER, Stage.REFERENCE):
@@ -264,7 +267,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     """Equal for cases that can use one loaded model and one reference, which a tolerance changes."""
-    alone = (backend.precision, backend.tolerance) if backend.shares_model else case.backend
+    # The inputs that a file takes, and a user's edits of the module, must not reach other back ends.
+    is_alone = isinstance(backend, FileBackend) or backend.may_edit_model
+    alone = case.backend if is_alone else (backend.precision, backend.tolerance)
     fused = backend.fuses and suites.get(case.suite).has_samples
     return case.suite, case.model, replace(CaseOptions.of(case), freezing=False, compile_mode=None), alone, fused
 
@@ -272,7 +277,7 @@ def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
 def _job(members: list[Case], settings: Settings) -> Job:
     first = members[0]
     cost = suites.get(first.suite).cost(first.model, CaseOptions.of(first))
-    added = sum(settings.backends[name].seconds for name in {case.backend for case in members})
+    added = _COMPILE_SECONDS * sum(settings.backends[name].is_compiler for name in {case.backend for case in members})
     seconds = cost.seconds + (added / 10 if suites.get(first.suite).is_small else added)
     memory = cost.base_bytes + cost.parameters * _BYTES_PER_PARAMETER[first.mode]
     # Timings and peaks of memory need a new process, and so does the record of which files of the user's were run.

@@ -47,7 +47,9 @@ def preflight(task: Task) -> dict[str, str | int]:
         loading.check_name(model)
     for case in task.cases:
         is_library_model = bool(case.suite or names.split(settings.model_name(case)).library)
-        settings.backends[case.backend].check_case(CaseOptions.of(case), is_library_model=is_library_model)
+        backend = settings.backends[case.backend]
+        if isinstance(backend, FileBackend):
+            backend.check_case(CaseOptions.of(case), is_library_model=is_library_model)
     for spec in {
         options.data: options for case in task.cases if (options := settings.options(case, task.device)).data
     }.values():
@@ -66,7 +68,8 @@ def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
     settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
     options = settings.options(case, task.device)
-    options = replace(options, wanted_inputs=frozenset(backend.input_names()), for_fusion=backend.fuses)
+    wanted = backend.input_names() if isinstance(backend, FileBackend) else ()
+    options = replace(options, wanted_inputs=frozenset(wanted), for_fusion=backend.fuses)
     parameters = suite.count_parameters(settings.model_name(case), options)
     if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
         raise CaseFailed(
@@ -132,7 +135,7 @@ def _run_backend(
     channel.working_on(cases)
     # A session or a compiled graph keeps the thread count that it was made with.
     threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
-    torch.set_num_threads(threads if backend.uses_torch_threads else task.shared_threads)
+    torch.set_num_threads(threads if backend.is_compiler or backend.may_edit_model else task.shared_threads)
     workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
     workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS, command=_command(cases[0], backend))
     outcome = pipeline.run_check(model, backend, options, workspace)
@@ -142,7 +145,7 @@ def _run_backend(
             outcome, model.loaded.samples, lambda part: pipeline.run_check(part, backend, options, parts)
         )
     # The plan knows an existing file, but not the files of weights that it names.
-    files = [f for f in outcome.prepared.files if not f.is_relative_to(workspace.folder)] if outcome.prepared else []
+    files = outcome.prepared.files if outcome.prepared else []
     facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if f != getattr(backend, "path", None)}
     if files:
         facts["data"] = facts["data"].updated(CheckData(file_bytes=sum(file.stat().st_size for file in files)))

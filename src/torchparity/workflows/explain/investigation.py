@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchparity.backends.diagnosis import as_if_tracing
+from torchparity.backends.existing import FileBackend
 from torchparity.calls import saved
 from torchparity.calls.trial import EXAMPLE
 from torchparity.check.pipeline import SharedModel, request_for
@@ -75,7 +76,7 @@ class Investigation:
         keep = self._task.out / folders.INPUTS
         whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep)[0])
         self._record(status=whole.status, detail=whole.detail)
-        if self._backend.is_existing_file:
+        if isinstance(self._backend, FileBackend):
             self._explain_file(whole)
         elif whole.is_fault:
             self._explain(whole)
@@ -211,7 +212,7 @@ class Investigation:
         if raising := [event for event in tapes[0].events if fault.raised_at and event.line == fault.raised_at]:
             return [next((event for event in raising if event.is_escape), raising[-1])]
         with suppress(Exception):  # A model's branch for export need not run in eager.
-            with as_if_tracing(self._backend.tracing_checks):
+            with as_if_tracing(self._backend.base, compiles_when_called=self._backend.compiles_when_called):
                 exporting = tape.record(part, part.inputs[0], self._paths)
             if step := tape.first_difference(tapes[0], exporting):
                 self._record("the module takes another path when it is exported or compiled")

@@ -57,7 +57,7 @@ def _is_harmless(child: Part, prepared: Prepared, parent: Part) -> bool:
     """
     try:
         for origin, inputs in zip(child.origins, child.inputs, strict=True):
-            with prepared.edits(), prepared.settings():
+            with prepared.settings():
                 output = child.reference.observe(prepared.call, inputs).output
             output = tree.rebuild(output, OUTPUT, lambda _, leaf: _on_device(leaf, parent))
 

@@ -80,7 +80,9 @@ def run_case(task: Task, channel: Channel) -> Result:
     except CaseFailed as failure:
         return failure.result(case)
     steps.enter(Stage.COMPARE)
-    return _result(case, trainer, pairs, arms, samples, waited, prepared.stats(), is_cold=not settings.warm_cache)
+    return _result(
+        case, trainer, pairs, arms, samples, waited, prepared.compilation().stats, is_cold=not settings.warm_cache
+    )
 
 
 def _prepare(trainer: Trainer, backend: Any, task: Task) -> Prepared:
@@ -121,7 +123,7 @@ def _jitter(size: float, generator: torch.Generator, weight: torch.Tensor) -> No
 def _train_pair(
     trainer: Trainer, arms: dict[str, Arm], prepared: Prepared, seed: int, dtype: str, steps: Steps
 ) -> Pair:
-    context, graphs = f"seed {seed}", prepared.stats()["unique_graphs"]
+    context, graphs = f"seed {seed}", prepared.compilation().stats["unique_graphs"]
     with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN, context):
         trainer.start_from(seed)
         untrained = trainer.evaluate(arms["eager"])
@@ -129,7 +131,7 @@ def _train_pair(
         jitter = functools.partial(_jitter, verdict.ROUNDING[dtype], torch.Generator().manual_seed(seed))
         early = min(verdict.EARLY_STEPS, len(eager.curve.losses))
         jittered = [trainer.train(arms["eager"], early, jitter) for _ in range(verdict.JITTERS)]
-    if prepared.stats()["unique_graphs"] > graphs:
+    if prepared.compilation().stats["unique_graphs"] > graphs:
         raise CaseFailed(Status.FAIL_TO_RUN, Stage.EAGER, "the model compiles itself, so there is no eager arm")
     if arms["compiled"].train_first_ms is None:
         with steps.attempt(Stage.COMPILE, Status.FAIL_TO_RUN):

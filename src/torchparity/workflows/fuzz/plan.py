@@ -115,7 +115,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
         return ["fuzz", *("--timeout" if word == "--check-timeout" else word for word in flags)]
 
     def explain(result: Result) -> list[str] | None:
-        return on_finding("explain", result) if is_finding(result) and not backend.cannot_explain else None
+        return on_finding("explain", result) if is_finding(result) else None
 
     return Experiment(
         name="fuzz",

@@ -92,7 +92,7 @@ def _title(case: Case, program: Program, symptom: str) -> str:
 def _versions(checker: Checker) -> str:
     found = machine.environment(checker.threads)
     packages = ", ".join(
-        f"{name} {found.packages[name]}" for name in (*_PACKAGES, checker.backend.extra) if name in found.packages
+        f"{name} {found.packages[name]}" for name in (*_PACKAGES, checker.backend.base) if name in found.packages
     )
     return f"{packages} on {found.machine['platform']}, {found.machine['cpu']}, device {checker.device}"
 

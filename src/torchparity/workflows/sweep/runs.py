@@ -135,7 +135,7 @@ class Runs:
             return outcome.result(case, weights=model.weights)
         inputs, prepared = model.sizes.inputs(case.batch_size), outcome.prepared
         assert prepared
-        with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings(), prepared.edits():
+        with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings():
             step = model.step.to_time(lambda: inputs, prepared.call)
             step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
             start = time.perf_counter()
@@ -145,8 +145,8 @@ class Runs:
             growth = memory.peak_growth(step, self._source.device)
         if cause := prepared.fallback():
             raise CaseFailed(Status.FAIL_TO_RUN, Stage.TIMING, cause.message, cause)
-        if prepared.weight_bytes:
-            before |= {Use.PARAMETERS: prepared.weight_bytes, Use.BUFFERS: 0}
+        if prepared.file_bytes:
+            before |= {Use.PARAMETERS: prepared.file_bytes, Use.BUFFERS: 0}
         latency, process = statistics.median(samples), None if growth is None else sum(before.values()) + growth
         timed = Performance(
             threads=self._task.threads,

@@ -23,13 +23,14 @@ class Mixed(nn.Module):
 @pytest.mark.parametrize(
     "backend", ["export", pytest.param("aot-inductor", marks=pytest.mark.needs("g++")), "openvino"]
 )
-def test_nested_arguments_pass_at_several_sizes(check, backend):
+def test_nested_arguments_pass_at_several_sizes(check, backend, tmp_path):
     axes = [Axis("rows", {"x": 0}, min=2, max=9)]
     outcome = check(
         Target(Mixed(), (randn(3, 4), randn(2)), {"batch": {"scale": randn(4)}}, dynamic_axes=axes), backend=backend
     )
     assert (outcome.status, sorted(outcome.accuracy.dynamic_axes["rows"])) == ("pass", [*range(2, 10)]), outcome.detail
-    assert outcome.prepared.files and all(path.stat().st_size for path in outcome.prepared.files)
+    files = list((tmp_path / "export").iterdir())
+    assert files and all(path.stat().st_size for path in files)
 
 
 def test_an_exported_program_writes_to_its_arguments_as_eager_does(check):

@@ -30,9 +30,10 @@ def test_a_file_passes_for_its_model_and_fails_for_another(check, tmp_path, save
     assert check(other, x, shift, backend=backend).cause.outputs == ["out.scores"]
 
 
-def test_a_kept_export_can_be_checked_again(check):
+def test_a_kept_export_can_be_checked_again(check, tmp_path):
     model, args = TwoHeads(), (randn(3, 4), randn(3, 4))
-    (kept,) = check(model, *args, backend="export").prepared.files
+    check(model, *args, backend="export")
+    (kept,) = (tmp_path / "export").iterdir()
     assert check(model, *args, backend=registry.create("pt2-file", file=str(kept))).status == "pass"
 
 

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchparity.backends import stepping
 from torchparity.backends.base import BaseBackend
-from torchparity.backends.protocol import Prepared
+from torchparity.backends.onnx.file import PreparedFiles
 from torchparity.calls import saved, state
 from torchparity.calls.observe import call_once
-from torchparity.check.pipeline import request_for
+from torchparity.check.pipeline import prepare_backend, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
@@ -49,8 +48,8 @@ def investigate(
 ) -> tuple[dict[str, Any], list[str]]:
     """The findings for ``explain.json``, and notes."""
     loaded, request = reference.loaded, request_for(reference, options, workspace)
-    prepared = stepping.prepare(backend, request, loaded.generation) if loaded.generation else backend.prepare(request)
-    assert isinstance(prepared, Prepared)
+    prepared = prepare_backend(backend, reference, request, workspace.steps)
+    assert isinstance(prepared, PreparedFiles)
     if not (whole.is_fault or prepared.is_quantised):
         return {}, []
     inputs, findings = failing_inputs(reference, whole), dict[str, Any]()
@@ -59,11 +58,12 @@ def investigate(
         inputs = inputs.override({TOKENS: inputs.kwargs[TOKENS][:, : findings["step"]]})
     with torch.no_grad():
         call_once(prepared.call, loaded, inputs.clone())
-    module, root = loaded.module, loaded.generation.model if loaded.generation else loaded.module
+    module = root = loaded.module
     if loaded.generation:
+        root = loaded.generation.model
         _, module, inputs = steps.eager_calls(loaded, inputs, findings["step"])[-1]
         module.keep = 0  # type: ignore[assignment]
-    ran = [(path, session.last_call[0]) for path, session in prepared.sessions.items() if session.last_call]
+    ran = [(path, session.last_feeds) for path, session in prepared.sessions.items() if session.last_feeds]
     values = Values(*ran[0], workspace.folder)  # Of several files, that is the decoder of the last step.
     paths = {layer: path for path, layer in root.named_modules()}
     masks = (t for name, t in inputs.tensors().items() if "attention_mask" in name and t.dim() == 2)
