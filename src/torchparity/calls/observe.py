@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchparity.calls import chunks, state
+from torchparity.calls import chunks, sharing, state, training
 from torchparity.calls.flow import Monitor
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
 from torchparity.hardware import devices
 from torchparity.models import tree
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
-
-_STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of their norm.
-_FLOAT16_LOSS_SCALE = 256.0
 
 
 @dataclass
@@ -27,6 +24,9 @@ class Observation:
     effects: dict[Quantity, torch.Tensor] = field(default_factory=dict)  # arguments and buffers that changed
     output: Any = None  # of the last call
     aliases: dict[Quantity, str] = field(default_factory=dict)  # the argument or buffer whose memory an output shares
+    overlaps: set[tuple[Quantity, str]] = field(default_factory=set)  # each output with an earlier one in its memory
+    overwritten: set[Quantity] = field(default_factory=set)  # the outputs that a later call has changed
+    with_gradient: set[Quantity] = field(default_factory=set)  # outputs that require one; gradients that are not None
     changes: list[list[str]] = field(default_factory=list)  # on request: for each call, what it changed in the module
 
     def with_effects(self, kinds: Collection[Kind]) -> dict[Quantity, Any]:
@@ -81,17 +81,6 @@ def call_once(function: Callable[..., Any], loaded: LoadedModel, given: Inputs, 
         return function(*given.args, **given.kwargs)
 
 
-def _aliases(output: Any, given: Inputs, module: torch.nn.Module, call: int) -> dict[Quantity, str]:
-    def address(value: Any) -> int:
-        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and value.numel()
-        return value.untyped_storage().data_ptr() if is_dense and type(value) is torch.Tensor else 0
-
-    owners = {address(tensor): f"buffer {name}" for name, tensor in module.named_buffers()}
-    owners |= {address(tensor): f"argument {name}" for name, tensor in given.tensors().items()}
-    addresses = {path: address(leaf) for path, leaf in tree.leaves(output, OUTPUT).items()}
-    return {Quantity(Kind.ALIAS, path, call): owners[at] for path, at in addresses.items() if at and at in owners}
-
-
 def _observe(
     function: Callable[..., Any],
     loaded: LoadedModel,
@@ -102,6 +91,7 @@ def _observe(
     with_changes: bool,
 ) -> Observation:
     seen, output = Observation(), None
+    returned: dict[Quantity, Any] = {}  # the very tensors that the caller got
     for call, inputs in enumerate(calls.inputs, 1):
         if calls.feedback and call > 1:
             inputs = calls.feedback(inputs, output)
@@ -114,11 +104,16 @@ def _observe(
                 seen.record({"logits": logits}, Kind.OUTPUT, step)
             return seen
         seen.record(output, Kind.OUTPUT, call)
-        seen.aliases |= _aliases(output, given, loaded.module, call)
+        leaves = {Quantity(Kind.OUTPUT, path, call): leaf for path, leaf in tree.leaves(output, OUTPUT).items()}
+        seen.aliases |= sharing.aliases(leaves, given, loaded.module)
+        seen.overlaps |= sharing.overlaps(leaves)
+        seen.with_gradient |= {name for name, leaf in leaves.items() if getattr(leaf, "requires_grad", False)}
+        if loaded.training or call < len(calls.inputs):
+            returned |= leaves
         seen.changes += [before_call.changes()] if before_call else []
         if monitor:
-            for path, leaf in tree.leaves(output, OUTPUT).items():
-                monitor.returned(Quantity(Kind.OUTPUT, path, call), leaf)
+            for quantity, leaf in leaves.items():
+                monitor.returned(quantity, leaf)
         seen.output = tree.rebuild(output, OUTPUT, lambda path, _: seen.values[Quantity(Kind.OUTPUT, path, call)])  # noqa: B023
         before = inputs.tensors()
         for name, tensor in given.tensors().items():
@@ -127,10 +122,14 @@ def _observe(
         for name, tensor in start.changed_buffers().items():
             seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
-            with _after_a_step(loaded, output, sources, seen, call, monitor) as moved, torch.enable_grad():
-                if moved:  # Weights that a back end has frozen show here.
+            parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
+            gradients = training.gradients(loaded, output, calls.loss_on, parameters | sources, monitor)
+            _record_gradients(seen, gradients, parameters | sources, call)
+            with training.stepped(parameters, gradients), torch.enable_grad():
+                if parameters:  # Weights that a back end has frozen show here.
                     given, _ = fresh(inputs, grad_inputs)
                     seen.record(call_once(function, loaded, given, monitor), Kind.OUTPUT_AFTER_STEP, call)
+    seen.overwritten = {name for name, leaf in returned.items() if _has_changed(leaf, seen.values[name])}
     return seen
 
 
@@ -161,87 +160,35 @@ def fresh(inputs: Inputs, grad_inputs: frozenset[str]) -> tuple[Inputs, dict[str
         if name not in grad_inputs:
             return tensor
         sources[f"input {name}"] = tensor.requires_grad_()
-        return tensor.clone()  # Unlike a leaf, this may be written to in place.
+        return _writable(tensor)
 
     return inputs.clone().map(track), sources
 
 
-def loss_of(output: Any, seed: int) -> torch.Tensor | None:
-    """The model's own loss, or else its outputs weighted at random.
-
-    A plain sum would not do: after a softmax or a normalisation, its gradient is zero.
-    """
-    live = {
-        path: torch.view_as_real(leaf) if leaf.is_complex() else leaf
-        for path, leaf in tree.leaves(output, OUTPUT).items()
-        if isinstance(leaf, torch.Tensor) and leaf.requires_grad
-    }
-    if f"{OUTPUT}.loss" in live:
-        return live[f"{OUTPUT}.loss"].mean()
-    generator = torch.Generator().manual_seed(seed)
-    total = None
-    for leaf in live.values():
-        weights = torch.randn(leaf.shape, generator=generator, dtype=torch.float32).to(leaf.device)
-        term = (leaf * weights).sum() / max(leaf.numel(), 1) ** 0.5
-        total = term if total is None else total + term
-    return total
+def _writable(leaf: torch.Tensor) -> torch.Tensor:
+    """Unlike a leaf, a copy may be written to in place. An expanded tensor may not be in any case."""
+    copy = leaf.clone()
+    if leaf.layout != torch.strided or copy.stride() == leaf.stride():
+        return copy
+    if 0 in leaf.stride():
+        return leaf
+    memory = leaf.new_zeros(leaf.untyped_storage().nbytes() // leaf.element_size())
+    return memory.as_strided(leaf.shape, leaf.stride(), leaf.storage_offset()).detach().copy_(leaf)
 
 
-@contextmanager
-def _after_a_step(
-    loaded: LoadedModel,
-    output: Any,
-    sources: dict[str, torch.Tensor],
-    seen: Observation,
-    call: int,
-    monitor: Monitor | None,
-) -> Iterator[bool]:
-    """Record the gradients, and take one step of SGD for the time being. Yields whether any weight has a gradient."""
-    parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
-    loss, wanted = loss_of(output, loaded.seed), parameters | sources
-    if loss is None or not wanted:
-        yield False
-        return
-    if loaded.precision == torch.float16 and Quantity(Kind.OUTPUT, f"{OUTPUT}.loss", call) in seen.values:
-        loss = loss * _FLOAT16_LOSS_SCALE  # A mean over many tokens has gradients that underflow.
-    with _gradients_aside(wanted), monitor.differentiating() if monitor else nullcontext():
-        loss.backward()
-        gradients = {name: value.grad for name, value in wanted.items()}
-    # An unused input has no gradient in eager and may have zeros when compiled. Both mean the same.
-    for name, gradient in gradients.items():
-        value = torch.zeros_like(wanted[name]) if gradient is None else gradient
-        seen.values[Quantity(Kind.GRADIENT, name, call)] = _kept(value)
-    moved = [
-        (value, gradient.to_dense()) for name, value in parameters.items() if (gradient := gradients[name]) is not None
-    ]
-    with _stepped(moved):
-        yield bool(moved)
+def _record_gradients(
+    seen: Observation, found: Mapping[str, torch.Tensor | None], like: Mapping[str, torch.Tensor], call: int
+) -> None:
+    """What the loss does not reach has no gradient in eager, and may have zeros when compiled. Both count as zeros."""
+    for path, gradient in found.items():
+        name = Quantity(Kind.GRADIENT, path, call)
+        seen.values[name] = _kept(torch.zeros_like(like[path]) if gradient is None else gradient)
+        if gradient is not None:
+            seen.with_gradient.add(name)
 
 
-@contextmanager
-def _gradients_aside(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    before = [(tensor, tensor.grad) for tensor in tensors.values()]
+def _has_changed(leaf: Any, kept: Any) -> bool:
     try:
-        for tensor, _ in before:
-            tensor.grad = None
-        yield
-    finally:
-        for tensor, gradient in before:
-            tensor.grad = gradient if gradient is None or gradient.dtype == tensor.dtype else None
-
-
-@contextmanager
-def _stepped(moved: list[tuple[torch.nn.Parameter, torch.Tensor]]) -> Iterator[None]:
-    """SGD, because Adam would blow the noise of a zero gradient up to a full step."""
-    saved = [parameter.detach().clone() for parameter, _ in moved]
-    steps = [gradient.nan_to_num(0, 0, 0) for _, gradient in moved]
-    weight_norm, step_norm = (sum(float(t.double().norm()) ** 2 for t in group) ** 0.5 for group in (saved, steps))
-    try:
-        with torch.no_grad():
-            for (parameter, _), step in zip(moved, steps, strict=True):
-                parameter.sub_(step, alpha=min(1.0, _STEP_SHARE * weight_norm / step_norm) if step_norm else 0.0)
-        yield
-    finally:
-        with torch.no_grad():
-            for (parameter, _), values in zip(moved, saved, strict=True):
-                parameter.copy_(values)
+        return isinstance(kept, torch.Tensor) and not state.identical(_kept(leaf), kept)
+    except RuntimeError:  # CUDA graphs refuse to give an overwritten output, so it cannot be used by mistake.
+        return False

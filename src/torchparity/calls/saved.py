@@ -1,12 +1,12 @@
 """A failing input as a safetensors file, which loads without pickle.
 
 Each tensor has its argument's name; those of later calls begin with ``call2/`` and so on. The metadata holds the
-format's version, how the input was made, the Python numbers among the arguments, and which tensors share memory.
+format's version, how the input was made, the Python numbers among the arguments, each tensor's place and strides in
+memory, and the output that the loss uses, if it is only one.
 """
 
 import hashlib
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,22 @@ def save(folder: Path, name: str, calls: Calls) -> Path:
     tensors: dict[str, torch.Tensor] = {}
     numbers: dict[str, Any] = {}
     views: dict[str, Any] = {}
-    for call, inputs in enumerate(calls.inputs):
+    for call, inputs in enumerate(each.clone() for each in calls.inputs):  # as the model gets them
         dense = [tensor for tensor in inputs.tensors().values() if tensor.layout == torch.strided and tensor.numel()]
-        users = Counter(tensor.untyped_storage().data_ptr() for tensor in dense)
+        addresses = [tensor.untyped_storage().data_ptr() for tensor in dense]
         for path, leaf in inputs.leaves().items():
             key = _prefix(call) + path
             if isinstance(leaf, torch.Tensor):
                 value = leaf.detach().to_dense().resolve_conj().to("cpu", copy=True).contiguous()
                 tensors[key] = torch.view_as_real(value) if value.is_complex() else value
-                if any(leaf is each for each in dense) and users[address := leaf.untyped_storage().data_ptr()] > 1:
-                    views[key] = [f"{call}/{list(users).index(address)}", leaf.storage_offset(), leaf.stride()]
+                if any(leaf is each for each in dense):
+                    memory = addresses.index(leaf.untyped_storage().data_ptr())
+                    views[key] = [f"{call}/{memory}", leaf.storage_offset(), leaf.stride()]
             elif type(leaf) in (bool, int, float):
                 numbers[key] = leaf
     about = {"format": FORMAT, "name": name, "calls": len(calls.inputs), "feedback": bool(calls.feedback)}
-    data = safetensors.torch.save(tensors, {_KEY: json.dumps(about | {"numbers": numbers, "views": views})})
+    about |= {"numbers": numbers, "views": views, "loss_on": calls.loss_on}
+    data = safetensors.torch.save(tensors, {_KEY: json.dumps(about)})
     folder.mkdir(parents=True, exist_ok=True)
     (file := folder / f"{hashlib.sha256(data).hexdigest()[:16]}.safetensors").write_bytes(data)
     return file
@@ -70,7 +72,8 @@ def load(path: Path, loaded: LoadedModel) -> tuple[str, Calls]:
         leaves |= {name: _like(tensors[_prefix(call) + name], old) for name, old in example.tensors().items()}
         views = {name: view for name in leaves if (view := about.get("views", {}).get(_prefix(call) + name))}
         calls.append(example.with_leaves(leaves | _sharing(leaves, views)))
-    return about.get("name", path.name), Calls(tuple(calls), loaded.feedback if about.get("feedback") else None)
+    feedback = loaded.feedback if about.get("feedback") else None
+    return about.get("name", path.name), Calls(tuple(calls), feedback, about.get("loss_on"))
 
 
 def _like(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

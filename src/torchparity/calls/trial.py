@@ -7,7 +7,7 @@ from torchparity.calls.observe import Observation
 from torchparity.models.examples import Batch
 from torchparity.models.inputs import Calls, Inputs
 
-EXAMPLE = "example"
+EXAMPLE, TWO_CALLS = "example", "2 calls in a row"
 
 
 @dataclass(frozen=True)

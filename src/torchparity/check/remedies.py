@@ -35,4 +35,7 @@ def save_input(outcome: Outcome, trial: Trial, workspace: Workspace) -> None:
         outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
         words += f", and saved it as {file}"
     remedy = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...), or turn the search off"
+    if trial.calls.loss_on:
+        _append(outcome, f"{words}. If your loss does not need the other outputs, return them detached")
+        return
     _append(outcome, f"{words}. If the model never gets such an input, {remedy}")

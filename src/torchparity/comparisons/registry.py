@@ -7,6 +7,7 @@ from torchparity.comparisons.base import Comparison, Sides
 COMPARISONS = {
     "elements": "elements:Elements",
     "memory": "memory:Memory",
+    "gradients": "gradients:Gradients",
     "distribution": "distribution:Distribution",
     "metrics": "metrics.comparison:Metrics",
     "tokens": "generation:Tokens",

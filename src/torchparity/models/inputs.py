@@ -93,7 +93,8 @@ class Inputs:
             if id(tensor) in distinct and tensor.numel() and not tensor.is_conj():
                 storage = tensor.untyped_storage()
                 shared = users[storage.data_ptr()] > 1
-                if shared or (not tensor.is_contiguous() and storage.nbytes() <= _MAX_PADDING * tensor.nbytes):
+                is_view = not tensor.is_contiguous() or tensor.storage_offset() > 0
+                if shared or (is_view and storage.nbytes() <= _MAX_PADDING * tensor.nbytes):
                     key = (storage.data_ptr(), tensor.dtype)
                     if key not in bases:
                         bases[key] = change(plain.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0))
@@ -135,6 +136,7 @@ class Calls:
 
     inputs: tuple[Inputs, ...]
     feedback: Feedback | None = None
+    loss_on: str | None = None  # in training, the path of the only output that the loss uses
 
     @classmethod
     def single(cls, inputs: Inputs) -> "Calls":

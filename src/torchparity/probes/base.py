@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion
 from torchparity.probes.profile import Profile
+
+_MOST_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,19 @@ class Probe:
 def in_turns(*sources: Iterable[Proposal]) -> Iterator[Proposal]:
     """One of each in turn, so that a small budget reaches them all."""
     return (each for group in itertools.zip_longest(*sources) for each in group if each)
+
+
+def groups(names: Sequence[str]) -> list[list[str]]:
+    """Each input alone, if there are few. With many, that would take time with the square of their number."""
+    return [list(names[start::_MOST_GROUPS]) for start in range(min(len(names), _MOST_GROUPS))]
+
+
+def most_of(names: Sequence[str], is_accepted: Callable[[Sequence[str]], bool]) -> Sequence[str]:
+    """The inputs that can be changed together: all of them, or else as many as are accepted one after another."""
+    if not names or is_accepted(names):
+        return names
+    kept: list[str] = []
+    for group in groups(names):
+        if len(kept) + len(group) < len(names) and is_accepted(kept + group):
+            kept += group
+    return kept

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from torchparity.calls.observe import Observation, observe
-from torchparity.calls.trial import Proposal
+from torchparity.calls.trial import TWO_CALLS, Proposal
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.reference import determinism
 from torchparity.comparisons.reference.reference import Reference
@@ -62,6 +62,20 @@ class LaterCalls(Probe):
     def conclusions(self) -> Iterator[Conclusion]:
         if why_not := self.reference.dropped.get(_NAME):
             yield Conclusion(_NAME, Finding.LEFT_OUT, f"later calls were not checked: {why_not}")
+
+
+class TwoCalls(Probe):
+    """A back end may write each answer into the memory of the last. In training, the call after the step shows that."""
+
+    def budget(self) -> float:
+        return 0.1
+
+    def fewest(self) -> int:
+        return int(self.loaded.weights == "user")
+
+    def proposals(self) -> Iterator[Proposal]:
+        if not (self.loaded.training or self.loaded.feedback or self.reference.state or self.reference.random):
+            yield Proposal(TWO_CALLS, lambda: _in_a_row(self.reference, 2), calls=2)
 
 
 class ManyCalls(Probe):

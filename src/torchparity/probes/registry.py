@@ -14,11 +14,17 @@ PROBES = {
     "data": "real_data:RealData",
     "declared sizes": "sizes:DeclaredSizes",
     "Python numbers": "values.edges:PythonNumbers",
+    "two calls": "later_calls:TwoCalls",
+    "losses": "losses:Losses",
     "many calls": "later_calls:ManyCalls",
     "edge values": "values.edges:EdgeValues",
+    "the range of exp": "values.exp_range:ExpRange",
+    "integer ranges": "values.integers:IntegerRanges",
     "decisions": "decisions:Decisions",
     "sizes": "sizes:Sizes",
     "extreme values": "values.extreme:ExtremeValues",
+    "huge integers": "values.integers:HugeIntegers",
+    "layouts": "layouts:Layouts",  # Last, since a compiler may answer later calls with the graph for other strides.
 }
 
 

@@ -49,6 +49,7 @@ class Watch(Flow):
 
     def __init__(self, sizes: Sequence[int] = (), keep: Place | None = None) -> None:
         super().__init__()
+        self.operators = 0  # how many were called
         self.decisions: dict[Place, str] = {}  # what Python read from a tensor that depends on the inputs
         self.thresholds: dict[Place, str] = {}  # "comparison", "number" or "choice"
         self.choices: dict[Place, tuple[int, list[int]]] = {}  # how many there are, and those that never came first
@@ -97,6 +98,7 @@ class Watch(Flow):
 
     def _count(self, name: str, operands: list[torch.Tensor], result: torch.Tensor, may_grow: bool) -> None:
         self._costs[()] += _CALL
+        self.operators += 1
         if result.layout != torch.strided or result.is_nested or _is_view(result, operands):
             return
         shape, products = list(result.shape), 0.0

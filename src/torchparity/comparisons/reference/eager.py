@@ -66,7 +66,7 @@ def _first_run(reference: Reference) -> Observation:
         reference.grad_inputs = loaded.grad_inputs
         reference.notes.append(f"only inputs marked requires_grad get a gradient: {describe(error, 120)}")
         first = run()
-    if loaded.training and not any(name.kind == Kind.GRADIENT for name in first.values):
+    if loaded.training and not any(name.kind == Kind.GRADIENT for name in first.with_gradient):
         raise CaseFailed(Status.INCONCLUSIVE, Stage.EAGER, "no output has a gradient, so there is no training to check")
     after = devices.random_state(loaded.device)
     devices.seed(loaded.seed)

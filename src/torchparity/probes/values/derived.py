@@ -11,9 +11,8 @@ from torchparity.calls.trial import Proposal
 from torchparity.comparisons.reference import determinism
 from torchparity.comparisons.reference.reference import INVALID
 from torchparity.models.inputs import Inputs
-from torchparity.probes.base import Probe
+from torchparity.probes.base import Probe, groups
 
-_MOST_GROUPS = 8
 SCALE = 10
 SCALED = f"scaled by {SCALE}"
 HIDDEN = -1e4  # in an additive mask; float16 can hold it
@@ -41,11 +40,11 @@ class Derived(Probe):
             yield from nearby(example, seed)
         if self.reference.separable:
             yield "drawn apart", apart(example, seed)
-        for names in _groups(self._unvaried()):
+        for names in groups(self._unvaried()):
             for label, inputs in nudges(example, names, last_resort=False):
                 if set(names) & set(self._unvaried()):
                     yield label, inputs
-        for names in _groups(list(example.tensors())):
+        for names in groups(list(example.tensors())):
             for label, inputs in nudges(example, names, last_resort=True):
                 if self._has_moved_an_output():
                     return
@@ -67,11 +66,6 @@ class Derived(Probe):
     def _has_moved_an_output(self) -> bool:
         first, *others = (replace(trial) for trial in self.reference.trials if not trial.proposal.sizes)
         return any(determinism.difference(first.eager, other.eager, self.loaded.precision) for other in others)
-
-
-def _groups(names: list[str]) -> list[list[str]]:
-    """Each input alone, if there are few. With many, that would take time with the square of their number."""
-    return [names[start::_MOST_GROUPS] for start in range(min(len(names), _MOST_GROUPS))]
 
 
 def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:

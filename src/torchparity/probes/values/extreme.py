@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from torchparity.calls import state
 from torchparity.calls.trial import Proposal
 from torchparity.models.inputs import Inputs
 from torchparity.probes.base import Probe, in_turns
+from torchparity.probes.values import derived
 from torchparity.probes.values.edges import Change, dense, is_mask, padding_values, proposals_for, with_flat, with_value
 
 _MOST_PAIRS = 6
@@ -33,8 +35,20 @@ class ExtremeValues(Probe):
                 changes = _extreme_floats(tensor)
             else:
                 changes = _extreme_integers(tensor, name in watch.indices)
-            by_input.append(proposals_for(example, name, changes, extreme=True))
+            by_input.append(proposals_for(example, name, _still_sorted(tensor, changes), extreme=True))
         return in_turns(*by_input)
+
+
+def _still_sorted(tensor: torch.Tensor, changes: Iterator[Change]) -> Iterator[Change]:
+    """For sorted values, such as offsets and bin edges, only the changes that keep their order."""
+    if not derived.is_ordered(tensor) or tensor.unique().numel() <= 1:
+        return changes
+    descending = bool((tensor[..., 0] > tensor[..., -1]).any())
+
+    def is_sorted(values: torch.Tensor) -> bool:
+        return state.identical(values, values.sort(descending=descending).values)
+
+    return ((how, change) for how, change in changes if is_sorted(change()))
 
 
 def _extreme_floats(x: torch.Tensor) -> Iterator[Change]:
