@@ -22,6 +22,7 @@ class Proposal:
     is_generated: bool = True  # torchparity made it, so it is saved if it fails.
     is_real: bool = False  # Its values are like those that the model gets in use.
     is_typical: bool = True  # The sensitivity of the check on this input says something about other inputs.
+    has_new_values: bool = True  # or else it is an earlier input, laid out or used in another way
     batch: Batch | None = None  # the examples of the user's data that it holds
 
 

@@ -10,7 +10,7 @@ from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import Trial
 from torchparity.comparisons import mismatches
 from torchparity.comparisons.base import Sides
-from torchparity.comparisons.conclusion import Conclusion, Finding
+from torchparity.comparisons.conclusion import GRADIENTS, Conclusion, Finding
 from torchparity.comparisons.reference.reference import Answer
 from torchparity.comparisons.reference.tolerance import Expected
 
@@ -88,12 +88,22 @@ class Sensitivity:
             yield Conclusion(_ITEM, Finding.NOT_CHECKED, f"the check could not have failed: {why}", advice)
         if self._loaded.samples:
             return
+        yield from self._gradients_without_a_value()
         for name, first in self.example.items():
             if name.kind == Kind.OUTPUT and isinstance(first.centre, torch.Tensor) and (why := self._why_blind(name)):
                 is_chosen = name.path in self._sides.reference.chosen_outputs
                 yield Conclusion(
                     name.path, Finding.NOT_CHECKED if is_chosen else Finding.LEFT_OUT, why, _BETTER_EXAMPLE
                 )
+
+    def _gradients_without_a_value(self) -> Iterator[Conclusion]:
+        """NaN on both sides agrees, but proves nothing."""
+        gradients = {name.path: each.centre for name, each in self.example.items() if name.kind == Kind.GRADIENT}
+        paths = [path for path, value in gradients.items() if value.numel() and not chunks.count(torch.isfinite, value)]
+        if paths:
+            others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+            reason = f"on the example, eager has no finite value for the gradient of {paths[0]}{others}"
+            yield Conclusion(GRADIENTS, Finding.LEFT_OUT, reason, _BETTER_EXAMPLE)
 
     def _why_blind(self, name: Quantity) -> str:
         """For an output that the verdict says nothing about, although others beside it may pass."""
@@ -127,7 +137,7 @@ class Sensitivity:
 
 def _has_other_values(trial: Trial) -> bool:
     """The example at another size has not."""
-    return not trial.proposal.sizes or trial.proposal.is_given
+    return (trial.proposal.has_new_values and not trial.proposal.sizes) or trial.proposal.is_given
 
 
 def _differ(first: Expected, other: Expected | None, trial: Trial) -> bool:

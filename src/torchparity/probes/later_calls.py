@@ -75,7 +75,7 @@ class TwoCalls(Probe):
 
     def proposals(self) -> Iterator[Proposal]:
         if not (self.loaded.training or self.loaded.feedback or self.reference.state or self.reference.random):
-            yield Proposal(TWO_CALLS, lambda: _in_a_row(self.reference, 2), calls=2)
+            yield Proposal(TWO_CALLS, lambda: _in_a_row(self.reference, 2), calls=2, has_new_values=False)
 
 
 class ManyCalls(Probe):

@@ -101,7 +101,7 @@ class Layouts(Probe):
                 name, layout = "transposed", _transposed
             changed = [path for path, new, old in zip(tensors, strides, tried[0], strict=True) if new != old]
             make = functools.partial(self._laid_out, inputs, changed, layout)
-            yield Proposal(f"inputs {name}", make, calls=2, is_real=self.loaded.data is not None)
+            yield Proposal(f"inputs {name}", make, calls=2, is_real=self.loaded.data is not None, has_new_values=False)
 
     def _affordable_graphs(self) -> int:
         if not self.reach.recompiles or self.loaded.search == "extreme":

@@ -26,4 +26,5 @@ class Losses(Probe):
             return
         for path in paths:
             if path != OWN_LOSS:  # Every other input has that loss.
-                yield Proposal(f"a loss on {path} alone", functools.partial(Calls, (self.example,), loss_on=path))
+                make = functools.partial(Calls, (self.example,), loss_on=path)
+                yield Proposal(f"a loss on {path} alone", make, has_new_values=False)
