@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from torchparity.common.errors import UsageError
@@ -30,23 +30,6 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if "\0" in text:
         raise UsageError(f"{path} is not a text file; save it as CSV or plain text in UTF-8")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """As ``read_text``, for a file of any size: each line with its number. Its beginning tells the encoding."""
-    import chardet
-
-    try:
-        with path.open("rb") as file:
-            beginning = file.read(2**20) + file.readline(2**16)
-        found = chardet.detect(beginning, max_bytes=2**21, include_encodings=("ascii", *_ENCODINGS))["encoding"]
-        with path.open(encoding="utf-8" if found in (None, "ascii") else found, errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
-                if re.search("[\0\udc80-\udcff]", line):
-                    raise UsageError(f"{path}, line {number} is not text in the file's encoding; save it as UTF-8")
-                yield number, line.removesuffix("\x1a")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:

@@ -65,6 +65,9 @@ Repeat = Annotated[
 BatchSize = Annotated[
     int | None, Option("--batch-size", "-b", min=1, max=MAX_BATCH_SIZE, metavar="N", help="Batch size.")
 ]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The encoding of a data file that is not Unicode, such as cp1250.")
+]
 SeqLen = Annotated[int | None, Option(min=1, max=2**20, metavar="N", help="Tokens for a text model.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 2, metavar="N", help="Seed of weights and inputs.")]
 

@@ -1,4 +1,4 @@
-"""Tables as people save them, read with pandas, and the CSV files that torchparity writes."""
+"""Tables as people save them, read with the csv module, and the CSV files that torchparity writes."""
 
 import csv
 import io
@@ -6,13 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchparity.common.errors import UsageError
 from torchparity.common.files import MAX_TEXT_BYTES, read_text
 
 _DELIMITERS = ",;\t|"
-_TITLE_LINES = 20  # that may stand above the header, apart from comments
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "#")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # In a file split by tabs, a cell that begins with a quote but is not enclosed in quotes: the file quotes nothing.
@@ -49,18 +48,19 @@ class Table:
     def names(self) -> list[str]:
         return [column_name(cell) for cell in self.header.cells] if self.header else []
 
-    def values(self, row: Row) -> dict[str, str]:
-        if any(row.cells[len(self.names) :]):
-            raise UsageError(
-                f"{self.path}, line {row.line}: more cells than the header has columns; put text in quotes"
-            )
-        return dict.fromkeys(self.names, "") | dict(zip(self.names, row.texts, strict=False))
-
     def records(self) -> Iterable[tuple[int, dict[str, str]]]:
         """Each row's line and values by column, less comments and repeats of the header."""
         for row in self.rows:
             if not row.is_comment and list(map(column_name, row.cells[: len(self.names)])) != self.names:
-                yield row.line, self.values(row)
+                cells = filled(row.texts, len(self.names), f"{self.path}, line {row.line}")
+                yield row.line, dict(zip(self.names, cells, strict=True))
+
+
+def filled(cells: list[str], width: int, where: str) -> list[str]:
+    """One cell for each column."""
+    if any(cells[width:]):
+        raise UsageError(f"{where}: more cells than the header has columns; put text in quotes")
+    return cells[:width] + [""] * (width - len(cells))
 
 
 def column_name(cell: str) -> str:
@@ -73,88 +73,58 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().casefold())
 
 
-def read_table(
-    path: Path, is_header: Callable[[list[str]], bool], *, free_text: bool = False, limit: int = MAX_TEXT_BYTES
-) -> Table:
-    """The header tells the delimiter. ``free_text`` says that the first column may hold anything, a ``#`` too."""
+def read_table(path: Path, is_header: Callable[[list[str]], bool], *, limit: int = MAX_TEXT_BYTES) -> Table:
+    """A table with known columns. What stands above its header is a title, and the header tells the delimiter."""
     lines = read_text(path, limit).split("\n")
-    content = [(number, line) for number, line in enumerate(lines) if line.strip() and not _is_comment(line)]
-    candidates = [(number, line, _delimiter(line)) for number, line in content[:_TITLE_LINES]]
-    headers = (
-        (n, mark) for n, line, mark in candidates if is_header([cell.strip(" \"'") for cell in line.split(mark)])
-    )
-    start, delimiter = next(headers, (None, candidates[0][2] if candidates else ","))
-    body = lines[start or 0 :]
-    body = body if free_text else list(_without_quotes_in_comments(body))
-    rows = _parse(path, body, (start or 0) + 1, delimiter)
-    if not free_text or (rows and len(rows[0].cells) == 1):
-        # Shell scripts, and spreadsheets that expect another delimiter, put whole lines in quotes.
-        rows = [
-            _split_again(path, row, delimiter) if not free_text or delimiter in rows[0].cells[0] else row
-            for row in rows
-        ]
+    content = {n: line for n, line in enumerate(lines) if line.strip() and not re.match(r'[\s"]*(#|sep=)', line)}
+    start = next((n for n, line in content.items() if is_header(_names(line))), None)
+    delimiter = delimiter_of(lines[start] if start is not None else next(iter(content.values()), ""))
+    # In a comment, a quote that is never closed must not open a cell.
+    body = [re.sub(r'^(\s*#[^"]*[,;\t|] *)"(?=[^"\s,;|][^"]*$)', r"\1", line) for line in lines]
+    rows = []
+    for number, cells in split_rows(path, body, start or 0, delimiter):
+        if not any(cells[1:]) and "\n" not in cells[0]:  # Shell scripts and spreadsheets put whole lines in quotes.
+            cells = split_line(cells[0], delimiter)
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append(Row(number, cells))
     header = rows.pop(0) if start is not None else None
     return Table(path, header, rows, lines, delimiter)
 
 
-def _is_comment(line: str) -> bool:
-    return line.lstrip(' \t"').startswith("#") or re.fullmatch(r'"?sep=."?\s*', line) is not None
+def _names(line: str) -> list[str]:
+    return [cell.strip(" \"'") for cell in line.split(delimiter_of(line))]
 
 
-def _delimiter(line: str) -> str:
-    return max(_DELIMITERS, key=line.count)
+def delimiter_of(header: str) -> str:
+    return max(_DELIMITERS, key=header.count)
 
 
-def _without_quotes_in_comments(lines: list[str]) -> Iterator[str]:
-    """A quote in a comment must not open a cell. Inside a quoted cell, a line that begins with ``#`` is text."""
-    quotes = 0
-    for line in lines:
-        line = line.replace('"', "") if line.lstrip().startswith("#") and quotes % 2 == 0 else line
-        quotes += line.count('"')
-        yield line
+def split_line(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
-def _parse(path: Path, lines: list[str], first_line: int, delimiter: str) -> list[Row]:
-    import pandas  # It takes a third of a second to import, and most commands read no table.
-
-    # The last line closes a quote that is still open. If none is, that line comes back as a row of its own.
-    text, end = "\n".join(lines), 'end"'
-    literal = delimiter == "\t" and _LITERAL_QUOTE.search(text)
-    width = 1 + min(text.count(delimiter), 2 * max(line.count(delimiter) for line in lines))
-    try:
-        frame = pandas.read_csv(
-            io.StringIO(f"{text}\n{end}"),
-            sep=delimiter,
-            names=range(width),
-            index_col=False,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
-        )
-    except pandas.errors.ParserError as error:
-        raise UsageError(f"{path} cannot be read as a table: {error}") from None
-    rows, line = [], first_line
-    for cells in frame.to_numpy().tolist():
-        span = 1 + sum(cell.count("\n") for cell in cells)
-        source = "\n".join(lines[line - first_line : line - first_line + span])
-        if span > 1 and not all('"{}"'.format(cell.replace('"', '""')) in source for cell in cells if "\n" in cell):
-            raise UsageError(
-                f'{path}, line {line}: a cell begins with a quote that is not closed; write a " inside quotes as ""'
-            )
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        rows += [Row(line, cells)] if cells and source else []
-        line += span
-    return rows
-
-
-def _split_again(path: Path, row: Row, delimiter: str) -> Row:
-    if len(row.cells) > 1 or row.is_comment or delimiter not in row.cells[0]:
-        return row
-    return next(iter(_parse(path, [row.cells[0].replace("\n", " ")], row.line, delimiter)), row)
+def split_rows(path: Path, lines: list[str], start: int, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    """The rows from ``lines[start]`` on, less blank ones. Without ``strict``, text may follow a closing quote."""
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    body = [f"{line}\n" for line in lines[start:]]
+    is_plain = delimiter == "\t" and _LITERAL_QUOTE.search("".join(body))
+    form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "quotechar": None if is_plain else '"'}
+    reader, done = csv.reader(body, **form), 0
+    for cells in reader:
+        row = Row(start + done + 1, [cell.strip() for cell in cells])
+        source, done = body[done : reader.line_num], reader.line_num
+        if strict or any("\n" in cell for cell in cells):
+            try:
+                list(csv.reader([re.sub('" +', '"', line) for line in source], strict=True, **form))
+            except csv.Error:
+                raise UsageError(
+                    f"{path}, line {row.line}: a cell begins with a quote that is not closed at its end; "
+                    'write a " inside quotes as ""'
+                ) from None
+        if any(row.cells):
+            yield row
 
 
 def _guard(cell: object) -> object:

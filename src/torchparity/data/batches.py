@@ -1,5 +1,6 @@
 """Real examples as batches that fit the back end's shapes. Only one batch is in memory at a time."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,7 +30,7 @@ class Data:
     ) -> None:
         """``shapes`` are those of an existing file's inputs. Other back ends take the example's, but for its axes."""
         self._built, self._loaded, self._given, self._notes = built, loaded, options.data, dict[str, None]()
-        self._columns, self._label_column = options.columns, options.label_column
+        self._options, self._label_column = options, options.label_column
         tensors, dynamic = loaded.example.tensors(), loaded.dynamic_dims()
         own = {
             n: [None if d in dynamic.get(n, ()) else size for d, size in enumerate(t.shape)] for n, t in tensors.items()
@@ -68,9 +69,15 @@ class Data:
             return None
         raise unknown("label", str(example.label), self._built.classes, example.where)
 
+    @functools.cached_property
+    def _source(self) -> Source:
+        options, arguments = self._options, list(self._loaded.example.tensors())
+        return Source(
+            Path(self._given), options.columns, options.label_column, options.encoding, self._notes, arguments
+        )
+
     def _from_file(self) -> Iterator[Batch]:
-        source = Source(Path(self._given), self._columns, self._label_column, self._notes)
-        examples, usual = source.examples(), self._loaded.example.tensors()
+        examples, usual = self._source.examples(), self._loaded.example.tensors()
         for first in examples:
             if isinstance(first.value, dict):
                 first = replace(first, value=self._by_argument(first))
@@ -114,12 +121,18 @@ class Data:
         if own or self._built.preprocess:
             return own(values) if own else self._built.preprocess and self._built.preprocess(values, self._fit)
         (name, like), *others = example.tensors().items()
-        if others or not isinstance(values[0], list | tuple):
+        is_one_number = isinstance(values[0], str) and bool(group) and like.shape[1:].numel() == 1
+        if others or not (type(values[0]) in (list, tuple) or is_one_number):
             raise UsageError(
                 f"the target does not say how to make inputs of {self._given}; give Target(preprocess=...)"
             )
-        numbers = [_numbers(value, each.where) for value, each in zip(values, itertools.cycle(group))]
-        return example.with_leaves({name: torch.stack(numbers).reshape(len(values), *like.shape[1:]).to(like)})
+        rows = [self._source.numbers(each) for each in group + group[-1:] * (len(values) - len(group))]
+        numbers = torch.tensor(rows, dtype=torch.float64).reshape(len(values), *like.shape[1:])
+        if not like.is_floating_point() and not torch.equal(numbers.to(like.dtype).double(), numbers):
+            raise UsageError(
+                f"{Batch(example, group).name}: the model takes {like.dtype}, which cannot hold these numbers"
+            )
+        return example.with_leaves({name: numbers.to(like)})
 
     def _inputs(self, made: Any) -> Inputs:
         loaded = self._loaded
@@ -170,15 +183,6 @@ class Data:
             yield self._batch(self._inputs(prompt), f"prompt {number}", text)
         for number, inputs in enumerate(() if own else [loaded.example, *loaded.more_inputs], 1):
             yield self._batch(inputs, f"input {number}")
-
-
-def _numbers(values: Sequence[Any], where: str) -> torch.Tensor:
-    try:
-        return torch.tensor(
-            [v if isinstance(v, list) else float(str(v).replace(",", ".")) for v in values], dtype=torch.float64
-        )
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{where}: the model takes numbers: {error}") from None
 
 
 def shown(example: Example) -> str:

@@ -1,25 +1,21 @@
 """The files of ``--data``, read one example at a time. An example that cannot be read is an error that names it."""
 
-import json
+import functools
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchparity.common.errors import UsageError, describe, unknown
-from torchparity.common.files import read_lines
-from torchparity.common.tables import column_name, read_table
-from torchparity.data import images
+from torchparity.data import images, numbers, records, text
+from torchparity.data.columns import LABELS, Columns
 from torchparity.models.examples import Example, Sound
 
-_PAIRS = (("sentence1", "sentence2"), ("question", "context"), ("premise", "hypothesis"), ("query", "passage"))
-_TEXTS = ("text", "sentence", "prompt", "review", "content", "question", "input")
-_LABELS = ("label", "labels")
-_Records = Iterator[tuple[str, Mapping[str, Any]]]
+_LOUDEST = 16  # A WAV file of floats may overshoot 1, but not by this much.
 
 
 @dataclass
@@ -27,108 +23,72 @@ class Source:
     path: Path
     columns: Sequence[str] = ()
     label_column: str | None = None
+    encoding: str | None = None
     notes: dict[str, None] = field(default_factory=dict)
+    arguments: Collection[str] = ()  # of the model
 
     def check(self) -> None:
         """Before any case runs: read it all, or of a folder's images only their beginnings."""
-        if not self.path.is_dir():
-            count = sum(1 for _ in self.examples())
-        else:
-            files = [
-                path for path in images.visible_files(self.path) if path.suffix.lower() in (*images.SUFFIXES, ".wav")
-            ]
-            count = len([(_sound if path.suffix.lower() == ".wav" else images.check)(path) is None for path in files])
-        if not count:
-            raise UsageError(f"{self.path} has no examples")
+        if not sum(1 for _ in (_folder(self, images.check) if self.path.is_dir() else self.examples())):
+            raise UsageError("; ".join([f"{self.path} has no examples", *self.notes]))
 
     def examples(self) -> Iterator[Example]:
         suffix = self.path.suffix.lower()
-        records = {".csv": _table, ".tsv": _table, ".jsonl": _json_lines, ".ndjson": _json_lines, ".parquet": _parquet}
         if self.path.is_dir():
-            return _folder(self)
-        if suffix in records:
-            return _from_records(self, records[suffix](self))
+            return _folder(self, images.read)
+        if suffix in records.SUFFIXES:
+            columns = Columns(self.columns, self.label_column)
+            return map(_as_text, records.examples(self.path, columns, self.encoding, self.notes))
         if suffix in (".npz", ".safetensors"):
             return _arrays(self)
         if suffix in (".txt", ".text", ""):
-            lines = ((number, line.strip()) for number, line in read_lines(self.path))
+            lines = enumerate(map(str.strip, text.lines(self.path, self.encoding)), 1)
             return (Example(f"{self.path}, line {number}", line) for number, line in lines if line)
         raise UsageError(
             f"--data cannot read {self.path}: it takes .txt, .csv, .tsv, .jsonl, .parquet, .npz, .safetensors, "
             "a folder of images or WAV files, or file.py:function"
         )
 
+    def numbers(self, example: Example) -> list[Any]:
+        """An example's cells, for a model that takes them as they are."""
+        return [
+            numbers.parse(cell, example.where, lambda: self._decimal_marks, self._usual_mark)
+            if isinstance(cell, str)
+            else cell
+            for cell in _cells(example)
+        ]
 
-def _table(source: Source) -> _Records:
-    known = {*map(column_name, source.columns)} or {*_TEXTS, *_LABELS, *(name for pair in _PAIRS for name in pair)}
-    table = read_table(source.path, lambda cells: bool(known & set(map(column_name, cells))), free_text=True)
-    if table.header is None:
-        table = read_table(source.path, lambda cells: True, free_text=True)
-    for row in table.rows:
-        if row.is_comment and len(row.cells) == 1 < len(table.names):
-            source.notes[f"rows of {source.path} that have only a cell beginning with # were taken for comments"] = None
-        else:
-            yield f"{source.path}, line {row.line}", table.values(row)
+    @functools.cached_property
+    def _usual_mark(self) -> str | None:
+        """Semicolons come from the countries that write twelve thousand as 12.000."""
+        is_table = self.path.suffix.lower() in (".csv", ".tsv")
+        return None if is_table and ";" in text.read(self.path, self.encoding) else "."
 
-
-def _json_lines(source: Source) -> _Records:
-    for number, line in read_lines(source.path):
-        if line.strip() and not line.lstrip().startswith(("#", "//")):
-            try:
-                record = json.loads(line)
-            except ValueError as error:
-                raise UsageError(f"{source.path}, line {number} is not JSON: {error}") from None
-            yield f"{source.path}, line {number}", record if isinstance(record, dict) else {"text": record}
+    @functools.cached_property
+    def _decimal_marks(self) -> set[str]:
+        return numbers.decimal_marks(cell for each in self.examples() for cell in _cells(each) if isinstance(cell, str))
 
 
-def _parquet(source: Source) -> _Records:
-    import pyarrow.parquet
-
-    try:
-        rows = (row for part in pyarrow.parquet.ParquetFile(source.path).iter_batches(256) for row in part.to_pylist())
-        yield from ((f"{source.path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"cannot read {source.path} as Parquet: {describe(error, 150)}") from None
+def _as_text(example: Example) -> Example:
+    """One or two cells of text are a text or a pair."""
+    cells = example.value
+    if len(cells) > 2 or not all(isinstance(cell, str) for cell in cells):
+        return example
+    return replace(example, value=cells[0] if len(cells) == 1 else tuple(cells))
 
 
-def _columns(source: Source, names: Sequence[str]) -> tuple[Sequence[str], str | None]:
-    for name in (*source.columns, *filter(None, [source.label_column])):
-        if column_name(name) not in names:
-            raise unknown("column", name, names, str(source.path))
-    label = column_name(source.label_column or "") or next((name for name in _LABELS if name in names), None)
-    others = [name for name in names if name != label]
-    usual = (list(each) for each in (*_PAIRS, *([name] for name in _TEXTS)) if set(each) <= set(others))
-    chosen = [*map(column_name, source.columns)] or next(usual, others if len(others) == 1 else [])
-    if not chosen:
-        raise UsageError(f"{source.path} has the columns {', '.join(names)}; name the model's input with --column")
-    return chosen, label
+def _cells(example: Example) -> Sequence[Any]:
+    return [example.value] if isinstance(example.value, str) else example.value
 
 
-def _from_records(source: Source, records: _Records) -> Iterator[Example]:
-    chosen, label = None, None
-    for where, raw in records:
-        record = {column_name(str(name)): value for name, value in raw.items()}
-        if chosen is None:
-            chosen, label = _columns(source, list(record))
-        for name in filter(None, (*chosen, label)):
-            if record.get(name) in (None, ""):
-                raise UsageError(f"{where}: {name!r} is empty")
-        values = [record[name] for name in chosen]
-        is_text = len(values) <= 2 and all(isinstance(value, str) for value in values)
-        value = (values[0] if len(values) == 1 else tuple(values)) if is_text else values
-        yield Example(where, value, record[label] if label else None)
-
-
-def _folder(source: Source) -> Iterator[Example]:
+def _folder(source: Source, read_image: Callable[[Path], Any]) -> Iterator[Example]:
     """A subfolder's name is the label of the files in it."""
-    for path in images.visible_files(source.path):
+    for path in images.files_of(source.path, (*images.SUFFIXES, ".wav"), source.notes):
         label = path.relative_to(source.path).parts[0] if path.parent != source.path else None
-        if path.suffix.lower() in images.SUFFIXES:
-            yield Example(str(path), images.read(path), label, picture=path)
-        elif path.suffix.lower() == ".wav":
+        if path.suffix.lower() == ".wav":
             yield Example(str(path), _sound(path), label)
-        elif len(source.notes) < 5:
-            source.notes[f"{path} is neither an image nor a WAV file, and was left out"] = None
+        else:
+            yield Example(str(path), read_image(path), label, picture=path)
 
 
 def _sound(path: Path) -> Sound:
@@ -138,8 +98,12 @@ def _sound(path: Path) -> Sound:
         rate, samples = wavfile.read(path)
     except Exception as error:
         raise UsageError(f"cannot read the sound {path}: {describe(error, 100)}") from None
+    if not samples.size:
+        raise UsageError(f"the sound {path} has no samples")
     if samples.dtype.kind == "f":
-        return Sound(samples, rate)
+        if not np.abs(samples).max() <= _LOUDEST:
+            raise UsageError(f"the sound {path} has floats up to {np.abs(samples).max():g}; scale them to -1 to 1")
+        return Sound(samples.astype(np.float32), rate)
     half = 2 ** (8 * samples.itemsize - 1)
     return Sound((samples.astype(np.float32) - half * (samples.dtype.kind == "u")) / half, rate)
 
@@ -152,12 +116,17 @@ def _arrays(source: Source) -> Iterator[Example]:
             if len({count for count, _ in arrays.values()}) != 1:
                 counts = ", ".join(f"{name} has {count}" for name, (count, _) in arrays.items()) or "there are none"
                 raise UsageError(f"{source.path}: all arrays must have one row for each example, but {counts}")
-            label = source.label_column or next((name for name in _LABELS if name in arrays), "")
+            usual = (name for name in arrays if name.casefold() in LABELS and name not in source.arguments)
+            label = source.label_column or next(usual, "")
+            if label and label not in arrays:
+                raise unknown("array", label, arrays, str(source.path))
             for number, row in enumerate(zip(*(rows for _, rows in arrays.values()), strict=True), 1):
                 values = dict(zip(arrays, row, strict=True))
-                own = values.pop(label, None)
-                is_class = own is not None and not own.ndim
-                yield Example(f"{source.path}, row {number}", values, own.item() if is_class else None)
+                own = values[label] if label in source.arguments else values.pop(label, None)
+                if own is not None and len(own.reshape(-1)) != 1:
+                    source.notes[f"{source.path}: {label} is not one class for each example, and was left out"] = None
+                    own = None
+                yield Example(f"{source.path}, row {number}", values, None if own is None or own != own else own.item())
     except UsageError:
         raise
     except Exception as error:

@@ -25,6 +25,7 @@ class CaseOptions(Variant):
     data: Any = None  # a path, `file.py:function`, or from `assert_parity` any iterable of inputs
     columns: tuple[str, ...] = ()
     label_column: str | None = None
+    encoding: str | None = None
     data_batch_size: int | None = None
     require: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # those that the metrics are of

@@ -1,4 +1,5 @@
 import json
+import wave
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ def read(path, **options):
     [
         ("a.csv", CSV.encode()),
         ("a.CSV", b"\xef\xbb\xbf" + CSV.replace("\n", "\r\n\r\n").encode()),
-        ("a.csv", "Reviews\nID;Text;Label\n# a comment\n7;slow, boring café;0\n8;#1 film;1".encode("cp1252")),
+        ("a.csv", "Reviews\nID;Text;Label\n# a comment\n7;slow, boring café;0\n8;#1 film;1".encode()),
         ("a.tsv", "text\tlabel\nslow, boring café\t0\n#1 film\t1\n".encode("utf-16")),
         (
             "a.jsonl",
@@ -37,7 +38,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name, data):
     assert read(tmp_path / name) == ROWS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_text_file_has_one_example_a_line(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("slow, boring café\r\n\r\n#1 film".encode(encoding))
     assert read(tmp_path / "a.txt") == [(text, None) for text, _ in ROWS]
@@ -92,3 +93,101 @@ def test_an_array_of_objects_is_never_unpickled(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.array([{}], dtype=object))
     with pytest.raises(UsageError, match="allow_pickle"):
         read(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "likely"),
+    [
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy", "cp1250", "windows-1250"),
+        ("Очень хороший фильм, всем советую", "cp1251", "windows-1251"),
+        ("这部电影很好看", "gbk", "gb18030"),
+    ],
+)
+@pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.tsv", "text\n{}"), ("a.jsonl", '"{}"')])
+def test_a_code_page_is_never_guessed(tmp_path, text, encoding, likely, name, form):
+    path = tmp_path / name
+    path.write_text(form.format(text), encoding=encoding)
+    with pytest.raises(UsageError, match=f"line . is not text in utf-8.* --encoding {likely}"):
+        read(path)
+    assert read(path, encoding=likely) == [(text, None)]
+    path.write_text(form.format(text), encoding="utf-8")
+    assert read(path, encoding=encoding) == [(text, None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "wanted"),
+    [
+        ("#,text\n1,a\n2,b\n", [], ["a", "b"]),
+        ("# of votes,text\n1,a\n2,b\n", ["text"], ["a", "b"]),
+        ("# columns: id, text\nid,text\n1,a\n", [], ["a"]),
+        ("message,category\na,spam\nb,question\n", ["message"], ["a", "b"]),
+        ("Title,,\n\nid,Text,text\n1,a,b\n", ["Text"], ["a"]),
+        ("id,Text,text\n1,a,b\n", ["text"], ["b"]),
+        ("text\n#tag\n'-ish\nquestion\n", [], ["#tag", "'-ish", "question"]),
+        ('text,id\n"a, b" ,1\ntext,id\n"c\n\nd",2\n', [], ["a, b", "c\n\nd"]),
+    ],
+)
+def test_the_header_is_told_from_the_data(tmp_path, text, columns, wanted):
+    (tmp_path / "a.csv").write_text(text)
+    assert [value for value, _ in read(tmp_path / "a.csv", columns=columns)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "words"),
+    [
+        ("message,category\na,spam\nb,question\n", [], "line 1: found no header.*'message', 'category'.*--column"),
+        ("message,category\na,spam\nb,question\n", ["question"], "line 1: found no column 'question'"),
+        ("first\nsecond\nreview\nthird\n", [], "line 1: found no header"),
+        ("first\nsecond\n", [], "make the first line a header"),
+        ("Is it on?,question\nBuy now,spam\n", [], "line 1: found no header"),
+        ("review,1\ndull,0\n", [], "line 1: found no header"),
+        ("a,question\nb,spam\nc,question\n", [], "line 1: found no header"),
+        ("#1 film,spam\nb,question\nc,spam\n", [], "line 1: found no header"),
+        ("Text,text,label\na,b,1\n", [], "two columns are called 'text'"),
+        ("text,Label,label\na,0,1\n", [], "two columns are called 'label'"),
+        ('text,label\n"Up" is good,1\n', [], "line 2: a cell begins with a quote"),
+    ],
+)
+def test_an_uncertain_table_is_refused(tmp_path, text, columns, words):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        read(tmp_path / "a.csv", columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "text,label\n#a,\nb,1\n"),
+        ("a.jsonl", '{"text": "#a"}\n{"text": "b", "label": 1}'),
+        ("a.json", '[{"text": "#a", "label": NaN}, {"text": "b", "label": 1}]'),
+    ],
+)
+def test_an_empty_label_is_none(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read(tmp_path / name) == [("#a", None), ("b", "1")]
+
+
+def test_files_that_are_left_out_are_counted(tmp_path):
+    Image.new("L", (4, 4)).save(tmp_path / "a.png")
+    for number in range(7):
+        (tmp_path / f"{number}.heic").touch()
+    source = Source(tmp_path)
+    assert len(list(source.examples())) == 1
+    assert list(source.notes) == [f"7 file(s) of another kind were left out, such as {tmp_path / '0.heic'}"]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+def test_a_stereo_sound_of_any_depth_runs_from_minus_one_to_one(tmp_path, width):
+    half = 2 ** (8 * width - 1)
+    values = [value + half * (width == 1) for value in (-half, half // 2, 0, -half // 4)]
+    with wave.open(str(tmp_path / "a.wav"), "wb") as file:
+        file.setparams((2, width, 8000, 0, "NONE", ""))
+        file.writeframes(b"".join(value.to_bytes(width, "little", signed=width > 1) for value in values))
+    assert read(tmp_path)[0][0].samples.tolist() == [[-1, 0.5], [0, -0.25]]
+
+
+@pytest.mark.parametrize(("samples", "words"), [([0, 30000], "floats up to 30000"), ([], "no samples")])
+def test_a_sound_without_a_known_range_is_refused(tmp_path, samples, words):
+    wavfile.write(tmp_path / "a.wav", 8000, np.array(samples, np.float32))
+    with pytest.raises(UsageError, match=words):
+        read(tmp_path)

@@ -19,7 +19,8 @@ _QUICK_REPEAT = 5
 
 def bench(
     options: Annotated[
-        CheckOptions, Without({"targets", "target", *FILE_FLAGS, "data", "column", "label_column", "require", "output"})
+        CheckOptions,
+        Without({"targets", "target", *FILE_FLAGS, "data", "column", "label_column", "encoding", "require", "output"}),
     ],
     flags: RunFlags,
     quick: Annotated[bool, Option("--quick", help="Electra and lcnet_050 on both exporters, timed.")] = False,

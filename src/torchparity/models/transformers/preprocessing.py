@@ -84,11 +84,34 @@ def _texts(tokenizer: Any, values: Sequence[Any], fit: Fit, longest: int | None)
 
 def _images(processor: Any, values: Sequence[Any], fit: Fit) -> dict[str, torch.Tensor]:
     _require(values, Image, "images")
-    batch, sides = dict(processor(list(values), return_tensors="pt")), [fit.size("pixel_values", d) for d in (2, 3)]
-    if all(sides) and list(batch["pixel_values"].shape[2:]) != sides:
-        fit.count("images were resized to the fixed {}x{}".format(*sides), [True] * len(values))
-        batch = dict(processor(list(values), size={"height": sides[0], "width": sides[1]}, return_tensors="pt"))
+    sides = _other_sides(fit, "pixel_values", processor(values[0], return_tensors="pt")["pixel_values"])
+    if sides is None:
+        return dict(processor(list(values), return_tensors="pt"))
+    height, width = sides
+    options: dict[str, Any] = {"size": {"height": height, "width": width}}
+    crop = getattr(processor, "crop_size", None) if getattr(processor, "do_center_crop", None) else None
+    if crop:  # It resizes and then crops, so both steps grow by the same factor.
+        factor = max(height / crop["height"], width / crop["width"])
+        size = {key: round(side * factor) for key, side in dict(processor.size).items() if side}
+        options = {"size": size, "crop_size": options["size"]}
+    elif getattr(processor, "crop_pct", None):  # It makes a square with this side.
+        options = {"size": {"shortest_edge": max(sides)}}
+    batch = dict(processor(list(values), return_tensors="pt", **options))
+    if batch["pixel_values"].shape[-2:] != sides:
+        top, left = ((have - want) // 2 for have, want in zip(batch["pixel_values"].shape[-2:], sides, strict=True))
+        if min(top, left) < 0:
+            raise UsageError(f"the model's image processor cannot make the fixed {height}x{width}")
+        batch["pixel_values"] = batch["pixel_values"][..., top : top + height, left : left + width].contiguous()
     return batch
+
+
+def _other_sides(fit: Fit, name: str, usual: torch.Tensor) -> tuple[int, int] | None:
+    """The height and width that the back end fixes, where the usual preprocessing gives others."""
+    height, width = fit.size(name, -2), fit.size(name, -1)
+    if not height or not width or usual.shape[-2:] == (height, width):
+        return None
+    fit.count(f"images were resized to the fixed {height}x{width}", [True] * fit.real)
+    return height, width
 
 
 def _sounds(extractor: Any, values: Sequence[Any], fit: Fit) -> dict[str, torch.Tensor]:
@@ -108,12 +131,13 @@ def _sounds(extractor: Any, values: Sequence[Any], fit: Fit) -> dict[str, torch.
     return dict(extractor(waves, sampling_rate=rate, return_tensors="pt", **options))
 
 
-def for_images(transform: Callable[[], Callable[[Any], torch.Tensor]]) -> Preprocess:
-    """``transform`` makes the function of one image, when it is first needed."""
+def for_images(transform: Callable[[tuple[int, int] | None], Callable[[Any], torch.Tensor]]) -> Preprocess:
+    """``transform`` makes the function of one image, for a height and width or for the model's usual ones."""
     made = functools.cache(transform)
 
     def preprocess(values: Sequence[Any], fit: Fit) -> tuple[torch.Tensor]:
         _require(values, Image, "images")
-        return (torch.stack([made()(image) for image in values]),)
+        sides = _other_sides(fit, next(iter(fit.shapes), ""), made(None)(values[0]))
+        return (torch.stack([made(sides)(image) for image in values]),)
 
     return preprocess

@@ -81,18 +81,27 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
     target = Target(module, batches[0], more_inputs=batches[1:])
-    preprocess = preprocessing.for_images(lambda: _transform(entry, module))
+    preprocess = preprocessing.for_images(lambda sides: _transform(entry, module, sides))
     return Built(
         target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True, preprocess=preprocess
     )
 
 
-def _transform(entry: Entry, module: nn.Module) -> Any:
-    """What the model's published weights were evaluated with."""
+def _transform(entry: Entry, module: nn.Module, sides: tuple[int, int] | None) -> Any:
+    """What the model's published weights were evaluated with, perhaps for another height and width."""
     if entry.library == "timm":
         import timm
 
-        return timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+        config = timm.data.resolve_model_data_config(module)
+        if sides:
+            config["input_size"] = (config["input_size"][0], *sides)
+        return timm.data.create_transform(**config)
     import torchvision
 
-    return torchvision.models.get_model_weights(entry.architecture).DEFAULT.transforms()
+    transform = torchvision.models.get_model_weights(entry.architecture).DEFAULT.transforms()
+    if sides and hasattr(transform, "crop_size"):
+        transform.resize_size = [round(transform.resize_size[0] * max(sides) / transform.crop_size[0])]
+        transform.crop_size = list(sides)
+    elif sides:
+        return torchvision.transforms.Compose([transform, torchvision.transforms.Resize(sides)])
+    return transform

@@ -69,7 +69,7 @@ class Workload:
         self._files: list[tuple[Path, str]] = []
         if "dataset" in case.variant:
             root = Path(str(case.variant["dataset"]))
-            listed = images.labelled(images.split_folder(root, images.TRAIN_NAMES) or root)
+            listed = images.labelled(images.split_folder(root, images.TRAIN_NAMES) or root, {})
             order = torch.randperm(len(listed), generator=torch.Generator().manual_seed(self.seed))
             self._files = [listed[index] for index in order.tolist()]
         self._labels = {name: index for index, name in enumerate(sorted({name for _, name in self._files}))}

@@ -53,6 +53,7 @@ class CheckOptions(o.Variant):
     label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the labels. [default: label]")] = (
         None
     )
+    encoding: o.Encoding = None
     require: Annotated[
         _Words,
         Option(

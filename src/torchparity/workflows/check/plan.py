@@ -17,6 +17,7 @@ from torchparity.common.files import digest
 from torchparity.common.flags import parse_devices
 from torchparity.comparisons.metrics import requirement
 from torchparity.data import images
+from torchparity.data.text import check_encoding
 from torchparity.models import names
 from torchparity.models.case_options import CaseOptions, default_batch_size
 from torchparity.models.suites import registry as suites
@@ -52,8 +53,10 @@ class Planner:
         if options.input and len(models) != 1:
             raise UsageError("--input is an input of one model, so name exactly one")
         configured_data = any(table.data or table.require for table in self.config.targets.values())
-        if options.given("column", "label_column") and not (options.data or options.require or configured_data):
-            raise UsageError("--column and --label-column go with --data")
+        if options.given("column", "label_column", "encoding") and not (
+            options.data or options.require or configured_data
+        ):
+            raise UsageError("--column, --label-column and --encoding go with --data")
         if options.require and any(case.mode == "training" for case in self.cases):
             raise UsageError("--require judges a model's outputs in inference, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
@@ -201,6 +204,7 @@ class Planner:
                 data=options.data,
                 columns=options.column,
                 label_column=options.label_column,
+                encoding=options.encoding,
                 require=options.require,
                 outputs=options.output,
             ),
@@ -248,6 +252,7 @@ def _checked_data(spec: DataSpec) -> dict[str, str]:
     """Refuse a bad requirement or missing data. Returns the data's hash."""
     for text in spec.require:
         requirement.parse(text)
+    check_encoding(spec.encoding)
     if spec.data is None:
         return {}
     if (path := Path(spec.data)).exists():

@@ -36,6 +36,7 @@ class DataSpec(BaseModel):
     data: str | None = None
     columns: _Texts = []
     label_column: str | None = None
+    encoding: str | None = None
     require: _Texts = []
     outputs: _Texts = []
 

@@ -54,7 +54,7 @@ def preflight(task: Task) -> dict[str, str | int]:
         options.data: options for case in task.cases if (options := settings.options(case, task.device)).data
     }.values():
         if Path(spec.data).exists():
-            Source(Path(spec.data), spec.columns, spec.label_column).check()
+            Source(Path(spec.data), spec.columns, spec.label_column, spec.encoding).check()
     return facts
 
 

@@ -2,20 +2,16 @@
 
 import random
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchparity.common.errors import UsageError, nearest
-from torchparity.common.tables import column_name
+from torchparity.common.errors import UsageError
+from torchparity.data.columns import LABELS, Columns
 from torchparity.workflows.finetune.tasks import IMAGES, LANGUAGE, Setup
 
-_TEXT_COLUMNS = (
-    ("sentence1", "sentence2"), ("text1", "text2"), ("premise", "hypothesis"), ("question1", "question2"),
-    ("question", "sentence"), ("text",), ("sentence",), ("content",),
-)  # fmt: skip
-_IMAGE_COLUMNS = (("image",), ("img",), ("file_name",), ("path",))
-_LABEL_COLUMNS = (("label",), ("labels",), ("class",), ("target",))
+_IMAGE_COLUMNS = ("image", "img", "file_name", "path")
+_LABEL_COLUMNS = (*LABELS, "class", "target")
 _HELD_OUT_SHARE = 0.2
 _FEWEST_EXAMPLES = 10
 
@@ -86,26 +82,11 @@ def label_text(value: object) -> str:
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)
 
 
-def columns(present: Collection[str], setup: Setup, where: str) -> tuple[list[str], str | None]:
-    """The columns of the inputs, and that of the label, as ``present`` spells them."""
-    spelling = {column_name(name): name for name in present if name}
-
-    def find(kind: str, given: Sequence[str], usual: Sequence[Sequence[str]], flag: str) -> list[str]:
-        for option in [given] if given else usual:
-            if all(column_name(name) in spelling for name in option):
-                return [spelling[column_name(name)] for name in option]
-        listed = ", ".join(repr(name[:40]) for name in list(spelling.values())[:12]) or "none"
-        if not given:
-            raise UsageError(f"{where} has no {kind} column; its columns are {listed}. {flag}")
-        missing = next(name for name in given if column_name(name) not in spelling)
-        hint = f" Did you mean {match!r}?" if (match := nearest(missing, spelling.values())) else ""
-        raise UsageError(f"{where} has no column {missing!r}; its columns are {listed}.{hint}")
-
-    if setup.task == IMAGES:
-        inputs = find("image", (), _IMAGE_COLUMNS, "Call it 'image'")
-    else:
-        inputs = find("text", setup.text_columns, _TEXT_COLUMNS, "Name it with --text-column")
+def columns(setup: Setup) -> Columns:
+    texts = Columns(setup.text_columns, None, "--text-column", usual_labels=(), may_be_empty=True)
     if setup.task == LANGUAGE:
-        return inputs, None
-    given = [setup.label_column] if setup.label_column else []
-    return inputs, find("label", given, _LABEL_COLUMNS, "Name it with --label-column")[0]
+        return texts
+    labelled = replace(texts, label=setup.label_column, usual_labels=_LABEL_COLUMNS, needs_label=True)
+    if setup.task == IMAGES:
+        return replace(labelled, inputs=(), flag="the heading 'image'", usual_inputs=_IMAGE_COLUMNS)
+    return labelled

@@ -34,6 +34,7 @@ class FinetuneOptions(o.Options):
         o.repeatable()
     )
     label_column: Annotated[str | None, Option(metavar="NAME", help="The column of classes.")] = None
+    encoding: o.Encoding = None
     seeds: Annotated[int, Option(min=1, max=1000, metavar="N", help="Train with each seed from 1 to N.")] = (
         DEFAULT_SEEDS
     )

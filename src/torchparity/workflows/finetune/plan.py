@@ -15,6 +15,7 @@ from torchparity.common.errors import UsageError, nearest, unknown
 from torchparity.common.files import digest
 from torchparity.common.flags import parse_devices
 from torchparity.data import images
+from torchparity.data.text import check_encoding
 from torchparity.results.record import Case
 from torchparity.runner.jobs import Experiment, Job
 from torchparity.workflows.check import config
@@ -68,23 +69,24 @@ def _check(options: FinetuneOptions, backends: dict[str, BaseBackend]) -> None:
         raise UsageError(f"--learning-rate takes a number above 0, not {options.learning_rate}")
     if len(options.text_column) > 2:
         raise UsageError("--text-column can be given twice at most, for a pair of texts")
-    if (options.text_column or options.label_column) and not options.dataset:
-        raise UsageError("--text-column and --label-column need --dataset")
+    if options.given("text_column", "label_column", "encoding") and not options.dataset:
+        raise UsageError("--text-column, --label-column and --encoding need --dataset")
+    check_encoding(options.encoding)
     for name, backend in backends.items():
         if not backend.supports_training:
             raise UsageError(f"{name} runs inference only; finetune takes back ends of torch.compile")
-    for text in options.dtype:
-        if text.strip().lower() in ("float16", "bfloat16"):
+    for dtype in options.dtype:
+        if dtype.strip().lower() in ("float16", "bfloat16"):
             raise UsageError(
                 f"finetune keeps weights in float32, so --dtype takes {', '.join(tasks.DTYPES)}; "
-                f"`torchparity amp` trains in pure {text}"
+                f"`torchparity amp` trains in pure {dtype}"
             )
 
 
 def _cases(options: FinetuneOptions, backends: Iterable[str], device: str, nproc: int) -> Iterator[Case]:
     model = options.model or SMALL_MODEL
     dtypes = dict.fromkeys(choose("dtype", text, tasks.DTYPES) for text in options.dtype or tasks.DEFAULT_DTYPES)
-    optional = options.given("steps", "learning_rate", "seq_len", "eval_examples", "label_column", "seeds")
+    optional = options.given("steps", "learning_rate", "seq_len", "eval_examples", "label_column", "encoding", "seeds")
     optional |= zip(("text_column", "second_text_column"), options.text_column, strict=False)
     optional |= {"nproc": nproc} if nproc > 1 else {}
     for task, dtype, backend in itertools.product(_tasks(options), dtypes, backends):

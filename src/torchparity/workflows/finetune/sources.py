@@ -99,7 +99,7 @@ def _through_datasets(setup: Setup, path: Path | None) -> Corpus:
 
 
 def _examples(split: Any, setup: Setup) -> Examples:
-    input_columns, label_column = columns(split.column_names, setup, setup.dataset)
+    input_columns, label_column = columns(setup).choose(split.column_names, setup.dataset)
     inputs = split.select_columns(input_columns)
 
     def fetch(index: int) -> Any:
@@ -108,7 +108,7 @@ def _examples(split: Any, setup: Setup) -> Examples:
             return tuple("" if value is None else str(value) for value in values)
         if not hasattr(values[0], "convert"):
             raise UsageError(f"the column {input_columns[0]!r} of {setup.dataset} does not hold images")
-        return values[0].convert("RGB")
+        return images.to_rgb(values[0])
 
     if label_column is None:
         return Examples(fetch, range(len(split)))

@@ -60,6 +60,7 @@ class Setup:
     seeds: int = DEFAULT_SEEDS
     text_columns: tuple[str, ...] = ()
     label_column: str | None = None
+    encoding: str | None = None
 
     @classmethod
     def of(cls, case: Case) -> "Setup":
@@ -79,6 +80,7 @@ class Setup:
             int(given.get("seeds", DEFAULT_SEEDS)),
             tuple(str(given[key]) for key in ("text_column", "second_text_column") if key in given),
             str(given["label_column"]) if "label_column" in given else None,
+            str(given["encoding"]) if "encoding" in given else None,
         )
 
 

@@ -30,7 +30,7 @@ def contents(examples):
     [
         ("plain.csv", CSV.encode()),
         ("excel.CSV", EXCEL.encode("utf-8-sig")),
-        ("titled.csv", ("Reviews\n\n# exported\n" + CSV.replace(",1\n", ",1.0\n")).encode("cp1252")),
+        ("titled.csv", ("Reviews\n\n# exported\n" + CSV.replace(",1\n", ",1.0\n")).encode()),
         ("unicode.txt", CSV.replace("text,", "text\t").replace('",', '"\t').encode("utf-16")),
         ("lines.jsonl", ("# note\n\n" + JSONL.replace("\n", "\r\n") + "// end").encode("utf-8-sig")),
         ("list.json", json.dumps([{"Text": text, "Label": label} for text, label in ROWS], indent=2).encode()),
@@ -45,18 +45,18 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, data):
     ("name", "text", "message"),
     [
         ("a.csv", CSV.replace("label", "mood"), "no label column; its columns are 'text', 'mood'. Name it with"),
-        ("a.csv", CSV.replace("text", "body"), "no text column"),
-        ("a.csv", CSV.replace("label", "label,label"), "line 1: two columns are called 'label'"),
+        ("a.csv", CSV.replace("text", "body,id"), "name the model's input with --text-column"),
+        ("a.csv", CSV.replace("label", "label,label"), "two columns are called 'label'"),
         ("a.csv", CSV + "no, quotes,1\n", "line 22: more cells"),
-        ("a.csv", CSV + "unlabelled,\n", "line 22: there is no value for 'label'"),
+        ("a.csv", CSV + "unlabelled,\n", "line 22: the label is empty"),
         ("a.csv", CSV.replace(",1\n", ",0\n"), "one class only"),
         ("a.csv", "text,label\n" + "".join(f"a,{n}\n" for n in range(20)), "too many for classes"),
         ("a.csv", "text,label\na,0\nb,1\n", "2 example"),
         ("a.csv", "", "has no examples"),
-        ("a.jsonl", JSONL + '{"text": "cut', "line 21: not JSON"),
-        ("a.jsonl", JSONL + '{"label": 1}', "line 21: there is no value for 'text'"),
+        ("a.jsonl", JSONL + '{"text": "cut', "line 21 is not JSON"),
+        ("a.jsonl", JSONL + '{"label": 1}', "line 21: 'text' is empty"),
         ("a.jsonl", JSONL + '{"text": "a", "label": [1]}', "must be one value"),
-        ("a.jsonl", '"a"', "must be an object"),
+        ("a.jsonl", '"a"', "no label column"),
         ("a.xlsx", "PK", "save it as CSV"),
     ],
 )  # fmt: skip
@@ -71,7 +71,7 @@ def test_columns_can_be_named_and_rows_taken_for_comments_are_counted(tmp_path):
     path.write_text("a,b,mood\nx,y,1\n# a note, on it\n#hashtag,z,0\n")
     corpus = sources.load(setup(path, text_columns=("b", "a"), label_column="Mood"))
     assert contents(corpus.train) == [("y", "x", 1), ("z", "#hashtag", 0)]
-    assert "left out 1 row(s) as comments, from line 3" in corpus.notes[0]
+    assert "left out 1 row(s) as titles or comments, from line 3" in corpus.notes[0]
     with pytest.raises(UsageError, match=r"no column 'mod'.*Did you mean 'mood'"):
         sources.load(setup(path, text_columns=("a",), label_column="mod"))
 
@@ -142,10 +142,7 @@ def test_splits_laid_out_as_on_the_hub_load_through_datasets(tmp_path, monkeypat
             b'text,label\n#1 film,1\n"# of acts: 3",0\n# good,1\ndull,0\n# note\n',
             ["#1 film", "# of acts: 3", "# good", "dull"],
         ),
-        ("a.csv", "text,label\n这部电影很好看,1\n太无聊了,0\n".encode("gbk"), ["这部电影很好看", "太无聊了"]),
-        ("a.csv", "text;label\nmañana, señor;1\nGröße “5 €”;0\n".encode("cp1252"), ["mañana, señor", "Größe “5 €”"]),
         ("a.csv", b'text,label\n"one, two\n# three, ""four""",1\n\'-ish,0\n', ['one, two\n# three, "four"', "'-ish"]),
-        ("a.csv", b'"text,label"\n"""a, b"",1"\n"c,0"\n', ["a, b", "c"]),
         ("a.tsv", b'text\tlabel\n"great film\t1\ndull\t0\n5 inch"\t1\n', ['"great film', "dull", '5 inch"']),
         ("a.tsv", b'label\ttext\n1\t"Up" is good\n0\t"dull\n', ['"Up" is good', '"dull']),
         ("a.tsv", b'text\tlabel\n"a ""b""\nc"\t1\nd\t0\n', ['a "b"\nc', "d"]),
@@ -161,8 +158,8 @@ def test_every_text_is_read_as_it_was_written(tmp_path, name, data, wanted):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ('"slow, boring",\n', "line 22: there is no value for 'label'"),
-        ('"slow, boring"\n', "line 22: there is no value for 'label'"),
+        ('"slow, boring",\n', "line 22: the label is empty"),
+        ('"slow, boring"\n', "line 22: the whole row is in quotes"),
         ('"great,1\ndull,0\n', "line 22: a cell begins with a quote that is not closed"),
         ('"great,1\nhe said "no",0\n', "line 22: a cell begins with a quote that is not closed"),
     ],
@@ -171,3 +168,20 @@ def test_a_row_never_takes_another_text_for_its_label(tmp_path, rows, message):
     (tmp_path / "a.csv").write_text(CSV + rows, encoding="utf-8")
     with pytest.raises(UsageError, match=message):
         sources.load(setup(tmp_path / "a.csv"))
+
+
+def test_a_code_page_is_refused_until_it_is_named(tmp_path):
+    (tmp_path / "train.csv").write_text(CSV, encoding="cp1252")
+    (tmp_path / "test.csv").write_text(CSV, encoding="utf-8")
+    with pytest.raises(UsageError, match=r"train\.csv, line 2 is not text in utf-8.* --encoding "):
+        sources.load(setup(tmp_path))
+    corpus = sources.load(setup(tmp_path, encoding="cp1252"))
+    assert contents(corpus.train) == contents(corpus.held_out) == ROWS
+
+
+def test_files_that_are_left_out_are_counted(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in ("cat/a.png", "loose.png"):
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+    (tmp_path / "cat/b.heic").touch()
+    assert sources.load(setup(tmp_path, IMAGES)).notes[0].startswith("2 file(s) of another kind or in no class's")
