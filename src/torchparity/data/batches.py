@@ -126,8 +126,8 @@ class Data:
             raise UsageError(
                 f"the target does not say how to make inputs of {self._given}; give Target(preprocess=...)"
             )
-        rows = [self._source.numbers(each) for each in group + group[-1:] * (len(values) - len(group))]
-        numbers = torch.tensor(rows, dtype=torch.float64).reshape(len(values), *like.shape[1:])
+        cells = [self._source.numbers(each) for each in group + group[-1:] * (len(values) - len(group))]
+        numbers = torch.tensor(cells, dtype=torch.float64).reshape(len(values), *like.shape[1:])
         if not like.is_floating_point() and not torch.equal(numbers.to(like.dtype).double(), numbers):
             raise UsageError(
                 f"{Batch(example, group).name}: the model takes {like.dtype}, which cannot hold these numbers"
