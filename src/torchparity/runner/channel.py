@@ -1,4 +1,4 @@
-"""The worker's side: its task, and its line to the scheduler."""
+"""The worker's side: its task, and its line to the process that supervises it."""
 
 import gc
 import json
@@ -16,7 +16,7 @@ from torchparity.results import provenance
 from torchparity.results.record import Case, Record, Result, Stage
 from torchparity.runner.process import flush_output
 
-_YOUNG_OBJECTS = 50_000  # At Python's usual 700, collecting takes a tenth of a small export.
+YOUNG_OBJECTS = 50_000  # At Python's usual 700, collecting takes a tenth of a small export.
 
 
 class Task(Record):
@@ -30,7 +30,6 @@ class Task(Record):
     memory: int  # bytes that were free when the run began
     accelerator: str | None = None
     rank: int = 0  # among the processes that run the task together
-    is_preflight: bool = False
     keeps_process: bool = False  # The worker then waits for another task.
 
     @property
@@ -41,9 +40,9 @@ class Task(Record):
 class Channel:
     """What a worker tells the scheduler, so that its death can be put down to a case and a stage."""
 
-    def __init__(self, connection: Connection | None) -> None:
+    def __init__(self, connection: Connection | None, inherited: Any = None) -> None:
         """Without a connection it says nothing and never waits, as on every rank but the first."""
-        self._connection = connection
+        self._connection, self.inherited = connection, inherited
         self._waited, self._cpu_used = 0.0, _cpu_seconds()
         self._sources: dict[str, str] = {}
 
@@ -54,6 +53,10 @@ class Channel:
     def stage(self, stage: Stage, context: str = "") -> None:
         """Enter a stage. This waits while another worker is timing, or wants to."""
         self._ask(stage=stage, context=context)
+
+    def note(self, *values: object) -> None:
+        """Leave something with the supervisor, which still has it if this process dies."""
+        self._ask(note=values)
 
     def deliver(self, result: Result) -> None:
         used = _cpu_seconds()
@@ -88,8 +91,8 @@ class Channel:
             message["sources"] = self._sources = sources
         flush_output()
         start = time.perf_counter()
-        self._connection.send_bytes(json.dumps(message).encode())
-        reply = self._connection.recv_bytes().decode()
+        self._connection.send(message)
+        reply: str = self._connection.recv()
         self._waited += time.perf_counter() - start
         return reply
 
@@ -99,27 +102,33 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def serve(connection: Connection) -> None:
-    """The whole life of a worker."""
+def serve(connection: Connection, inherited: object) -> None:
+    """The whole life of a child."""
     while True:
         try:
-            task = Task.model_validate_json(connection.recv_bytes())
+            function, arguments, is_last = connection.recv()
         except EOFError:
             return
-        entry = pkgutil.resolve_name(task.entry)
-        provenance.start()
-        if task.keeps_process:
-            gc.set_threshold(_YOUNG_OBJECTS)
-        if task.is_preflight:
-            try:
-                reply = {"facts": entry(task)}
-            except UsageError as error:
-                reply = {"refusal": str(error), "model": error.model}
-        else:
-            entry(task, Channel(connection))
-            reply = {"finished": True}
-        if task.is_preflight or task.keeps_process:
-            flush_output()
-            connection.send_bytes(json.dumps(reply).encode())
-        if not task.keeps_process:
+        returned = function(Channel(connection, inherited), *arguments)
+        if is_last:
             return
+        flush_output()
+        connection.send({"returned": returned})
+
+
+def run_task(channel: Channel, task: Task) -> None:
+    entry = pkgutil.resolve_name(task.entry)
+    provenance.start()
+    if task.keeps_process:
+        gc.set_threshold(YOUNG_OBJECTS)
+    entry(task, channel)
+
+
+def answer(channel: Channel, task: Task) -> str:
+    """What a task's entry returns, or why it refuses. It is JSON, so that the main process need not import torch."""
+    entry = pkgutil.resolve_name(task.entry)
+    provenance.start()
+    try:
+        return json.dumps({"facts": entry(task)})
+    except UsageError as error:
+        return json.dumps({"refusal": str(error), "model": error.model})

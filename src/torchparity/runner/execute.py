@@ -1,24 +1,24 @@
 """The steps of every experiment: plan, shard, preflight, workers, ``results.jsonl``."""
 
 import json
-import os
 import shlex
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
-from multiprocessing.connection import wait
 from typing import Any, Protocol
 
 from torchparity.common.errors import Interrupted, TorchParityError, UsageError
 from torchparity.results import gate, store
+from torchparity.results.failure import CaseFailed
 from torchparity.results.plan import Plan
 from torchparity.results.record import Activity, CauseKind, Result
 from torchparity.results.store import Run
-from torchparity.runner import jobs, machine, process, resume
+from torchparity.runner import channel, jobs, machine, process, resume
 from torchparity.runner.channel import Task
 from torchparity.runner.forkserver import ForkServer
+from torchparity.runner.isolated import Isolated
 from torchparity.runner.jobs import Experiment, RunOptions
 from torchparity.runner.partner import PATIENCE, Partner
 from torchparity.runner.scheduler import Scheduler
@@ -186,22 +186,13 @@ def _preflight(server: ForkServer, experiment: Experiment, template: Task) -> di
 
 def _ask(server: ForkServer, task: Task, seconds: float = _PREFLIGHT_SECONDS) -> Any:
     """What a task's entry returns in a worker."""
-    child = server.spawn(task.model_copy(update={"is_preflight": True}))
-    connection, output, printed = child.connection, child.output, b""
+    child = Isolated(server, seconds)
     try:
-        while (ready := wait([connection, output], seconds)) == [output]:
-            printed = (printed + os.read(output, 2**16))[-2000:]
-        if not ready:
-            raise TorchParityError(f"the checks before the run took more than {seconds:g} s")
-        reply = json.loads(connection.recv_bytes())
-    except (EOFError, ConnectionError):
-        with suppress(BlockingIOError):
-            printed += os.read(output, 2**16)
-        last_line = "".join(printed.decode(errors="replace").strip().splitlines()[-1:])
-        raise TorchParityError(f"the checks before the run crashed: {last_line}") from None
+        reply = json.loads(child.call(channel.answer, task))
+    except CaseFailed as death:
+        raise TorchParityError(f"the checks before the run failed: {death.detail}") from None
     finally:
-        process.kill_tree(child.pid)
-        child.close()
+        child.end_child()
     if "refusal" in reply:
         raise UsageError(reply["refusal"], model=reply["model"])
     return reply["facts"]

@@ -16,7 +16,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -26,62 +25,44 @@ import psutil
 
 from torchparity.common.errors import TorchParityError, UsageError, describe
 from torchparity.runner import channel, process
+from torchparity.runner.child import Child
 
 _START = "import sys; sys.path.append(sys.argv[1]); from torchparity.runner.forkserver import serve; serve()"
 _MOST_TASKS = 100  # of one process, which bounds what its caches can grow to
 
 
-@dataclass
-class Child:
-    """A process that the server has forked."""
-
-    pid: int
-    connection: Connection
-    output: int  # the pipe that it prints to
-    tasks: int = 0  # how many it has been given
-
-    def give(self, task: channel.Task) -> "Child":
-        self.tasks += 1
-        with suppress(OSError):  # A dead worker is reported by the server.
-            self.connection.send_bytes(task.model_dump_json().encode())
-        return self
-
-    def close(self) -> None:
-        self.connection.close()
-        os.close(self.output)
-
-
 class ForkServer:
     """The parent's handle on the server."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="torchparity-"))
+    def __init__(self, preload: Sequence[str], within: Path | None = None) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="torchparity-", dir=within))
         self.exits: dict[int, int] = {}  # exit codes by process id
         self.idle: list[Child] = []  # They have finished a task, and wait for another.
         self._leaving: set[int] = set()
         self.connection, theirs = Pipe()
         self._ready = False
         self._log = self.scratch / "server.log"
+        with theirs, self._log.open("wb") as log:
+            self._process = self._start(theirs, log.fileno(), preload)
+
+    def _start(self, theirs: Connection, log: int, preload: Sequence[str]) -> psutil.Process:
         package_home = str(Path(__file__).parents[2])
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, package_home, str(theirs.fileno()), self.scratch, *preload],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                # With the second, asking whether CUDA is there does not start it, which would spoil it for workers.
-                env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
-            )
-        theirs.close()
+        return psutil.Popen(
+            [sys.executable, "-P", "-c", _START, package_home, str(theirs.fileno()), self.scratch, *preload],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            # With the second, asking whether CUDA is there does not start it, which would spoil it for workers.
+            env=os.environ | {"PYTHONUNBUFFERED": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+        )
 
     def wait_until_ready(self) -> None:
         while not self._ready:
             self.receive()
 
-    def spawn(self, task: channel.Task) -> Child:
-        """Start a task in a new process."""
+    def spawn(self) -> Child:
         self.wait_until_ready()
         ours, theirs = Pipe()
         read_end, write_end = os.pipe()
@@ -93,11 +74,11 @@ class ForkServer:
             pass
         self.exits.pop(message["started"], None)  # An earlier process may have had this id.
         os.set_blocking(read_end, False)
-        return Child(message["started"], ours, read_end).give(task)
+        return Child(message["started"], ours, read_end)
 
     def keep(self, child: Child) -> None:
         """Hold on to a process that has finished its task."""
-        if child.tasks < _MOST_TASKS:
+        if child.calls < _MOST_TASKS:
             self.idle.append(child)
         else:
             self.dismiss(child)
@@ -113,7 +94,7 @@ class ForkServer:
             message: dict[str, Any] = json.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
             last_words = "\n".join(self._log.read_text(errors="replace").splitlines()[-5:])
-            how = process.describe_exit(self._process.wait())
+            how = process.describe_exit(self._process.wait() or 0)
             raise TorchParityError(f"the process that starts workers {how}\n{last_words}".strip()) from None
         if "refusal" in message:
             raise UsageError(message["refusal"])
@@ -131,12 +112,31 @@ class ForkServer:
             while self._leaving and self.connection.poll(10):
                 self.receive()
         self.connection.close()
-        with suppress(subprocess.TimeoutExpired):
+        try:
             self._process.wait(timeout=10 if self._ready else 0)
-        if self._process.poll() is None:
+        except psutil.TimeoutExpired:
             process.kill_tree(self._process.pid)
             self._process.wait()
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class CopyOfThisProcess(ForkServer):
+    """A server whose children start from this process as it is now. ``Channel.inherited`` is what cannot be sent.
+
+    Once a process has run a backward pass, or has a pool of threads, torch may refuse to run or hang in any process
+    that it forks. So a worker makes this copy first.
+    """
+
+    def __init__(self, within: Path, inherited: object = None) -> None:
+        self._inherited = inherited
+        super().__init__((), within)
+
+    def _start(self, theirs: Connection, log: int, preload: Sequence[str]) -> psutil.Process:
+        def body() -> None:
+            self.connection.close()
+            _serve(theirs, self.scratch, preload, self._inherited)
+
+        return psutil.Process(process.fork(body, log))
 
 
 def _as_socket(connection: Connection) -> socket.socket:
@@ -147,7 +147,10 @@ def _as_socket(connection: Connection) -> socket.socket:
 def serve() -> None:
     _, _, descriptor, scratch, *preload = sys.argv
     del sys.argv[1:]  # A user's model file may parse arguments when it is imported.
-    parent = Connection(int(descriptor))
+    _serve(Connection(int(descriptor)), Path(scratch), preload)
+
+
+def _serve(parent: Connection, scratch: Path, preload: Sequence[str], inherited: object = None) -> None:
     os.set_inheritable(parent.fileno(), False)
     process.adopt_orphans()
     for number in process.INTERRUPTS:  # A batch system signals every process at once. The parent decides what follows.
@@ -157,7 +160,7 @@ def serve() -> None:
         if refusal := _preload(preload):
             parent.send_bytes(json.dumps({"refusal": refusal}).encode())
         else:
-            _fork_on_request(parent, alarm, bell)
+            _fork_on_request(parent, alarm, bell, inherited)
     except (EOFError, ConnectionError):
         pass
     finally:
@@ -184,7 +187,7 @@ def _preload(names: Sequence[str]) -> str | None:
     return None
 
 
-def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.socket) -> None:
+def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.socket, inherited: object) -> None:
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -197,9 +200,9 @@ def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.sock
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, *process.INTERRUPTS):
             signal.signal(number, signal.SIG_DFL)
-        for inherited in (parent, alarm, bell):
-            inherited.close()
-        channel.serve(Connection(line))
+        for the_servers in (parent, alarm, bell):
+            the_servers.close()
+        channel.serve(Connection(line), inherited)
 
     send(ready=1)
     while True:

@@ -1,12 +1,13 @@
-"""Forking a child that cannot outlive its parent, and ending a whole tree of processes."""
+"""Forking a child that cannot outlive its parent, running Python, and ending a whole tree of processes."""
 
 import ctypes
 import faulthandler
 import os
 import signal
+import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,6 +60,19 @@ def fork(body: Callable[[], object], output: int | None = None) -> int:
     finally:
         flush_output()
         os._exit(code)
+
+
+def run_python(
+    arguments: Sequence[str], env: Mapping[str, str] | None = None, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run this Python anew, as for pip, and keep what it prints. Raises ``TimeoutError``."""
+    command = [sys.executable, "-P", *arguments]
+    try:
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env, timeout=timeout
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"no end after {timeout} s") from None
 
 
 def kill_tree(pid: int) -> None:

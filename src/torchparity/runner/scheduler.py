@@ -1,17 +1,17 @@
 """Running jobs in isolated workers, so that every case ends with exactly one result."""
 
 import itertools
-import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from torchparity.results.record import Activity, Result, Stage, Status
+from torchparity.results.record import Activity, Result, Status
 from torchparity.runner import machine, process
 from torchparity.runner.channel import Task
-from torchparity.runner.forkserver import Child, ForkServer
+from torchparity.runner.child import Child
+from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Job
 from torchparity.runner.partner import Partner, order
 from torchparity.runner.worker import State, Worker
@@ -56,7 +56,7 @@ class Scheduler:
             self.check_interrupt()
         finally:
             for worker in self._workers:
-                process.kill_tree(worker.pid)
+                process.kill_tree(worker.child.pid)
                 worker.child.close()
                 worker.remove_files()
 
@@ -84,37 +84,33 @@ class Scheduler:
         if time.monotonic() - self._activity_shown >= pause:
             self._activity_shown = time.monotonic()
             busy = (worker for worker in self._workers if worker.pending)
-            self.on_activity([Activity(w.blamed()[0], w.stage, w.context, w.case_seconds) for w in busy])
+            self.on_activity([Activity(w.blamed()[0], w.child.stage, w.child.context, w.case_seconds) for w in busy])
 
     def _machine_wanted(self) -> bool:
         return any(worker.timing or worker.state is State.WANTS_MACHINE for worker in self._workers)
 
     def _listen(self) -> None:
-        sources: list[Any] = [source for worker in self._workers for source in worker.sources]
-        ended = any(worker.pid in self.server.exits for worker in self._workers)
+        sources: list[Any] = [source for worker in self._workers for source in worker.child.sources]
+        ended = any(worker.child.pid in self.server.exits for worker in self._workers)
         ready = wait([self.server.connection, *sources], 0 if ended else _TICK_SECONDS)
         if self.server.connection in ready:
             self.server.receive()
         for worker in list(self._workers):
-            gone = worker.pid in self.server.exits
-            if gone or any(source in ready for source in worker.sources):
+            gone = worker.child.pid in self.server.exits
+            if gone or any(source in ready for source in worker.child.sources):
                 worker.read_output()
                 self._read_message(worker)
             if gone and worker in self._workers:
-                self._handle_exit(worker, self.server.exits.pop(worker.pid))
+                self._handle_exit(worker, self.server.exits.pop(worker.child.pid))
 
     def _read_message(self, worker: Worker) -> None:
-        try:
-            if not worker.connection.poll():
-                return
-            message = json.loads(worker.connection.recv_bytes())
-        except (EOFError, OSError):
-            worker.stop_watching(worker.connection)
+        message = worker.child.read_message()
+        if not message:
             return
         worker.read_output()  # What it printed before this message belongs to the cases before it.
         worker.hold(State.WANTS_MACHINE if message.get("exclusive") else State.WAITING)
         worker.provenance = message.get("sources", worker.provenance)
-        if "finished" in message:
+        if "returned" in message:
             self._handle_finish(worker)
         if "result" in message:
             result = Result.model_validate_json(message["result"])
@@ -126,8 +122,6 @@ class Scheduler:
                 worker.set_aside(result)
         if "working_on" in message:
             worker.active = [case_id for case_id in message["working_on"] if case_id in worker.pending]
-        if "stage" in message:
-            worker.stage, worker.context = Stage(message["stage"]), message["context"]
         if message.get("exclusive") is False:
             worker.timing = False
             if self.partner:
@@ -149,16 +143,16 @@ class Scheduler:
                 worker.release()
 
     def _enforce_limits(self) -> None:
-        alive = [worker for worker in self._workers if not worker.killed_for]
+        alive = [worker for worker in self._workers if not worker.child.killed_for]
         for worker in alive:
             if worker.case_seconds > self.timeout:
-                worker.kill(Status.TIMEOUT, f"no result after {self.timeout:g} s, during {worker.stage}")
+                worker.child.time_out(self.timeout)
         if time.monotonic() - self._memory_checked < _TICK_SECONDS / 2:
             return
         self._memory_checked = time.monotonic()
         if alive and len(alive) == len(self._workers) and machine.free_memory() < _MEMORY_RESERVE:
             largest = max(alive, key=Worker.memory)
-            largest.kill(Status.OOM, f"memory ran out with the worker at {largest.memory() / 2**30:.1f} GiB")
+            largest.child.kill(Status.OOM, f"memory ran out with the worker at {largest.memory() / 2**30:.1f} GiB")
 
     def _handle_finish(self, worker: Worker) -> None:
         """A small job has ended, and its process lives on."""
@@ -167,7 +161,7 @@ class Scheduler:
             return
         self._workers.remove(worker)
         worker.remove_files()
-        (self.server.dismiss if worker.killed_for else self.server.keep)(worker.child)
+        (self.server.dismiss if worker.child.killed_for else self.server.keep)(worker.child)
 
     def _handle_exit(self, worker: Worker, code: int, close: Callable[[Child], None] = Child.close) -> None:
         self._workers.remove(worker)
@@ -179,11 +173,11 @@ class Scheduler:
             if worker.is_in_used_process:
                 self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), is_rerun=True))
                 return
-            status, detail, cause = worker.cause_of_death(code)
+            death = worker.child.death(code)
             # Others may have taken the memory, so only a job that ran alone is out of memory.
-            again_alone = status == Status.OOM and worker.had_company
+            again_alone = death.status == Status.OOM and worker.had_company
             for case in [] if again_alone else worker.blamed():
-                self.on_result(worker.accept(case.result(status, worker.stage, detail, cause=cause)))
+                self.on_result(worker.accept(death.result(case)))
             if worker.pending:
                 memory = _ALL_MEMORY if again_alone else worker.job.memory
                 self._queue.insert(0, replace(worker.job, cases=tuple(worker.pending.values()), memory=memory))

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import signal
 import time
 from contextlib import suppress
 from enum import Enum, auto
@@ -12,16 +11,14 @@ import psutil
 
 from torchparity.common.errors import TorchParityError
 from torchparity.results import folders
-from torchparity.results.record import Case, Cause, CauseKind, Result, Stage, Status
-from torchparity.runner import machine, process
-from torchparity.runner.channel import Task
+from torchparity.results.record import Case, Result
+from torchparity.runner.channel import Task, run_task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Job
 from torchparity.runner.logs import CaseLog
 
 _DISK_FULL = [os.strerror(code).encode() for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _DISK_FULL += [b"File size limit exceeded", b"file write failed"]  # as a compiler and torch.save report it
-_FROM_OUTSIDE = [getattr(signal, f"SIG{name}", None) for name in ("KILL", "TERM", "INT", "HUP", "XCPU", "XFSZ")]
 
 
 class State(Enum):
@@ -35,23 +32,17 @@ class Worker:
         self.job, self.task = job, task
         self.pending = {case.case_id: case for case in job.cases}
         self.active = list(self.pending)
-        self.stage, self.context = Stage.LOAD, ""
         self.provenance: dict[str, str] = {}
         self.state = State.RUNNING
         self.timing = False
         self.had_company = False
-        self.killed_for: tuple[Status, str] | None = None
-        self._oom_kills = machine.oom_kills()
         self._logs: dict[str, CaseLog] = {}
-        self._last_output = b""
         self._found_disk_full = False
         self._spent = 0.0
         task.scratch.mkdir()
-        self.child = (
-            server.idle.pop().give(task) if job.is_small and not job.is_rerun and server.idle else server.spawn(task)
-        )
-        self.pid, self.connection, self.output = self.child.pid, self.child.connection, self.child.output
-        self.sources: list[object] = [self.connection, self.output]  # those still open
+        may_share = job.is_small and not job.is_rerun
+        self.child = server.idle.pop() if may_share and server.idle else server.spawn()
+        self.child.call(run_task, task, is_last=not task.keeps_process)
         self._since = time.monotonic()
 
     @property
@@ -65,25 +56,14 @@ class Worker:
     def release(self, reply: str = "") -> None:
         self.timing |= self.state is State.WANTS_MACHINE
         self._since, self.state = time.monotonic(), State.RUNNING
-        with suppress(OSError):
-            self.connection.send_bytes(reply.encode())
+        self.child.send(reply)
 
     def read_output(self) -> None:
-        for _ in range(16):  # A worker that prints without end must not keep the scheduler here.
-            try:
-                data = os.read(self.output, 2**16)
-            except BlockingIOError:
-                return
-            if not data:
-                self.stop_watching(self.output)
-                return
-            self._found_disk_full |= any(words in self._last_output[-40:] + data for words in _DISK_FULL)
-            self._last_output = (self._last_output + data)[-1000:]
+        before = self.child.last_output[-40:]
+        if printed := self.child.read_output():
+            self._found_disk_full |= any(words in before + printed for words in _DISK_FULL)
             for case_id in self.active:
-                self._log(case_id).write(data)
-
-    def stop_watching(self, source: object) -> None:
-        self.sources = [other for other in self.sources if other is not source]
+                self._log(case_id).write(printed)
 
     def _log(self, case_id: str) -> CaseLog:
         if case_id not in self._logs:
@@ -114,28 +94,9 @@ class Worker:
 
     def memory(self) -> int:
         with suppress(psutil.Error):
-            leader = psutil.Process(self.pid)
+            leader = psutil.Process(self.child.pid)
             return sum(member.memory_info().rss for member in [leader, *leader.children(recursive=True)])
         return 0
-
-    def kill(self, status: Status, why: str) -> None:
-        self.killed_for = (status, why)
-        if status == Status.TIMEOUT:
-            with suppress(ProcessLookupError):  # The log then shows where it hung.
-                os.kill(self.pid, process.DUMP_STACK)
-                time.sleep(0.1)
-        process.kill_tree(self.pid)
-
-    def cause_of_death(self, code: int) -> tuple[Status, str, Cause | None]:
-        if self.killed_for:
-            return *self.killed_for, None
-        if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
-            return Status.OOM, "the system killed the worker for lack of memory", None
-        last_lines = self._last_output.decode(errors="replace").strip().splitlines()
-        last_words = f": {last_lines[-1][:300]}" if code > 0 and last_lines else ""
-        how, context = process.describe_exit(code), self.context and f", {self.context}"
-        cause = Cause(kind=CauseKind.MACHINE if -code in _FROM_OUTSIDE else CauseKind.CRASH, message=how)
-        return Status.CRASH, f"the worker {how} during {self.stage}{context}{last_words}", cause
 
     def blamed(self) -> list[Case]:
         """The cases that its death ends. There is always one, so that a run cannot loop."""
@@ -143,7 +104,7 @@ class Worker:
 
     @property
     def is_in_used_process(self) -> bool:
-        return self.child.tasks > 1
+        return self.child.calls > 1
 
     def set_aside(self, result: Result) -> None:
         """Leave a case to be run again, whatever this process made of it."""

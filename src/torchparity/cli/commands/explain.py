@@ -82,7 +82,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
             found = found.model_copy(update={"status": result.status, "detail": result.detail})
         elif found.status != result.status:
             cut = f"the search was cut short ({result.status}); these are its findings so far"
-            found = found.model_copy(update={"notes": [*found.notes, cut]})
+            found = found.noted(cut)
         found.write(folder)
     show(found, case, folder / record.FILE)
     raise typer.Exit(0 if found.status == Status.PASS else 1)

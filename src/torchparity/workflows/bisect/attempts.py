@@ -1,13 +1,12 @@
 """Which releases ``bisect`` searches, and running its case on one of them."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from torchparity.common.errors import UsageError
 from torchparity.results import folders, store
+from torchparity.runner import process
 from torchparity.workflows.bisect import overlay
 from torchparity.workflows.bisect.releases import Tried
 
@@ -34,14 +33,7 @@ def run(package: str, version: str, command: list[str], cache: Path, folder: Pat
     except overlay.Unusable as error:
         return Tried(version=version, detail=str(error))
     folders.move_aside(folder)  # A run that cannot start must not be taken for the one before it.
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "torchparity", *command, "--out", str(folder)],
-        env=layer.environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    done = process.run_python(["-m", "torchparity", *command, "--out", str(folder)], layer.environment())
     facts = {"version": version, "overlay": layer.contents()}
     if not (results := store.load(folder).results if folders.has_run(folder) else []):
         last_words = "".join(done.stderr.strip().splitlines()[-1:]).removeprefix("torchparity: ")

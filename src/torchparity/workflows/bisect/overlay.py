@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from torchparity.common.errors import UsageError, unknown
+from torchparity.runner import process
 
 PACKAGES = ("onnxruntime", "onnxscript", "onnx", "transformers", "timm", "torch")
 # These are built against one release of the key, so pip has to choose them anew with it.
@@ -56,17 +56,9 @@ def check_package(name: str) -> str:
 def _run(arguments: Sequence[str], env: dict[str, str] | None = None) -> str:
     """Run this Python, and return what it printed."""
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            env=env,
-            timeout=_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise Unusable(f"no end after {_SECONDS} s") from None
+        done = process.run_python(arguments, env, _SECONDS)
+    except TimeoutError as error:
+        raise Unusable(str(error)) from None
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}"]
         errors = [line for line in lines if line.startswith("ERROR") and "from versions" not in line]

@@ -2,15 +2,15 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import Rerun
-from torchparity.backends.protocol import Prepared
 from torchparity.calls import saved
 from torchparity.calls.quantity import Kind
+from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel, run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
@@ -18,7 +18,7 @@ from torchparity.models.inputs import Calls
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.workflows.explain import frames
-from torchparity.workflows.explain.journal import Journal, Outcome
+from torchparity.workflows.explain.journal import Journal
 from torchparity.workflows.explain.parts import Part
 
 
@@ -32,7 +32,7 @@ class Checks:
 
     def of(self, part: Part, label: str = "", backend: BaseBackend | None = None) -> Outcome:
         key = f"{part.name}, {label}" if label else part.name
-        return self.journal.ask(key, lambda: self.run(lambda: part.model, backend)[0])
+        return self.journal.ask(key, lambda: self.run(lambda: part.model, backend))
 
     def rerunner(self, part: Part, fault: Outcome) -> Rerunner:
         def rerun(label: str, backend: BaseBackend) -> Rerun:
@@ -43,14 +43,14 @@ class Checks:
 
     def run(
         self, model: Callable[[], SharedModel], backend: BaseBackend | None = None, keep: Path | None = None
-    ) -> tuple[Outcome, Prepared | None]:
+    ) -> Outcome:
         """One check, inside ``journal.ask``. The input that fails is saved in the folder ``keep``."""
-        steps = Steps(lambda stage, _: self.journal.note(stage=stage))
+        steps = Steps(self.journal.channel.stage)
         try:
             with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
                 shared = model()
         except CaseFailed as failure:
-            return Outcome(status=failure.status, stage=failure.stage, detail=failure.detail), None
+            return Outcome.of(failure)
         shutil.rmtree(self.folder, ignore_errors=True)
 
         def noting(name: str, calls: Calls, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,15 +71,10 @@ class Checks:
         workspace = Workspace(self.folder, self.threads, steps, wrap_call=noting, saved_inputs=saved_inputs)
         done = run_check(shared, backend or self.backend, self.options, workspace)
         progress = self.journal.progress
-        outcome = Outcome(
-            status=done.status,
-            stage=done.stage,
-            detail=done.detail,
-            cause=done.cause,
+        return replace(
+            done,
             input=(done.accuracy and done.accuracy.failed_input) or progress.input,
-            saved_input=done.accuracy and done.accuracy.saved_input,
-            output=done.wrong,
+            saved_input=done.accuracy.saved_input if done.accuracy else None,
             backward=done.wrong.kind == Kind.GRADIENT if done.wrong else progress.backward,
             raised_at=frames.raised_at(done.error),
         )
-        return outcome, done.prepared

@@ -2,7 +2,7 @@
 
 import inspect
 import linecache
-import shutil
+import tempfile
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,21 +16,21 @@ from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.backends.existing import FileBackend
 from torchparity.calls import saved
 from torchparity.calls.trial import EXAMPLE
+from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.errors import describe
-from torchparity.common.files import write_text
 from torchparity.hardware import devices
 from torchparity.results import folders
 from torchparity.results.failure import Steps
-from torchparity.results.record import Record, Stage
+from torchparity.results.record import Stage
 from torchparity.runner.channel import Task
 from torchparity.workflows.check import worker
 from torchparity.workflows.check.settings import Settings
 from torchparity.workflows.explain import frames, segments, submodules, tape
 from torchparity.workflows.explain import steps as generation_steps
 from torchparity.workflows.explain.checks import Checks
-from torchparity.workflows.explain.journal import Journal, Outcome
+from torchparity.workflows.explain.journal import Journal
 from torchparity.workflows.explain.onnx_file import existing
 from torchparity.workflows.explain.parts import Part
 from torchparity.workflows.explain.record import Explanation
@@ -39,16 +39,16 @@ from torchparity.workflows.explain.scripts.program import Program
 from torchparity.workflows.explain.scripts.reproducer import Draft
 from torchparity.workflows.explain.tape import Step, Tape
 
-JOURNAL, DRAFTS, ABOUT, WHOLE = "journal.json", "drafts", "draft.json", "the model"
+WHOLE = "the model"
 _MOST_NAMED = 4
 
 
-class About(Record):
-    """Beside each draft of a reproducer."""
-
+@dataclass
+class WrittenDraft:
+    folder: Path
     fault: Outcome
     needs: list[str]
-    note: str = ""
+    note: str
 
 
 @dataclass
@@ -61,30 +61,31 @@ class _Failing:
 class Investigation:
     """Each finding goes to ``explain.json`` at once, so that a search that is cut short still says something."""
 
-    def __init__(self, task: Task, blank: Explanation) -> None:
+    def __init__(self, task: Task, blank: Explanation, journal: Journal) -> None:
         self._task, self._found, case = task, blank, task.cases[0]
         settings = Settings.model_validate(task.settings)
         self._backend = backend = settings.backends[case.backend].resolve()
-        journal, options = Journal(task.scratch / JOURNAL), replace(settings.options(case, task.device), strict=False)
+        options = replace(settings.options(case, task.device), strict=False)
         self._checks = Checks(journal, backend, options, task.threads, task.scratch / "check")
         self._model = SharedModel(lambda: worker.load(case, backend, task))
         self._paths: dict[int, str] = {}
+        self._drafts: list[WrittenDraft] = []
 
-    def run(self) -> None:
+    def run(self) -> list[WrittenDraft]:
+        """Returns the drafts of a reproducer, in the order in which to try them."""
         torch.set_num_threads(self._task.threads)
         devices.use(self._task.device)
         keep = self._task.out / folders.INPUTS
-        whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep)[0])
+        whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep))
         self._record(status=whole.status, detail=whole.detail)
         if isinstance(self._backend, FileBackend):
             self._explain_file(whole)
         elif whole.is_fault:
             self._explain(whole)
-        self._record(complete=True)
+        return sorted(self._drafts, key=lambda draft: draft.folder)
 
     def _record(self, note: str = "", **findings: Any) -> None:
-        notes = [*self._found.notes, *([note] if note else [])]
-        self._found = self._found.model_copy(update=findings | {"notes": notes})
+        self._found = self._found.model_copy(update=findings).noted(note)
         self._found.write(self._task.out)
 
     def _root(self, whole: Outcome) -> Part:
@@ -95,7 +96,7 @@ class Investigation:
         if not failing and whole.saved_input and whole.input != EXAMPLE:
             failing = [saved.load(Path(whole.saved_input), loaded)[1]]
         # The calls before the wrong one give a compiler the same history.
-        call = whole.output.call - 1 if whole.output else 0
+        call = whole.wrong.call - 1 if whole.wrong else 0
         inputs = [loaded.example, *(each for calls in failing for each in calls.inputs[: call + 1])]
         resized = {axis: trial.inputs for trial in reversed(trials) for axis in trial.proposal.sizes}
         inputs += [each for each in resized.values() if not any(each is other for other in inputs)]
@@ -107,7 +108,7 @@ class Investigation:
     def _failing_step(self, whole: Outcome) -> tuple[Part, Outcome]:
         """The first call of a graph that fails by itself, given eager's cache."""
         reference = self._model.reference(Steps())
-        inputs, step = existing.failing_inputs(reference, whole), whole.output.call if whole.output else 2
+        inputs, step = existing.failing_inputs(reference, whole), whole.wrong.call if whole.wrong else 2
         parts = generation_steps.parts(reference.loaded, inputs, step)
         for part in parts:
             if (outcome := self._checks.of(part)).is_like(whole):
@@ -165,7 +166,6 @@ class Investigation:
         self._record(part_detail=fault.detail, direction="backward" if fault.backward else "forward")
         stage, evidence = self._backend.find_stage(fault.stage, self._checks.rerunner(failing, fault))
         self._record(stage=stage, stage_evidence=evidence)
-        shutil.rmtree(self._task.scratch / DRAFTS, ignore_errors=True)
         # A tape names a custom operator, but only the source defines it.
         if not smallest or "torch.ops." in smallest.program.code.replace("torch.ops.aten.", ""):
             self._draft("1", self._from_source(part, fault))
@@ -192,12 +192,12 @@ class Investigation:
 
             def outcome(chosen: Sequence[int], cutter: segments.Segments = cutter) -> Outcome:
                 def run() -> Outcome:
-                    return self._checks.run(lambda: self._load(cutter.program(chosen), part).model)[0]
+                    return self._checks.run(lambda: self._load(cutter.program(chosen), part).model)
 
                 return self._checks.journal.ask(cutter.name(chosen), run)
 
             def fails(chosen: Sequence[int]) -> bool:
-                return outcome(chosen).is_like(fault) and not outcome(chosen).compiled_nothing
+                return outcome(chosen).is_like(fault)
 
             if cutter.steps and fails(range(len(cutter.steps))):
                 chosen = segments.shrink(len(cutter.steps), fails, cutter.can_start_at, cutter.can_leave_out)
@@ -264,10 +264,9 @@ class Investigation:
             if script.onnx_operators:
                 self._record(onnx_operators=list(script.onnx_operators))
             draft = Draft(failing.program, reference, failing.fault, self._backend.base, script, checks.threads)
-            draft.write(folder := self._task.scratch / DRAFTS / f"{number}-{name}", self._found)
-            write_text(
-                folder / ABOUT, About(fault=failing.fault, needs=draft.needs, note=script.note).model_dump_json()
-            )
+            folder = Path(tempfile.mkdtemp(prefix=f"draft-{number}-{name}-", dir=self._task.scratch))
+            draft.write(folder, self._found)
+            self._drafts.append(WrittenDraft(folder, failing.fault, draft.needs, script.note))
 
 
 def _definition(module: torch.nn.Module) -> frames.Line | None:

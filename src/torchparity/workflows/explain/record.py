@@ -51,6 +51,9 @@ class Explanation(Record):
     notes: list[str] = []
     versions: dict[str, str] = {}
 
+    def noted(self, note: str) -> "Explanation":
+        return self.model_copy(update={"notes": [*self.notes, note]}) if note else self
+
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, self.model_dump_json(indent=2) + "\n")
 

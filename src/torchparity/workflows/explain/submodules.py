@@ -1,16 +1,18 @@
 """Going down the tree of submodules to the innermost that fails on its true eager inputs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchparity.backends.protocol import Prepared
 from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.check.outcome import Outcome
 from torchparity.comparisons import elements
 from torchparity.comparisons.base import Sides
 from torchparity.models import tree
+from torchparity.results.record import Status
 from torchparity.workflows.explain import parts
 from torchparity.workflows.explain.checks import Checks
-from torchparity.workflows.explain.journal import Outcome
 from torchparity.workflows.explain.parts import Part
 
 
@@ -25,7 +27,7 @@ def descend(part: Part, fault: Outcome, checks: Checks, paths: dict[int, str]) -
 def _failing_child(parent: Part, fault: Outcome, checks: Checks, paths: dict[int, str]) -> tuple[Part, Outcome] | None:
     for child in _suspects(parts.children(parent, paths), checks):
         outcome = checks.journal.ask(child.name, lambda: _try_alone(child, parent, fault, checks))  # noqa: B023
-        if outcome.is_like(fault) and not outcome.harmless and not outcome.compiled_nothing:
+        if outcome.is_like(fault):
             return child, outcome
         child.forget_reference()
     return None
@@ -43,10 +45,11 @@ def _suspects(group: Sequence[Part], checks: Checks) -> Iterator[Part]:
 
 
 def _try_alone(child: Part, parent: Part, fault: Outcome, checks: Checks) -> Outcome:
-    outcome, prepared = checks.run(lambda: child.model)
-    wrong_outputs = all(each.output and each.output.kind == Kind.OUTPUT for each in (outcome, fault))
-    if prepared and wrong_outputs and not parent.setting.training:
-        return outcome.model_copy(update={"harmless": _is_harmless(child, prepared, parent)})
+    outcome = checks.run(lambda: child.model)
+    wrong_outputs = all(each.wrong and each.wrong.kind == Kind.OUTPUT for each in (outcome, fault))
+    can_be_harmless = wrong_outputs and not parent.setting.training
+    if outcome.prepared and can_be_harmless and _is_harmless(child, outcome.prepared, parent):
+        return replace(outcome, status=Status.INCONCLUSIVE, detail=f"its parent stays right, though {outcome.detail}")
     return outcome
 
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
+from torchparity.check.outcome import Outcome
 from torchparity.results.payloads import FuzzData, FuzzFinding, FuzzRefusal
 from torchparity.workflows.fuzz import knowledge
-from torchparity.workflows.fuzz.checker import Checked, Checker
+from torchparity.workflows.fuzz.checker import Checker
 from torchparity.workflows.fuzz.knowledge import Knowledge
 from torchparity.workflows.fuzz.programs import edits, evaluation, generator
 from torchparity.workflows.fuzz.programs.evaluation import Invalid
@@ -19,6 +20,7 @@ from torchparity.workflows.fuzz.shrink import Shrinker
 Batch = dict[int, Program]  # by the programs' numbers
 _SMALLEST_BATCH, _RECENT_PROGRAMS, _MOST_GUESSES = 4, 64, 2
 _DTYPES = {"int64", "int32", "bool"}
+_REFUSAL = re.compile(r"unsupported|not (yet |currently )?(support|implement)|NotImplemented|no .* support", re.I)
 
 
 @dataclass
@@ -116,7 +118,7 @@ class Search:
                 program, checked = self._fewest(list(batch.values()), together)
             self._follow_up(number, program, checked)
 
-    def _fewest(self, programs: list[Program], failure: Checked) -> tuple[Program, Checked]:
+    def _fewest(self, programs: list[Program], failure: Outcome) -> tuple[Program, Outcome]:
         """Of programs that fail only together, as few as still fail, as one program."""
         for program in list(programs):
             rest = [other for other in programs if other is not program]
@@ -124,9 +126,9 @@ class Search:
                 programs, failure = rest, checked
         return join(programs).tidied(), failure
 
-    def _find_refused(self, batch: Batch, failure: Checked) -> bool:
+    def _find_refused(self, batch: Batch, failure: Outcome) -> bool:
         """Try alone the steps that an error seems to name, which saves halving the batch. Whether one was refused."""
-        words = _words(f"{failure.detail} {failure.cause.message if failure.cause else ''}")
+        words = _words(f"{failure.cause.lacking} {failure.cause.message}") if failure.cause else set()
         steps: dict[str, tuple[int, Program]] = {}
         for program in batch.values():
             for form, position in self.known.untried(program).items():
@@ -150,7 +152,7 @@ class Search:
         self._refuse(*((plain, again) if is_refused_anyway else (step, checked)), only_last=True)
         return True
 
-    def _refuse(self, program: Program, checked: Checked, *, only_last: bool = False) -> None:
+    def _refuse(self, program: Program, checked: Outcome, *, only_last: bool = False) -> None:
         start = -1 if only_last else 0
         forms = [form.partition(": ")[2] for form in knowledge.forms(program)[start:]]
         self.refusals.append(
@@ -163,7 +165,7 @@ class Search:
         if is_plain and checked.cause and checked.cause.lacking:
             self.known.note_lacking(program.operators[-1])
 
-    def _follow_up(self, number: int, program: Program, checked: Checked) -> None:
+    def _follow_up(self, number: int, program: Program, checked: Outcome) -> None:
         if not checked.symptom:
             if checked.is_right:
                 self._count([program], have_passed=True)
@@ -174,7 +176,7 @@ class Search:
         if checked.symptom == "error" and self.is_late():
             return
         shrinker = Shrinker(self.checker, program, checked)
-        shrinker.operators(to_plainest=not checked.says_unsupported or checked.symptom != "error")
+        shrinker.operators(to_plainest=not _says_unsupported(checked) or checked.symptom != "error")
         if _is_refusal(shrinker.program, shrinker.failure):
             self.last_problem = checked.detail
             self._refuse(shrinker.program, shrinker.failure)
@@ -198,13 +200,18 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"[a-z][a-z\d]+", re.sub(r"node_|_|\dd\b", "", text.lower())))
 
 
-def _is_refusal(program: Program, checked: Checked) -> bool:
+def _says_unsupported(checked: Outcome) -> bool:
+    cause = checked.cause
+    return cause is not None and bool(cause.lacking or _REFUSAL.search(f"{cause.error_type} {cause.message}"))
+
+
+def _is_refusal(program: Program, checked: Outcome) -> bool:
     """An error is a finding only if it comes from a combination, at fixed shapes, and does not say "unsupported"."""
     is_single = len([name for name in program.operators if name not in ("clone", "neg")]) < 2
-    return checked.symptom == "error" and (is_single or program.is_dynamic or checked.says_unsupported)
+    return checked.symptom == "error" and (is_single or program.is_dynamic or _says_unsupported(checked))
 
 
-def _owners(batch: Batch, joined: Program, checked: Checked) -> list[int]:
+def _owners(batch: Batch, joined: Program, checked: Outcome) -> list[int]:
     """The numbers of the programs whose quantities differ. Empty if that cannot be told."""
     positions = set()
     for quantity in checked.cause.differences if checked.cause else ():
@@ -219,7 +226,7 @@ def _marks(program: Program) -> list[str]:
     return ["dynamic"] * program.is_dynamic + ["gradient"] * program.has_gradients
 
 
-def _finding(number: int, program: Program, checked: Checked) -> FuzzFinding:
+def _finding(number: int, program: Program, checked: Outcome) -> FuzzFinding:
     return FuzzFinding(
         operators=program.operators,
         marks=_marks(program) + [checked.symptom or ""] * (checked.symptom != "wrong"),

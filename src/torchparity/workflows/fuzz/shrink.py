@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from torchparity.workflows.fuzz.checker import Checked, Checker
+from torchparity.check.outcome import Outcome
+from torchparity.workflows.fuzz.checker import Checker
 from torchparity.workflows.fuzz.programs import edits, evaluation
 from torchparity.workflows.fuzz.programs.evaluation import Invalid
 from torchparity.workflows.fuzz.programs.program import Program
@@ -18,7 +19,7 @@ class Shrinker:
 
     checker: Checker
     program: Program
-    failure: Checked
+    failure: Outcome
     _tried: set[Program] = field(default_factory=set)
 
     def operators(self, *, to_plainest: bool = True) -> None:

@@ -30,10 +30,10 @@ def run(task: Task, channel: Channel) -> None:
     torch.set_num_threads(1)  # This process forks, which a pool of threads would not survive.
     channel.working_on([case])
     channel.stage(Stage.LOAD)
-    checker = Checker(settings.backend.resolve(), task.scratch / "check", task.device, timeout=settings.timeout)
+    checker = Checker(settings.backend.resolve(), task.scratch, task.device, timeout=settings.timeout)
     with closing(checker):
         if plan.is_finding(case):
-            checker.on_stage = channel.stage
+            checker.child.on_stage = channel.stage
             channel.deliver(write_up.confirm(case, checker, settings.seed, task.out))
         else:
             channel.deliver(_search(case, checker, settings, task, channel))

@@ -1,7 +1,5 @@
 """Confirming a finding from its own file, and writing its reproducer and the draft of a bug report."""
 
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,19 +11,20 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import Rerun
 from torchparity.calls.quantity import Kind
 from torchparity.check import pipeline
-from torchparity.check.workspace import Workspace
+from torchparity.check.outcome import Outcome
 from torchparity.common.files import near, write_text
 from torchparity.report.formats.markdown import escape
 from torchparity.results import store
-from torchparity.results.failure import Steps
+from torchparity.results.failure import CaseFailed
 from torchparity.results.payloads import FuzzData, FuzzFinding
 from torchparity.results.record import Case, Cause, Result, Stage, Status
 from torchparity.runner import machine
-from torchparity.workflows.explain.journal import Outcome
+from torchparity.runner.channel import Channel
 from torchparity.workflows.explain.scripts import program as parts
+from torchparity.workflows.explain.scripts import reproducer
 from torchparity.workflows.explain.scripts.reproducer import Draft
 from torchparity.workflows.fuzz import plan
-from torchparity.workflows.fuzz.checker import Checked, Checker, as_target
+from torchparity.workflows.fuzz.checker import Checker, as_target
 from torchparity.workflows.fuzz.programs import source
 from torchparity.workflows.fuzz.programs.program import Program
 
@@ -97,9 +96,9 @@ def _versions(checker: Checker) -> str:
     return f"{packages} on {found.machine['platform']}, {found.machine['cpu']}, device {checker.device}"
 
 
-def _stage(checker: Checker, program: Program, failure: Checked) -> tuple[str, str]:
+def _stage(checker: Checker, program: Program, failure: Outcome) -> tuple[str, str]:
     def rerun(label: str, backend: BaseBackend) -> Rerun:
-        with closing(checker.on(backend)) as other:
+        with closing(replace(checker, backend=backend)) as other:
             checked = other.check(program)
         return Rerun(checked.is_like(failure), checked.is_right, checked.status, checked.stage, checked.detail)
 
@@ -107,12 +106,13 @@ def _stage(checker: Checker, program: Program, failure: Checked) -> tuple[str, s
     return stage.value, evidence
 
 
-def _script(checker: Checker, steps: Steps, program: Program, failure: Checked, header: list[str]) -> str:
+def _script(channel: Channel, program: Program, failure: Outcome, header: list[str]) -> str:
     """In the checker's child, since a back end may export the model to write its part of the script."""
-    options, backend = checker.options(program.has_gradients), checker.backend
+    checker: Checker = channel.inherited
+    options, backend, workspace = checker.options(program.has_gradients), checker.backend, checker.workspace(channel)
     target = as_target(program, checker.folder)
-    reference = pipeline.SharedModel(lambda: pipeline.load(target, backend, options)).reference(steps)
-    request = pipeline.request_for(reference, options, Workspace(checker.folder, checker.threads, steps))
+    reference = pipeline.SharedModel(lambda: pipeline.load(target, backend, options)).reference(workspace.steps)
+    request = pipeline.request_for(reference, options, workspace)
     script = backend.scripts(request, Stage.EXPORT if failure.symptom != "wrong" else failure.stage)[0]
     script = replace(script, imports=[*source.imports(program).splitlines()[1:], *script.imports])
     fault = Outcome(status=failure.status, stage=failure.stage)
@@ -130,21 +130,12 @@ def _script(checker: Checker, steps: Steps, program: Program, failure: Checked, 
     )
 
 
-def _reproducer(checker: Checker, program: Program, failure: Checked, title: str, path: Path) -> tuple[str, bool]:
+def _reproducer(checker: Checker, program: Program, failure: Outcome, title: str, path: Path) -> tuple[str, bool]:
     """The script, and whether it fails in the same way when it is run by itself."""
     header = [f"{title}.", "It exits with 0 once the fault is gone.", f"Seen with {_versions(checker)}."]
-    if isinstance(script := checker.ask(_script, program, failure, header), Checked):
-        return f"# No reproducer could be written: {script.detail}\n", False
-    write_text(path, script)
     try:
-        done = subprocess.run(
-            [sys.executable, path], capture_output=True, text=True, timeout=checker.timeout + 30, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return script, failure.symptom == "hang"
-    print(done.stdout, done.stderr[-2000:], sep="")
-    signs = {"wrong": "\nAssertionError: ", "error": failure.cause.error_type if failure.cause else "", "hang": "\0"}
-    is_crash = done.returncode != 0 and "Traceback (most recent call last)" not in done.stderr
-    return script, is_crash if failure.symptom == "crash" else bool(done.returncode) and signs[
-        failure.symptom or ""
-    ] in done.stderr
+        script = checker.child.call(_script, program, failure, header)
+    except CaseFailed as death:
+        return f"# No reproducer could be written: {death.detail}\n", False
+    write_text(path, script)
+    return script, reproducer.fails(path, failure, checker.child)

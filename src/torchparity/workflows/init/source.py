@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +11,7 @@ from urllib.parse import urlsplit
 from torchparity import __version__
 from torchparity.common.errors import UsageError
 from torchparity.common.files import write_text
+from torchparity.runner import process
 
 WHEEL_NAME = f"torchparity-{__version__}-py3-none-any.whl"
 
@@ -42,6 +41,7 @@ def wheel() -> bytes:
         for name in ("METADATA", "WHEEL", "entry_points.txt", "licenses/LICENSE"):
             write_text(contents / f"torchparity-{__version__}.dist-info" / name, _distribution().read_text(name) or "")
         same_bytes = os.environ | {"SOURCE_DATE_EPOCH": "0"}  # for the same files, whenever they are packed
-        command = [sys.executable, "-P", "-m", "wheel", "pack", str(contents), "--dest-dir", folder]
-        subprocess.run(command, env=same_bytes, check=True, stdout=subprocess.DEVNULL)
+        done = process.run_python(["-m", "wheel", "pack", str(contents), "--dest-dir", folder], same_bytes)
+        if done.returncode:
+            raise UsageError(f"cannot pack torchparity as a wheel, so name a --source: {done.stderr.strip()[-300:]}")
         return Path(folder, WHEEL_NAME).read_bytes()

@@ -1,10 +1,10 @@
+from torchparity.check.outcome import Outcome
 from torchparity.results.record import Stage, Status
-from torchparity.workflows.fuzz.checker import Checked
 from torchparity.workflows.fuzz.programs import evaluation, generator
 from torchparity.workflows.fuzz.programs.program import Data, Input, Program, Step
 from torchparity.workflows.fuzz.shrink import Shrinker
 
-WRONG = Checked(Status.FAIL_ACCURACY, Stage.COMPARE)
+WRONG = Outcome(Status.FAIL_ACCURACY, Stage.COMPARE)
 
 
 class FailsOn:
@@ -15,7 +15,7 @@ class FailsOn:
 
     def check(self, program):
         assert evaluation.is_valid(program)
-        return WRONG if self.pair in program.pairs() else Checked(Status.PASS, Stage.COMPARE)
+        return WRONG if self.pair in program.pairs() else Outcome(Status.PASS, Stage.COMPARE)
 
 
 def shrunk(program, pair):

@@ -13,20 +13,22 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.onnx.file import PreparedFiles
 from torchparity.calls import saved, state
 from torchparity.calls.observe import call_once
+from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import prepare_backend, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.comparisons.reference.tolerance import margin
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.decoding import TOKENS
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain import steps
-from torchparity.workflows.explain.journal import Outcome
 from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
 from torchparity.workflows.explain.onnx_file.onnx_values import Values
 from torchparity.workflows.explain.record import EXCLUSIONS, LayerError
 
 _SUSPECT = 3  # times the error that a layer's bit width explains
+_LEAST_SUSPECT = 0.02  # A smaller error is no sign of wrong scales, however little of it rounding explains.
 _MOST_DOUBTS, _BLOCK = 12, 128
 _LARGE = 0.2  # In a quantised file, a match with a larger error may be one of chance.
 _EXCLUDED_ERROR, _EXCLUDED_LAYERS = 0.8, 1 / 3  # the share of the squared errors to remove, with at most these layers
@@ -54,7 +56,7 @@ def investigate(
         return {}, []
     inputs, findings = failing_inputs(reference, whole), dict[str, Any]()
     if loaded.generation:
-        findings["step"] = whole.output.call if whole.output and not prepared.is_quantised else 1
+        findings["step"] = whole.wrong.call if whole.wrong and not prepared.is_quantised else 1
         inputs = inputs.override({TOKENS: inputs.kwargs[TOKENS][:, : findings["step"]]})
     with torch.no_grad():
         call_once(prepared.call, loaded, inputs.clone())
@@ -77,7 +79,8 @@ def investigate(
         return Walk(values, paths, real, banned, follow=follow).run(call, folded).points
 
     folded = Walk(values, paths, real, (), follow=False).run(call).foldable()
-    noise = 300 * torch.finfo(loaded.precision).eps if loaded.precision == torch.float32 else 0.02
+    rounding = margin(loaded.precision) * torch.finfo(loaded.precision).eps  # of one layer, as the check takes it
+    noise = margin(loaded.precision) * rounding  # Several layers may lie between two values that the file has.
     banned = _fused_away(walk(set(), follow=False), values, noise)
     points = _without_chance_matches(walk, banned, _LARGE if prepared.is_quantised else noise)
     layers = {path: layer for layer, path in paths.items()}
@@ -177,7 +180,9 @@ def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.
             error=point.error,
             explained=explained,
             bits=min(bits.values(), default=None),
-            is_suspect=point.error > max(_SUSPECT * explained, 0.02) if explained is not None else point.error > 0.5,
+            is_suspect=point.error > max(_SUSPECT * explained, _LEAST_SUSPECT)
+            if explained is not None
+            else point.error > 0.5,
             nodes=[name for node in bits if (name := values.original_name(node))],
         )
 

@@ -12,13 +12,15 @@ import torch
 
 from torchparity.backends.diagnosis import Script
 from torchparity.calls.quantity import Kind, Quantity
+from torchparity.check.outcome import Outcome
 from torchparity.common.files import write_text
 from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Reference
-from torchparity.results.failure import cause_of
+from torchparity.results.failure import CaseFailed, cause_of
 from torchparity.results.record import Status
 from torchparity.runner import machine
-from torchparity.workflows.explain.journal import Outcome
+from torchparity.runner.channel import Channel
+from torchparity.runner.isolated import Isolated
 from torchparity.workflows.explain.record import DATA, GRAPH, SCRIPT, Explanation
 from torchparity.workflows.explain.scripts.program import Program
 
@@ -57,7 +59,7 @@ class Draft:
 
     def write(self, folder: Path, found: Explanation) -> None:
         write_text(folder / SCRIPT, self.text(self._header(found)))
-        allowed = self.tolerances(lambda name: name.kind == Kind.OUTPUT or name == self.fault.output)
+        allowed = self.tolerances(lambda name: name.kind == Kind.OUTPUT or name == self.fault.wrong)
         data = {"weights": self.program.weights, "inputs": self.program.inputs, "allowed": allowed}
         torch.save(data, folder / DATA)
         if self.script.graph:
@@ -80,7 +82,7 @@ class Draft:
 
     def tolerances(self, is_compared: Callable[[Quantity], bool]) -> list[dict[str, torch.Tensor]]:
         """For each input, the tolerance of each quantity that the script compares."""
-        found, wrong = [], self.fault.output
+        found, wrong = [], self.fault.wrong
         for trial in self.reference.trials:
             answer = answers.of(self.reference, trial)
             bounds = {
@@ -94,8 +96,16 @@ class Draft:
         return found
 
 
-def shows(script: Path, fault: Outcome) -> bool:
-    """Run a script, and say whether it fails for the right reason. A crash does not return."""
+def fails(script: Path, fault: Outcome, child: Isolated) -> bool:
+    """Whether a script fails for the right reason, in a new process."""
+    child.end_child()
+    try:
+        return bool(child.call(_shows, script, fault))
+    except CaseFailed as death:
+        return death.status == fault.status
+
+
+def _shows(channel: Channel, script: Path, fault: Outcome) -> bool:
     try:
         runpy.run_path(str(script), run_name="__main__")
     except Exception as error:

@@ -11,10 +11,10 @@ import onnx
 from torchparity import Target
 from torchparity.backends import registry
 from torchparity.check import pipeline
+from torchparity.check.outcome import Outcome
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
 from torchparity.results.failure import Steps
-from torchparity.workflows.explain.journal import Outcome
 from torchparity.workflows.explain.onnx_file import existing
 
 
