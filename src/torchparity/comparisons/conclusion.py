@@ -48,4 +48,6 @@ class Conclusion:
 
     @classmethod
     def of(cls, failure: CaseFailed, trial: "Trial | None" = None, finding: Finding = Finding.RAISED) -> "Conclusion":
+        if trial and trial.proposal.is_generated and failure.cause:
+            failure.cause = failure.cause.model_copy(update={"on_generated_input": True})
         return cls(BACK_END, finding, failure.detail, trial=trial, failure=failure)

@@ -40,7 +40,7 @@ class Elements(Comparison):
 
     def wants(self, proposal: Proposal, is_thorough: bool) -> bool:
         """The search ends once it has nothing more to find."""
-        differing = self._mismatches.kinds
+        differing = self._mismatches.settled(proposal)
         if is_thorough or not differing:
             return True
         outputs = set(self.reference.output_paths) - self.sides.lacks
@@ -49,7 +49,8 @@ class Elements(Comparison):
     def add(self, trial: Trial, got: Observation) -> None:
         if not self.wants(trial.proposal, trial.is_thorough):
             return
-        settled = {name.path for name in self._mismatches.kinds} | self.sides.lacks
+        known = self._mismatches.no_news(trial, got)
+        settled = {name.path for name in known} | self.sides.lacks
         settled |= distribution.settled_outputs(self.sides, got)
         if not trial.is_thorough and self._sensitivity.looks_right(trial, got, settled):
             self._sensitivity.add_screened(trial)
@@ -61,7 +62,7 @@ class Elements(Comparison):
         self.sides.steps.enter(Stage.COMPARE)
         self._sensitivity.add(trial, answer)
         deviations = self._deviations(answer, got)
-        is_new = any(name not in self._mismatches.kinds for name in wrong(deviations))
+        is_new = any(name not in known for name in wrong(deviations))
         if is_new and not self.loaded.samples:  # An operator's samples say what it must do at the edges.
             deviations = self._second_look(trial, answer, got, deviations)
         self._record(trial, deviations)

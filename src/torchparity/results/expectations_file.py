@@ -19,7 +19,7 @@ from torchparity.results.expectations import Expectation, Expectations, requirem
 from torchparity.results.plan import Environment
 from torchparity.results.record import Result, Stage, Status
 
-FORMAT = 2
+FORMAT = 3
 _BANNER = "# torchparity expectations, format {}"
 _BANNER_PATTERN = re.compile(_BANNER.format(r"(\d+)").replace(", ", r"\W+"), re.IGNORECASE)
 _USUAL = ("case_id", "status", "stage", "graph_breaks", "reason")

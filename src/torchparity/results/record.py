@@ -188,12 +188,15 @@ class Cause(Record):
     outputs: list[str] = []  # those that differ
     differences: dict[str, str] = {}  # how they differ, on any input: a kind of difference, or the error's size
     other_errors: list[str] = []  # the signatures of errors on further inputs or samples
+    on_generated_input: bool = False  # Torchparity made the input on which the error was raised.
     finding: str = ""  # the detail without the advice at its end, where it has any
     advice: str | None = None  # what to do; None where the general advice for the status holds
 
     @property
     def errors(self) -> list[str]:
         own = self.lacking or signature.of_error(self.error_type or self.kind, self.message)
+        if self.on_generated_input:
+            own += signature.ON_GENERATED
         return [*([] if self.kind in (CauseKind.WRONG_OUTPUT, CauseKind.NOT_CHECKED) else [own]), *self.other_errors]
 
     @property

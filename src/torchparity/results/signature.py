@@ -8,18 +8,52 @@ import re
 from collections.abc import Iterable, Mapping
 
 ERROR = "error"
-_GROWTH = 30  # An error of up to this many times the recorded one is the same failure.
+# Where an input comes from. A failure on one of these does not excuse a failure on one that is listed before it.
+EXAMPLE, GIVEN, GENERATED = ORIGINS = ("example", "given input", "generated input")
+ON_GENERATED = " (on a generated input)"  # after an error
+_GROWTH = 5  # An error of up to this many times the recorded one is the same failure.
+_GROWTH_OF_POWERS = 32  # The same for a bare size, which format 2 rounded to a power of ten.
 _WORDS = 8
+_BY_ORIGIN = re.compile(r"(.*?) \[(.*)\]")
+_MEASURED = re.compile(r"(\S+) \(accepted (down|up) to (\S+)\)")
 
 
 def size(relative_error: float) -> str:
-    """An error, as a share of the output's largest value, to the nearest power of ten.
+    """An error, as a share of the output's largest value.
 
     Example:
         >>> size(0.0042)
-        '1e-02'
+        '4e-03'
     """
-    return f"{10 ** round(math.log10(min(max(relative_error, 1e-30), 1e30))):.0e}"
+    return f"{min(max(relative_error, 1e-30), 1e30):.0e}"
+
+
+def size_of(how: str) -> float:
+    """Infinite for a difference that has no size, such as another shape."""
+    try:
+        return float(how)
+    except ValueError:
+        return math.inf
+
+
+def by_origin(first: str, worst: Mapping[str, str]) -> str:
+    """How a quantity differs on the first input on which it does, and at worst on the inputs of each origin.
+
+    Example:
+        >>> by_origin("4e-03", {GENERATED: "shape", EXAMPLE: "4e-03"})
+        '4e-03 [example=4e-03, generated input=shape]'
+    """
+    return f"{first} [{', '.join(f'{origin}={worst[origin]}' for origin in ORIGINS if origin in worst)}]"
+
+
+def measured(value: float, worst_accepted: float) -> str:
+    """A figure that misses its limit, and how much worse it may get and still be the same failure.
+
+    Example:
+        >>> measured(0.997, 0.9955)
+        '0.997 (accepted down to 0.9955)'
+    """
+    return f"{value:.9g} (accepted {'down' if worst_accepted < value else 'up'} to {worst_accepted:.9g})"
 
 
 def words(message: str) -> list[str]:
@@ -47,11 +81,34 @@ def _parts(text: str) -> list[tuple[str, str]]:
     return [(name.strip(), how.strip()) for name, _, how in parts]
 
 
+def _is_within(recorded: str, now: str, growth: float) -> bool:
+    return recorded == now or size_of(now) <= growth * size_of(recorded) < math.inf
+
+
+def _is_same_by_origin(recorded: str, now: str) -> bool:
+    known, found = (dict(part.partition("=")[::2] for part in text.split(", ")) for text in (recorded, now))
+    excuses: list[str] = []
+    for origin in ORIGINS:
+        if origin in known:
+            excuses.append(known[origin])
+        if origin in found and not any(_is_within(excuse, found[origin], _GROWTH) for excuse in excuses):
+            return False
+    return True
+
+
 def _is_same(recorded: str, now: str) -> bool:
-    try:
-        return float(now) <= _GROWTH * float(recorded)
-    except ValueError:
-        return recorded in ("", now)
+    if recorded in ("", now, now.removesuffix(ON_GENERATED)):
+        return True
+    old, new = _MEASURED.fullmatch(recorded), _MEASURED.fullmatch(now)
+    if old and new:
+        value, limit = size_of(new[1]), size_of(old[3])
+        return value >= limit if old[2] == "down" else value <= limit
+    if new:
+        return recorded == "missed"  # Format 2 did not say by how much.
+    old, new = _BY_ORIGIN.fullmatch(recorded), _BY_ORIGIN.fullmatch(now)
+    if old and new:
+        return _is_same_by_origin(old[2], new[2])
+    return _is_within(old[1] if old else recorded, new[1] if new else now, _GROWTH_OF_POWERS)
 
 
 def news(recorded: str, now: str) -> list[str]:

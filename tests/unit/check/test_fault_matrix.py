@@ -230,8 +230,6 @@ NOT_APPLICABLE = {
 CELLS = [cell for cell in itertools.product(FAULTS, WAYS) if cell not in NOT_APPLICABLE]
 BY_CLASS = [f"--require {metric}" for metric in ("agreement", "top5_overlap", "kl", "accuracy_change")]
 OPEN = {
-    (ONE_SIZE, "--expected"),
-    (RARE, "--expected"),
     *itertools.product([LATER_CALL, RARE], ["--require cosine", "--require snr"]),
 }
 

@@ -50,7 +50,7 @@ def test_an_expected_file_reads_the_same_however_it_was_saved(data, tmp_path):
         ("a,b\n1,2\n", "no header"),
         ('case_id,status,reason\n\nx,crash,"slow\ny,crash,why\n', "line 3: a cell begins with a quote that is not"),
         ('case_id,status,reason\nx,crash,"slow\ny,crash,5 inch"\n', "line 2: a cell begins with a quote that is not"),
-        ("# torchparity expectations, format 3\ncase_id,status\n", "upgrade"),
+        ("# torchparity expectations, format 4\ncase_id,status\n", "upgrade"),
         ("PK\0\0", "not a text file"),
     ],
 )
