@@ -10,7 +10,7 @@ from torchparity.common import collector
 from torchparity.common.errors import UsageError
 
 
-@collector.paused(to_the_end=True)
+@collector.paused()
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="DIR", show_default=False)],
     flags: Annotated[RunFlags, SCHEDULING],
@@ -32,7 +32,6 @@ def merge(
     gating.read()
     shards = [store.load(folder) for folder in sources]
     merged = merging.merge(shards, out)
-    collector.never_free(shards, merged)
     assert merged.plan
     running.refuse_collisions(out, merged.plan, gating)
     with folders.locked(out):

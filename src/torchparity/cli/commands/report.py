@@ -8,7 +8,7 @@ import typer
 from torchparity.common import collector
 
 
-@collector.paused(to_the_end=True)
+@collector.paused()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)]) -> None:
     """Write the reports of a run into its folder: report.html, summary.md and junit.xml.
 
@@ -20,7 +20,6 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=Fa
     from torchparity.results import gate, store
 
     run = store.load(folder)
-    collector.never_free(run)
     run.warnings += filter(None, [run.outdated])
     verdict = gate.judge(run)
     terminal.verdict(run, verdict, publish.publish(run, verdict))
