@@ -3,11 +3,8 @@
 Each result stores the hashes. `--resume` and `merge` compare them, so that no result outlives what it was about.
 """
 
-import builtins
 import functools
 import hashlib
-import importlib.util
-import io
 import os
 import site
 import sys
@@ -16,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +48,9 @@ class _Recorder:
     def __init__(self) -> None:
         self.sources: dict[str, str] = {}
         self.started = time.time()
-        self.modules = set(sys.modules)
+        self.modules, self.preloaded = set(sys.modules), set(sys.modules)
         self.watching = False  # Some code of the user's has run.
+        self.opened: set[str] | None = None  # by the user's code that is running now
 
     def add_file(self, file: str) -> None:
         path = Path(file).absolute()
@@ -69,7 +68,11 @@ class _Recorder:
             if isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
                 self.add_file(file)
                 if "." not in name and file.startswith(_installed()):
-                    self.sources[PACKAGE + name] = _package_digest(Path(file))
+                    self.add_package(_package_of(file))
+
+    def add_package(self, name: str) -> None:
+        if name not in self.preloaded and PACKAGE + name not in self.sources:
+            self.sources[PACKAGE + name] = _package_digest(name)
 
 
 _recorder: _Recorder | None = None
@@ -102,30 +105,52 @@ def users_code() -> Iterator[None]:
     if (recorder := _recorder) is None:
         yield
         return
-    # An audit hook would see more, but it cannot be removed, and would slow down whatever is timed later.
-    real, opened = io.open, dict[str, None]()
-
-    @functools.wraps(real)
-    def watched(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if isinstance(file, str | os.PathLike) and not set(mode) & set("wax+") and len(opened) < _MOST_FILES:
-            path = str(Path(os.fsdecode(file)).absolute())
-            opened.update({path: None} if is_users(path) else {})
-        return real(file, mode, *args, **kwargs)
-
-    recorder.watching, builtins.open, io.open = True, watched, watched
+    _watch_opening()
+    outer, opened = recorder.opened, set[str]()
+    recorder.watching, recorder.opened = True, opened
     try:
         yield
     finally:
-        builtins.open = io.open = real
-        for file in opened:
+        recorder.opened = outer
+        for file in sorted(opened):
             recorder.add_file(file)
         recorder.add_new_modules()
 
 
-def _package_digest(file: Path) -> str:
+@functools.cache
+def _watch_opening() -> None:
+    """An audit hook stays for the life of the process, so outside the user's code it must return at once."""
+    sys.addaudithook(_note_opening)
+
+
+def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or _recorder is None or _recorder.opened is None:
+        return
+    file, mode, _ = arguments
+    if isinstance(file, int) or mode is None or set(mode) & set("wax+"):  # `os.open`, as of a folder, has no mode.
+        return
+    path = Path(os.fsdecode(file)).absolute()
+    # Compiled modules differ from one checkout to the next. Their source is recorded with the module.
+    if path.suffix != ".pyc" and len(_recorder.opened) < _MOST_FILES and is_users(str(path)):
+        _recorder.opened.add(str(path))
+
+
+def _package_of(file: str) -> str:
+    """The installed package that holds a file. Its module's name may be an alias, or that of a vendored copy."""
+    place = max((place for place in _installed() if file.startswith(place)), key=len)
+    return Path(file).relative_to(place).parts[0].partition(".")[0]
+
+
+def _package_digest(name: str) -> str:
     """Of all its Python files, since which of them are imported differs from case to case."""
+    spec = PathFinder.find_spec(name)
+    if spec is None:
+        return ""
+    files = [path for folder in spec.submodule_search_locations or () for path in Path(folder).rglob("*.py")]
+    if not files and spec.origin:
+        files = [Path(spec.origin)]
     total = hashlib.sha256()
-    for path in sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]:
+    for path in sorted(files):
         total.update(path.read_bytes())
     return total.hexdigest()[:16]
 
@@ -133,6 +158,5 @@ def _package_digest(file: Path) -> str:
 def current(name: str) -> str | None:
     """The hash that a source has now. None for a model, which only a worker can build."""
     if name.startswith(PACKAGE):
-        spec = importlib.util.find_spec(name.removeprefix(PACKAGE))
-        return _package_digest(Path(spec.origin)) if spec and spec.origin else ""
+        return _package_digest(name.removeprefix(PACKAGE))
     return None if name.startswith(MODEL) else digest(Path(name))
