@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 import tomllib
 import zipfile
 
 import pytest
+import yaml
 
 import system_tools
 
@@ -64,6 +66,28 @@ def test_it_overwrites_nothing(cli):
     assert tomllib.loads(before[cli.folder / "pyproject.toml"].decode()).keys() == {"project", "tool"}
     assert "wrote" not in cli("init", code=0).stdout
     assert {path: path.read_bytes() for path in cli.folder.rglob("*") if path.is_file()} == before
+
+
+def test_the_base_is_the_first_parent_of_the_merge_commit(cli):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+        return subprocess.run(command, cwd=cli.folder, check=True, capture_output=True, text=True).stdout.strip()
+
+    cli("init", "--source", "torchparity", code=0)
+    git("init", "--initial-branch", "main")
+    git("commit", "--allow-empty", "-m", "where the pull request was opened")
+    git("switch", "-c", "change")
+    git("commit", "--allow-empty", "-m", "the change")
+    git("switch", "main")
+    git("commit", "--allow-empty", "-m", "main moves on")
+    base = git("rev-parse", "HEAD")
+    git("merge", "--no-ff", "change", "-m", "the merge commit")
+    workflow = yaml.safe_load((cli.folder / ".github/workflows/parity.yml").read_text())
+    head_checkout, finding, base_checkout = workflow["jobs"]["shard"]["steps"][:3]
+    git("clone", "--depth", str(head_checkout["with"]["fetch-depth"]), cli.folder.as_uri(), "head")
+    subprocess.run(["bash", "-ec", finding["run"]], cwd=cli.folder, env=os.environ | {"GITHUB_OUTPUT": "o"}, check=True)
+    assert (cli.folder / "o").read_text() == f"sha={base}\n"
+    assert base_checkout["with"]["ref"] == f"${{{{ steps.{finding['id']}.outputs.sha }}}}"
 
 
 @pytest.mark.needs("actionlint")
