@@ -40,17 +40,25 @@ def _status_bytes(key: str) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
-def _device_growth(call: Callable[[], object], device: torch.device) -> int | None:
+def free_on_device(device: torch.device) -> int | None:
+    """The bytes that an accelerator has free. None where it cannot tell, as an integrated Intel GPU."""
     module = getattr(torch, device.type)
     if not hasattr(module, "mem_get_info"):
         return None
+    try:
+        return int(module.mem_get_info(device)[0])
+    except RuntimeError:
+        return None
+
+
+def _device_growth(call: Callable[[], object], device: torch.device) -> int | None:
+    if free_on_device(device) is None:
+        return None
+    module = getattr(torch, device.type)
     module.empty_cache()
     module.reset_peak_memory_stats(device)
-    allocated, reserved, free = (
-        module.memory_allocated(device),
-        module.memory_reserved(device),
-        module.mem_get_info(device)[0],
-    )
+    allocated, reserved = module.memory_allocated(device), module.memory_reserved(device)
+    free = module.mem_get_info(device)[0]
     call()
     return device_growth(
         module.max_memory_allocated(device) - allocated,

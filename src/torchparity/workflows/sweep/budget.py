@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchparity.hardware import devices
-from torchparity.measure import timing
+from torchparity.measure import memory, timing
 from torchparity.measure.ledger import Trace, Use
 from torchparity.report.sections.sweep import size_text
 from torchparity.runner import machine
@@ -20,10 +20,10 @@ _RUNG, _REACH = 4, 8  # Pilot batches grow by the first factor, until the point 
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cpu" or not hasattr(module := getattr(torch, device.type), "mem_get_info"):
+    if memory.free_on_device(device) is None:  # An integrated GPU uses the machine's memory.
         return machine.free_memory()
-    module.empty_cache()
-    return int(module.mem_get_info(device)[0])
+    getattr(torch, device.type).empty_cache()
+    return memory.free_on_device(device) or 0
 
 
 def beyond_free_memory(trace: Trace, free: int, *, checked: bool) -> str | None:
