@@ -17,6 +17,8 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # In a file split by tabs, a cell that begins with a quote but is not enclosed in quotes: the file quotes nothing.
 _LITERAL_QUOTE = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*+" *(?:\t|$))', re.MULTILINE)
 
+csv.field_size_limit(max(MAX_TEXT_BYTES, csv.field_size_limit()))
+
 
 class Row(NamedTuple):
     line: int
@@ -107,7 +109,6 @@ def split_line(line: str, delimiter: str) -> list[str]:
 
 def split_rows(path: Path, lines: list[str], start: int, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
     """The rows from ``lines[start]`` on, less blank ones. Without ``strict``, text may follow a closing quote."""
-    csv.field_size_limit(MAX_TEXT_BYTES)
     body = [f"{line}\n" for line in lines[start:]]
     is_plain = delimiter == "\t" and _LITERAL_QUOTE.search("".join(body))
     form: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": True, "quotechar": None if is_plain else '"'}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from torchparity.common.errors import UsageError
 
 
-def _readings(cell: str) -> dict[str, float]:
+def readings_of(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that it allows."""
     found = {}
     for mark, separator in (".,", ",."):
@@ -21,12 +21,12 @@ def _readings(cell: str) -> dict[str, float]:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Those of the cells that can be read in one way only."""
-    return {mark for readings in map(_readings, cells) if len(readings) == 1 for mark in readings}
+    return {mark for readings in map(readings_of, cells) if len(readings) == 1 for mark in readings}
 
 
 def parse(cell: str, where: str, marks_in_file: Callable[[], set[str]], usual_mark: str | None) -> float:
     """``usual_mark`` counts where no other number shows one."""
-    readings = _readings(cell)
+    readings = readings_of(cell)
     if not readings:
         raise UsageError(f"{where}: the model takes numbers, but {cell[:40]!r} is none")
     if len(readings) == 1 or not {".", ","} & set(cell):

@@ -31,6 +31,9 @@ class Source:
         """Before any case runs: read it all, or of a folder's images only their beginnings."""
         if not sum(1 for _ in (_folder(self, images.check) if self.path.is_dir() else self.examples())):
             raise UsageError("; ".join([f"{self.path} has no examples", *self.notes]))
+        if self._is_table and all(map(numbers.readings_of, self._texts())):
+            for example in self.examples():
+                self.numbers(example)
 
     def examples(self) -> Iterator[Example]:
         suffix = self.path.suffix.lower()
@@ -58,15 +61,21 @@ class Source:
             for cell in _cells(example)
         ]
 
+    @property
+    def _is_table(self) -> bool:
+        return self.path.is_file() and self.path.suffix.lower() in (".csv", ".tsv")
+
     @functools.cached_property
     def _usual_mark(self) -> str | None:
         """Semicolons come from the countries that write twelve thousand as 12.000."""
-        is_table = self.path.suffix.lower() in (".csv", ".tsv")
-        return None if is_table and ";" in text.read(self.path, self.encoding) else "."
+        return None if self._is_table and ";" in text.read(self.path, self.encoding) else "."
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
-        return numbers.decimal_marks(cell for each in self.examples() for cell in _cells(each) if isinstance(cell, str))
+        return numbers.decimal_marks(self._texts())
+
+    def _texts(self) -> Iterator[str]:
+        return (cell for example in self.examples() for cell in _cells(example) if isinstance(cell, str))
 
 
 def _as_text(example: Example) -> Example:

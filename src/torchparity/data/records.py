@@ -66,6 +66,8 @@ def _table(path: Path, columns: Columns, encoding: str | None, notes: dict[str, 
             if _NO_NAME.fullmatch(name) or any(record[name] == name for _, record in records):
                 raise _no_header(f"{path}, line {header.line}", names, columns)
         notes[f"{path}: line {header.line} was taken for the header, with the columns {listed(names)}"] = None
+    if rows and len(names) > 1 and rows[-1].cells[0].rstrip(":") in ("Total", "TOTAL", "Totals", "Grand Total"):
+        raise UsageError(f"{path}, line {rows[-1].line} looks like a row of totals; remove it, or move an example up")
     if left_out:
         notes[f"{path}: left out {len(left_out)} row(s) as titles or comments, from line {left_out[0]}"] = None
     return names, iter(records)
@@ -101,6 +103,7 @@ def _no_header(where: str, cells: list[str], columns: Columns) -> UsageError:
 def _json(path: Path, encoding: str | None) -> _Records:
     """A value on each line, or in a .json file one list of them."""
     whole = text.read(path, encoding) if path.suffix.lower() == ".json" else ""
+    whole = re.sub(r"(?m)^[ \t]*(#|//).*", "", whole)
     is_list = whole.lstrip().startswith("[")
     for line, piece in enumerate([whole] if is_list else text.lines(path, encoding), 1):
         if not piece.strip() or piece.lstrip().startswith(("#", "//")):
@@ -110,6 +113,8 @@ def _json(path: Path, encoding: str | None) -> _Records:
         except (ValueError, RecursionError) as error:
             where = f"{path}, line {line + getattr(error, 'lineno', 1) - 1}"
             raise UsageError(f"{where} is not JSON: {getattr(error, 'msg', 'too deep or long')}") from None
+        if not is_list and isinstance(value, list) and any(isinstance(each, dict) for each in value):
+            raise UsageError(f"{path}, line {line} is a list of examples; put each on a line, or call the file .json")
         for number, record in enumerate(value, 1) if is_list else [(line, value)]:
             where = f"{path}, {'example' if is_list else 'line'} {number}"
             yield where, record if isinstance(record, dict) else {"text": record}

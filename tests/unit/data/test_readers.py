@@ -74,6 +74,8 @@ def test_a_folder_holds_images_or_sounds_under_their_labels(tmp_path):
         ("a.csv", b"text,label\nslow, boring,0\n", "a.csv, line 2: more cells"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2 is not JSON"),
         ("a.txt", b"fine\n" * 300_000 + b"caf\xe9\n", "a.txt, line 300001 is not text"),
+        ("a.jsonl", b'[{"text": "a"}]', "line 1 is a list of examples"),
+        ("a.csv", b'input\n1\n"12,000"\n', "line 3: '12,000' may be 12 or 12000"),
         ("a.txt", b"\n", "has no examples"),
         ("a.npz", b"no zip", "cannot read"),
         ("a.parquet", b"no parquet", "cannot read"),
@@ -143,6 +145,7 @@ def test_the_header_is_told_from_the_data(tmp_path, text, columns, wanted):
         ("review,1\ndull,0\n", [], "line 1: found no header"),
         ("a,question\nb,spam\nc,question\n", [], "line 1: found no header"),
         ("#1 film,spam\nb,question\nc,spam\n", [], "line 1: found no header"),
+        ("text,label\na,1\nTotal,1\n", [], "line 3 looks like a row of totals"),
         ("Text,text,label\na,b,1\n", [], "two columns are called 'text'"),
         ("text,Label,label\na,0,1\n", [], "two columns are called 'label'"),
         ('text,label\n"Up" is good,1\n', [], "line 2: a cell begins with a quote"),
@@ -159,7 +162,7 @@ def test_an_uncertain_table_is_refused(tmp_path, text, columns, words):
     [
         ("a.csv", "text,label\n#a,\nb,1\n"),
         ("a.jsonl", '{"text": "#a"}\n{"text": "b", "label": 1}'),
-        ("a.json", '[{"text": "#a", "label": NaN}, {"text": "b", "label": 1}]'),
+        ("a.json", '// note\n[{"text": "#a", "label": NaN}, {"text": "b", "label": 1}]'),
     ],
 )
 def test_an_empty_label_is_none(tmp_path, name, text):

@@ -5,7 +5,7 @@ import pytest
 from torchparity.common.errors import UsageError
 from torchparity.workflows.finetune import plan
 from torchparity.workflows.finetune.options import FinetuneOptions
-from torchparity.workflows.finetune.tasks import IMAGES, LANGUAGE, TEXT
+from torchparity.workflows.finetune.tasks import IMAGES, LANGUAGE, TEXT, Setup
 
 
 def experiment(**chosen):
@@ -35,6 +35,7 @@ def test_a_model_gets_the_standard_data_and_named_data_its_task():
         ({"dtype": ["bfloat16"]}, "`torchparity amp` trains in pure bfloat16"),
         ({"learning_rate": float("nan")}, "above 0"),
         ({"label_column": "y"}, "need --dataset"),
+        ({"dataset": "mrpc", "encoding": "czech"}, "unknown encoding 'czech'"),
         ({"backend": ["dynamo-onnx"]}, "inference only"),
     ],
 )
@@ -47,3 +48,9 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with pytest.raises(UsageError, match=r"needs accelerate.*\.\[train\]"):
         plan.require_extra()
+
+
+def test_the_encoding_reaches_the_worker_and_the_command_to_repeat():
+    planned = experiment(dataset="mrpc", encoding="cp1250")
+    assert Setup.of(planned.cases[0]).encoding == "cp1250"
+    assert "--encoding cp1250" in " ".join(planned.repeat(planned.cases[0]))
