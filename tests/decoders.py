@@ -67,6 +67,8 @@ def export_decoder(model, path, fault=None):
             positions = positions - positions[:, :1]
         if fault == "cached padding is seen":
             mask = torch.where(is_later, torch.ones_like(mask), mask)
+        if fault == "a later turn starts its positions again":
+            positions = positions - positions[:, :1] * (is_later & (torch.ones_like(ids).sum(1, keepdim=True) > 1))
         if fault == "positions stop at 25":
             positions = positions.clamp(max=25)
         output = model(ids, attention_mask=mask, position_ids=positions, cache=(cache := _cache(past)), use_cache=True)

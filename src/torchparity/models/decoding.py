@@ -11,6 +11,7 @@ from torch import Tensor
 Prompt = Mapping[str, Tensor]  # the model's own arguments. With an encoder, `decoder_input_ids` is among them.
 TOKENS = "tokens"  # In a check's inputs, beside the prompt: the tokens that both sides are fed after each step.
 DECODER_IDS = "decoder_input_ids"
+EARLIER = "earlier_turn"  # Beside a prompt: for each row, the length of its start that goes into the cache first.
 
 
 def positions_of(mask: Tensor) -> Tensor:
@@ -37,6 +38,7 @@ class Decoder(ABC):
 
     takes_one_token = False  # Then a prompt is fed one token at a time.
     takes_one_row = False
+    takes_later_turns = True  # It takes several tokens onto a filled cache. If not, it gets all turns at once.
     step_number = 0  # of the step that is running, from 1
 
     @abstractmethod
@@ -51,15 +53,23 @@ class Decoder(ABC):
             parts = (({k: v[row] for k, v in prompt.items()}, None if tokens is None else tokens[row]) for row in rows)
             return torch.cat([self.run(part, count, own, pad) for part, own in parts])
         self.step_number = 1
-        for end in range(1, ids.shape[1]) if self.takes_one_token else ():
-            _, cache = self.advance(prompt, ids[:, end - 1 : end].contiguous(), mask[:, :end].contiguous(), cache)
-        ids = ids[:, -1:] if self.takes_one_token else ids
+        start = 0
+        for end in self._early_ends(prompt, ids.shape[1]):
+            _, cache = self.advance(prompt, ids[:, start:end].contiguous(), mask[:, :end].contiguous(), cache)
+            start = end
+        ids = ids[:, start:]
         for self.step_number in range(1, count + 1):
             logits, cache = self.advance(prompt, ids.clone(memory_format=torch.contiguous_format), mask, cache)
             steps.append(logits[:, -1].to(mask.device, copy=True))
             ids = greedy(steps[-1], pad)[:, None] if tokens is None else tokens[:, len(steps) - 1 : len(steps)]
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
         return torch.stack(steps, 1)
+
+    def _early_ends(self, prompt: Prompt, length: int) -> Sequence[int]:
+        """Of the parts of the prompt that go into the cache before the first step."""
+        if self.takes_one_token:
+            return range(1, length)
+        return [int(prompt[EARLIER][0])] if EARLIER in prompt and self.takes_later_turns else []
 
     def __call__(self, tokens: Tensor, **prompt: Tensor) -> Tensor:
         return self.run(prompt, tokens.shape[1], tokens)

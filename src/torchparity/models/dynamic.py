@@ -9,6 +9,8 @@ from torchparity.models.inputs import Inputs
 from torchparity.models.target import Axis
 
 BATCH = "batch"
+# The dimension, and the changes of its size in order of preference. Many models need a multiple of 32.
+_IMAGE_STEPS = {"height": (-2, (32,)), "width": (-1, (-27, -32))}
 
 
 @dataclass(frozen=True)
@@ -87,3 +89,26 @@ def batch_axis(example: Inputs) -> Axis:
         raise UsageError("a dynamic batch needs a tensor input with at least one dimension")
     first = next(iter(sizes.values()))
     return Axis(BATCH, {name: 0 for name, size in sizes.items() if size == first})
+
+
+def image_axes(module: torch.nn.Module, example: Inputs, name: str) -> list[Axis]:
+    """The height and the width of these images, each if the model runs at a second size of it."""
+    axes = []
+    for axis, (dim, steps) in _IMAGE_STEPS.items():
+        size = example.tensors()[name].shape[dim]
+        bound = bind(Axis(axis, {name: dim}), example)
+        for other in (size + step for step in steps if size + step > 1):
+            if _runs(module, bound.resize(example, other)):
+                axes.append(Axis(axis, {name: dim}, sizes=[other]))
+                break
+    return axes
+
+
+def _runs(module: torch.nn.Module, inputs: Inputs) -> bool:
+    """It leaves the module in inference, where a call changes no statistics. Its mode is set when it is loaded."""
+    try:
+        with torch.no_grad():
+            module.eval()(*inputs.args, **inputs.kwargs)
+    except (RuntimeError, ValueError, AssertionError):
+        return False
+    return True

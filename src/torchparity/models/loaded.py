@@ -42,6 +42,7 @@ class LoadedModel:
     search: str = "off"
     saved_input: str | None = None
     valid: Callable[..., Any] | None = None
+    fixed_decisions: Sequence[str] = ()
     feedback: Feedback | None = None
     feedback_calls: int | None = None
     convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
@@ -166,6 +167,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         search="off" if options.saved_input else search,
         saved_input=options.saved_input,
         valid=target.valid,
+        fixed_decisions=target.fixed_decisions,
         feedback=feeding(target.feedback, example) if target.feedback else None,
         feedback_calls=options.max_new_tokens,
         sequences=sequences,

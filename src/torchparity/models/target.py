@@ -69,6 +69,9 @@ class Target:
     is passed there in the next call, such as ``{"hidden": "out[1]"}``. ``preprocess`` is for ``--data``: it
     makes one input, in the form of ``more_inputs``, from a list of texts, images or sounds.
 
+    ``fixed_decisions`` names the decisions on a tensor's value that go the same way on all of your inputs, so that an
+    export may freeze them. Each is a part of its line of source code, such as ``"x.max() > 200"``.
+
     Example:
         >>> import torch
         >>> from torchparity import Axis, Target
@@ -93,6 +96,7 @@ class Target:
     valid: Callable[..., Any] | None = None
     feedback: Mapping[str, str | int] = field(default_factory=dict)
     preprocess: Callable[[list[Any]], Any] | None = None
+    fixed_decisions: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, Tolerance | None):
@@ -103,5 +107,8 @@ class Target:
             raise ValueError("more_inputs takes a list, with a tuple or a dict for each further input")
         if self.valid is not None and not callable(self.valid):
             raise ValueError("valid takes a function that is called as the model is, and returns True or False")
+        is_list = isinstance(self.fixed_decisions, list | tuple)
+        if not (is_list and all(isinstance(text, str) and text.strip() for text in self.fixed_decisions)):
+            raise ValueError("fixed_decisions takes a list of parts of source lines, such as ['x.max() > 200']")
         if not isinstance(self.feedback, Mapping):
             raise ValueError("feedback takes a dict from arguments to outputs, such as {'hidden': 'out[1]'}")

@@ -9,14 +9,27 @@ from torchparity.calls import state
 from torchparity.calls.observe import call_once
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion, Finding
+from torchparity.comparisons.reference.reference import INVALID
 from torchparity.hardware import devices
 from torchparity.models.inputs import Inputs
-from torchparity.probes.base import Probe
+from torchparity.probes import forcing
+from torchparity.probes.base import Probe, Reach, in_turns
+from torchparity.probes.profile import Profile
 from torchparity.probes.values import steering
-from torchparity.probes.watch import Place, Watch
+from torchparity.probes.watch import Place, Read, Watch
+
+_FORCING_WORK, _FEWEST_RUNS, _MOST_RUNS = 1e9, 8, 400
+_MOST_WATCHED = 64  # inputs of the other probes, and as many of its own. Each costs a slow eager call.
+_ITEM = "a decision"
+_FROZEN_SILENTLY = ("__contains__", "__array__", "equal", "allclose", "is_nonzero")  # with no warning of the tracer
 
 
 class Decisions(Probe):
+    def __init__(self, profile: Profile, reach: Reach) -> None:
+        super().__init__(profile, reach)
+        self._invalid: list[Proposal] = []
+        self._watched = 0
+
     def fewest(self) -> int:
         return 2 if self.profile.watch.decisions else 0
 
@@ -24,7 +37,10 @@ class Decisions(Probe):
         return 0.6
 
     def proposals(self) -> Iterator[Proposal]:
-        return steering.proposals(self.example, self.profile.watch, self._run_with_gradients)
+        watch, self._watched = self.profile.watch, 0
+        lines = (self._undecided[places[0]] for places in self._by_line())
+        numbers = in_turns(*(steering.at_numbers(self.example, watch, read) for read in lines))
+        return in_turns(steering.proposals(self.example, watch, self._run_with_gradients), numbers)
 
     def _run_with_gradients(self, inputs: Inputs, watch: Watch) -> None:
         devices.seed(self.loaded.seed)
@@ -32,29 +48,75 @@ class Decisions(Probe):
             call_once(self.loaded.module, self.loaded, inputs, watch)
 
     @functools.cached_property
-    def _undecided(self) -> dict[Place, str]:
+    def _undecided(self) -> dict[Place, Read]:
         """The decisions that the back end may have frozen, and that have gone only one way so far."""
         if self.reach.follows_decisions:
             return {}
+        return {place: read for place, read in self.profile.watch.decisions.items() if self._may_matter(place, read)}
+
+    def _may_matter(self, place: Place, read: Read) -> bool:
+        if place.source.startswith("assert ") or any(text in place.source for text in self.loaded.fixed_decisions):
+            return False
         lines = self.reach.frozen_lines
-        return {
-            place: read
-            for place, read in self.profile.watch.decisions.items()
-            if not place.source.startswith("assert") and (lines is None or place[:2] in lines)
-        }
+        return lines is None or place[:2] in lines or read.operator in _FROZEN_SILENTLY
+
+    def _by_line(self) -> list[list[Place]]:
+        lines: dict[tuple[str, int], list[Place]] = {}
+        for place in self._undecided:
+            lines.setdefault(place[:2], []).append(place)
+        return list(lines.values())
 
     def saw(self, trial: Trial) -> None:
-        if not self._undecided:
+        """Another number does not show that Python took another branch, so one that is known to be frozen stays."""
+        is_known = self.reach.frozen_lines is not None
+        waiting = {p: read for p, read in self._undecided.items() if isinstance(read.value, bool) or not is_known}
+        if not waiting or not trial.proposal.has_new_values or self._watched >= _MOST_WATCHED:
             return
-        for place, read in self.profile.decisions_on(trial).items():
-            if self._undecided.get(place, read) != read:
+        self._watched += 1
+        for place, text in self.profile.decisions_on(trial).items():
+            if place in waiting and waiting[place].text != text:
                 del self._undecided[place]
+
+    def missed(self, proposal: Proposal, why: str) -> None:
+        if why == INVALID and self._undecided and not proposal.sizes:
+            self._invalid.append(proposal)
 
     def conclusions(self) -> Iterator[Conclusion]:
         if self.profile.lost_track:
             reason = f"the search could not follow the model to its end: {self.profile.lost_track}"
             yield Conclusion("the search", Finding.LEFT_OUT, reason)
-        frozen = "the back end may have frozen" if self.reach.frozen_lines is None else "the export froze"
-        for place in {place[:2]: place for place in self._undecided}.values():
-            reason = f"no input took the other side of the decision at {place} (`{place.source[:80]}`), which {frozen}"
-            yield Conclusion("a decision", Finding.LEFT_OUT, reason)
+        lines, eager = self._by_line(), forcing.Forcing(self.profile)
+        if not lines:
+            return
+        runs = self.profile.runs_within(_FORCING_WORK / len(lines), _FEWEST_RUNS, _MOST_RUNS)
+        for places in lines:
+            lies = list(forcing.other_sides(self._undecided[places[0]]))
+            if any(eager.changes_the_answer(places, lie) for lie in lies[:runs]):
+                if not self._is_ruled_out(eager, places):
+                    yield self._lacking(places[0])
+            elif len(lies) > runs:
+                reason = f"only some other values were tried for what Python reads at {_shown(places[0])}"
+                yield Conclusion(_ITEM, Finding.LEFT_OUT, reason)
+
+    def _is_ruled_out(self, eager: forcing.Forcing, places: list[Place]) -> bool:
+        """Whether the search did reach the other side, but only with inputs that the target calls invalid."""
+        for proposal in self._invalid[::-1][: 2 * _MOST_WATCHED]:  # Its own came late.
+            inputs = proposal.make()
+            if isinstance(inputs, Inputs) and eager.takes_another_side(inputs, places):
+                self.notes.append(f"the target's `valid` rules out the other side of {_shown(places[0])}")
+                return True
+        return False
+
+    def _lacking(self, place: Place) -> Conclusion:
+        reason = f"no input took the other side of the decision at {_shown(place)}, where eager gives another answer"
+        if self.reach.frozen_lines is None:
+            return Conclusion(_ITEM, Finding.LEFT_OUT, f"{reason}; the back end may have frozen it")
+        advice = (
+            "Write the decision with torch.where or torch.cond, so that the graph has both sides. If none of your "
+            f"inputs takes the other side, say so with Target(fixed_decisions=[{place.source!r}])."
+        )
+        return Conclusion(_ITEM, Finding.NOT_CHECKED, f"{reason}; the export froze it, and lacks that branch", advice)
+
+
+def _shown(place: Place) -> str:
+    return f"{place} (`{place.source[:80]}`)"

@@ -48,7 +48,7 @@ class Profile:
         """What Python reads from tensors on this input."""
         if trial.name not in self._decisions:
             self.reference.try_eager(trial.calls, watch := Watch())
-            self._decisions[trial.name] = watch.decisions
+            self._decisions[trial.name] = {place: read.text for place, read in watch.decisions.items()}
         return self._decisions[trial.name]
 
     @functools.cached_property

@@ -1,12 +1,13 @@
 """What one eager call reveals about a model: its work, its decisions and thresholds, and how it uses its inputs."""
 
+import copy
 import linecache
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ _CALL, _ELEMENT, _PRODUCT = 6000, 0.6, 0.025
 _COMPARISONS = {name for base in ("gt", "ge", "lt", "le") for name in (base, f"__{base}__")}
 _COMPARISONS |= {"greater", "greater_equal", "less", "less_equal"}
 _WRITES = {"__setitem__", "scatter", "index_put", "index_copy", "put"}
-_MOST_CHOICES = 256
+_TO_NUMPY = ("numpy", "__array__")
+_MOST_CHOICES, _MOST_NUMBERS = 256, 16
 
 
 class Place(NamedTuple):
@@ -34,6 +36,20 @@ class Place(NamedTuple):
     @property
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+
+@dataclass(frozen=True)
+class Read:
+    """Python takes something out of a tensor that depends on the inputs. A tracer freezes it."""
+
+    operator: str
+    value: Any
+    inputs: Labels  # on which the tensor depends
+    numbers: Sequence[float]  # that the code around it might compare it with
+
+    @property
+    def text(self) -> str:
+        return repr(self.value)[:200]
 
 
 @dataclass
@@ -50,7 +66,7 @@ class Watch(Flow):
     def __init__(self, sizes: Sequence[int] = (), keep: Place | None = None) -> None:
         super().__init__()
         self.operators = 0  # how many were called
-        self.decisions: dict[Place, str] = {}  # what Python read from a tensor that depends on the inputs
+        self.decisions: dict[Place, Read] = {}
         self.thresholds: dict[Place, str] = {}  # "comparison", "number" or "choice"
         self.choices: dict[Place, tuple[int, list[int]]] = {}  # how many there are, and those that never came first
         self.margin: torch.Tensor | None = None
@@ -81,7 +97,11 @@ class Watch(Flow):
         return max((_grown(size, powers, growth) for powers, size in self._largest.items()), default=0)
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Labels) -> tuple[Any, Labels]:
-        name, result = name_of(func), func(*args, **kwargs)
+        name = name_of(func)
+        if self._keep and name == "detach":  # The gradient has to reach a value that NumPy is to get.
+            return args[0], labels
+        operands = (args[0].detach(), *args[1:]) if self._keep and name in _TO_NUMPY else args
+        result = func(*operands, **kwargs)
         if (frame := model_frame()) and frame.f_code not in self.constants:
             named: Iterator[Any] = (frame.f_globals.get(each) for each in frame.f_code.co_names)
             self.constants[frame.f_code] = [n for n in (*frame.f_code.co_consts, *named) if type(n) in (int, float)]
@@ -92,9 +112,17 @@ class Watch(Flow):
             self._note_masks(name, args, kwargs)
             if frame and (name in ESCAPES or name in _COMPARISONS or name in ("argmax", "topk", "max")):
                 key = frame.f_code.co_filename, frame.f_lineno, name in ESCAPES
-                self._note_decision(Place(*key[:2], self._seen[key]), name, args, kwargs, result)
+                place = Place(*key[:2], self._seen[key])
                 self._seen[key] += 1
+                self._note_threshold(place, name, args, kwargs)
+                if name in ESCAPES:
+                    self.decisions[place] = Read(name, copy.copy(result), labels, _numbers_in(frame))
+                    result = self.told(place, result, lambda tensor: func(tensor, *args[1:], **kwargs), args[0])
         return result, labels
+
+    def told(self, place: Place, value: Any, read: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
+        """What Python gets where it reads ``value`` from ``tensor``."""
+        return value
 
     def _count(self, name: str, operands: list[torch.Tensor], result: torch.Tensor, may_grow: bool) -> None:
         self._costs[()] += _CALL
@@ -119,10 +147,9 @@ class Watch(Flow):
         self._costs[powers(shape)] += result.numel() * (_ELEMENT + _PRODUCT * products)
         self._largest[powers(result.shape)] = max(self._largest[powers(result.shape)], result.numel())
 
-    def _note_decision(self, place: Place, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _note_threshold(self, place: Place, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         first, margin = args[0], None
         if name in ESCAPES:
-            self.decisions[place] = repr(result)[:200]
             place = place._replace(occurrence=-1 - place.occurrence)  # apart from the comparisons on its line
         if not first.is_floating_point() or not first.numel():
             return
@@ -134,7 +161,7 @@ class Watch(Flow):
                 n for n, tensor in self._inputs.items() if tensor is first and isinstance(other, int | float)
             ):
                 self.direct_thresholds.setdefault(direct, set()).add(other)
-        elif name in ("item", "__float__"):
+        elif name in ("item", "__float__", "tolist", *_TO_NUMPY):
             self.thresholds[place], margin = "number", first
         elif name not in ESCAPES and first.dim() and 1 < first.shape[-1] <= _MOST_CHOICES:
             margin = first.reshape(-1, first.shape[-1])
@@ -186,6 +213,19 @@ class Watch(Flow):
         elif name in ("masked_select", "nonzero"):
             self.selectors |= self.labels(args[-1])
         self.attention_masks |= self.labels(masks)
+
+
+def _numbers_in(frame: FrameType) -> list[float]:
+    """Those that a function names: literals, variables, and attributes of its layer and of that layer's config."""
+    code, layer = frame.f_code, frame.f_locals.get("self")
+    found: list[Any] = [*code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
+    for holder in (layer, getattr(layer, "config", None)):
+        found += map((vars(type(holder)) | getattr(holder, "__dict__", {})).get, code.co_names)
+    for each in list(found):
+        if isinstance(each, tuple | list | set | frozenset) and len(each) <= _MOST_NUMBERS:
+            found += each
+    numbers = dict.fromkeys(each for each in found if type(each) in (int, float) and abs(each) < 2**31)
+    return sorted(numbers, key=lambda number: number in (-1, 0, 1, 2))[:_MOST_NUMBERS]  # Those are mostly indices.
 
 
 def _grown(amount: float, powers: Sequence[int], growth: Sequence[float]) -> float:

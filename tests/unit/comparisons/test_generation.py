@@ -38,6 +38,7 @@ def test_an_export_is_checked_on_every_kind_of_prompt_and_timed(monkeypatch, gen
         "a one-token prompt",
         "a prompt of 76 tokens",
         "a prompt that reaches past the sliding_window of 60",
+        "a second turn of 4 tokens",
     ]
     assert {len(errors) for errors in outcome.accuracy.step_errors.values()} == {20}
     monkeypatch.setattr(Performance, "disturbed", False)  # Other tests run beside this one.
@@ -60,6 +61,7 @@ def test_a_right_file_passes(generate, tmp_path, seed):
         ("positions stop at 25", "step 19 of 20 is wrong on input 'example'"),
         ("a cache in float16", "step 2 of 20"),
         ("keys and values swapped", "step 2 of 20"),
+        ("a later turn starts its positions again", "step 1 of 20 is wrong on input 'a second turn of 4 tokens'"),
         ("no sliding window", "a prompt of 76 tokens"),
     ],
 )
@@ -68,6 +70,16 @@ def test_a_file_that_goes_wrong_later_fails(generate, tmp_path, fault, words):
     outcome = generate(model, decoders.export_decoder(model, tmp_path / "model.onnx", fault))
     assert outcome.status == "fail_accuracy" and words in outcome.detail
     assert "Prompt: " in outcome.detail and "Eager continues [" in outcome.detail
+
+
+def test_a_file_for_one_token_at_a_time_gets_no_second_turn(generate, tmp_path):
+    model = decoders.mistral()
+    decoders.export_decoder(model, tmp_path / "decoder_model.onnx")
+    later = onnx.load(decoders.export_decoder(model, tmp_path / "later", "a later turn starts its positions again"))
+    later.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 1
+    onnx.save(later, tmp_path / "decoder_with_past_model.onnx")
+    outcome = generate(model, tmp_path, max_new_tokens=2)
+    assert outcome.status == "pass", outcome.detail
 
 
 @pytest.mark.parametrize("merged", [False, True])

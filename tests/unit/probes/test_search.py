@@ -44,21 +44,12 @@ def test_every_size_is_tried_when_that_is_cheap(check):
 
 
 def test_an_input_is_steered_to_the_other_side_of_a_decision(check):
-    direction = randn(32).sign()
+    direction = torch.tensor([1.0, -1.0] * 16)
 
     def gated(x):
         return x.cos() if (x @ direction.to(x.dtype)).min() > 70 else x.sin()
 
     assert "steered" in check(gated, randn(8, 32), backend=TRACED).accuracy.failed_input
-
-
-def test_a_decision_that_no_input_flips_is_reported_with_its_line(check):
-    def guarded(x):
-        return x.cos() if x.sigmoid().max() > 2 else x.sin()
-
-    (unchecked,) = check(guarded, randn(8), backend=TRACED).accuracy.unchecked
-    assert "test_search.py:" in unchecked and "x.sigmoid().max() > 2" in unchecked
-    assert check(guarded, randn(8), backend=TRACED, strict=True).status == "inconclusive"
 
 
 def test_only_valid_inputs_are_generated(check):

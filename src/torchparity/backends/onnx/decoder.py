@@ -25,6 +25,9 @@ class FileDecoder(Decoder):
             raise UsageError(f"of {layout.later} and the model, only one has an encoder")
         shape = outline(layout.first).inputs.get("input_ids") or [None, None]
         self.takes_one_row, self.takes_one_token = shape[0] == 1, shape[-1] == 1
+        # A merged file declares any length for the sake of its first step. Its other branch is made for one token.
+        later = outline(layout.later).inputs
+        self.takes_later_turns = BRANCH not in later and (later.get("input_ids") or [None])[-1] is None
 
     def _run(self, path: Path, known: dict[str, Tensor]) -> dict[str, Tensor]:
         session = self._sessions[path]

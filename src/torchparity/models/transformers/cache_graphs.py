@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from torchparity.common.errors import UsageError
-from torchparity.models.decoding import DECODER_IDS, Decoder, Prompt, positions_of, start_of
+from torchparity.models.decoding import DECODER_IDS, EARLIER, Decoder, Prompt, positions_of, start_of
 
 FIRST, STEP = "first step", "step"  # the names of the graphs
 Slot = tuple[int, str, int]  # the layer, its attribute, and for a state of fixed size its number there
@@ -41,6 +41,7 @@ class Uncached(_Wrapper):
     """The reference. Attention is causal, so one pass over the prompt and its continuation gives every step."""
 
     def forward(self, tokens: Tensor, **prompt: Tensor) -> Tensor:
+        prompt.pop(EARLIER, None)
         (ids, mask), count = start_of(prompt), tokens.shape[1]
         ids, mask = torch.cat([ids, tokens[:, :-1]], 1), torch.cat([mask, torch.ones_like(tokens[:, :-1])], 1)
         whole = prompt | ({DECODER_IDS: ids} if DECODER_IDS in prompt else {"input_ids": ids, "attention_mask": mask})

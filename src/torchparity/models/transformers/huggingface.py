@@ -8,9 +8,10 @@ import torch
 import transformers
 
 from torchparity.common.errors import UsageError, describe, unknown
-from torchparity.models import conditioning
+from torchparity.models import conditioning, dynamic
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Inputs
 from torchparity.models.suites.catalogue import Entry
 from torchparity.models.target import Axis, Target
 from torchparity.models.transformers import generation, hub, preprocessing
@@ -97,6 +98,11 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     if options.shapes == "dynamic" and sequences:
         longest = min(_longest(module) or _LONG_TEXT, _LONG_TEXT)
         axes.append(Axis("sequence", sequences, min=min(entry.min_seq_len, length - 1), max=max(longest, length)))
+    if options.shapes == "dynamic" and "input_values" in batches[0]:
+        sounds = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (_AUDIO_SAMPLES,)}
+        axes.append(Axis("samples", sounds, min=_AUDIO_SAMPLES // 4, max=2 * _AUDIO_SAMPLES))
+    if options.shapes == "dynamic" and "pixel_values" in batches[0]:
+        axes += dynamic.image_axes(module, Inputs.of(module, (), batches[0]), "pixel_values")
     target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes)
     notes = [_ONE_PASS] if module.can_generate() and options.pretrained and not options.training else []
     preprocess = preprocessing.for_transformers(module, _longest(module), batches[0])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchparity.common.errors import UsageError
-from torchparity.models.decoding import DECODER_IDS, Prompt
+from torchparity.models.decoding import DECODER_IDS, EARLIER, Prompt
 
 TEXTS = (
     "The lighthouse keeper climbed the stairs every evening, and",
@@ -162,3 +162,8 @@ class Prompts:
                 self.unchecked.append(f"not checked past the {key} of {boundary} tokens, which is too far to reach")
             else:
                 yield f"a prompt that reaches past the {key} of {boundary}", self._long(min(length, self.room))
+        chat = self.of_tokens([rows[0] + rows[1]])
+        length = chat["input_ids"].shape[1]
+        if not (fed_singly or self._has_encoder) and length > 3:
+            earlier = length - max(2, length // 3)
+            yield f"a second turn of {length - earlier} tokens", chat | {EARLIER: torch.tensor([earlier])}

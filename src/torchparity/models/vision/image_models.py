@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from torchparity.common.errors import UsageError, describe, unknown
-from torchparity.models import conditioning
+from torchparity.models import conditioning, dynamic
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.inputs import Inputs
 from torchparity.models.suites.catalogue import Entry
 from torchparity.models.target import Target
 from torchparity.models.transformers import preprocessing
@@ -80,7 +81,9 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     batches: list[tuple[torch.Tensor]] = [
         (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
-    target = Target(module, batches[0], more_inputs=batches[1:])
+    example = Inputs.of(module, batches[0], {})
+    axes = dynamic.image_axes(module, example, example.arg_names[0]) if options.shapes == "dynamic" else []
+    target = Target(module, batches[0], more_inputs=batches[1:], dynamic_axes=axes)
     preprocess = preprocessing.for_images(lambda sides: _transform(entry, module, sides))
     return Built(
         target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True, preprocess=preprocess

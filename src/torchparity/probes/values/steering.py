@@ -1,4 +1,4 @@
-"""Inputs that are steered to the other side of a threshold in the model, by following its gradient."""
+"""Inputs for the other side of a threshold or decision: steered along the gradient, or set to a number in the code."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from torchparity.calls.trial import Proposal
 from torchparity.models.inputs import Inputs
 from torchparity.probes.base import in_turns
 from torchparity.probes.values import derived, edges
-from torchparity.probes.watch import Place, Watch
+from torchparity.probes.watch import Place, Read, Watch
 
 STEPS = 8
 _MOST_GROWTH = 1e4  # times the example's largest value
@@ -32,6 +32,21 @@ def proposals(example: Inputs, watch: Watch, run: Run) -> Iterator[Proposal]:
             yield Proposal(f"steered so that at {place}{again} {words}", steered, calls=STEPS)
 
     return in_turns(*map(at, places[:_MOST_PLACES] if floats else []))
+
+
+def at_numbers(example: Inputs, watch: Watch, read: Read) -> Iterator[Proposal]:
+    """No gradient leads to an equality, such as that of a token with a special id."""
+
+    def changes(name: str, tensor: torch.Tensor) -> Iterator[edges.Change]:
+        for number in [*read.numbers, *(number + 1 for number in read.numbers)]:
+            if name in watch.indices and not 0 <= number < watch.indices[name].limit:
+                continue
+            if tensor.is_floating_point() or (isinstance(number, int) and abs(number) <= torch.iinfo(tensor.dtype).max):
+                yield f"with every value {number:.10g}", functools.partial(torch.full, tensor.shape, number)
+
+    tensors = {n: t for n, t in edges.dense(example).items() if n in read.inputs and not edges.is_mask(n, t, watch)}
+    numeric = ((name, t) for name, t in tensors.items() if t.dtype != torch.bool and not t.is_complex())
+    return in_turns(*(edges.proposals_for(example, name, changes(name, tensor)) for name, tensor in numeric))
 
 
 def _goals(watch: Watch, place: Place) -> Iterator[tuple[str, Goal]]:

@@ -1,0 +1,100 @@
+"""A decision that tracing froze is flipped, or shown to be harmless, or keeps the check from passing."""
+
+import ast
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, randn
+
+from torchparity import Target
+
+TRACED = "torchscript-onnx"
+
+
+class Decides(nn.Module):
+    """Takes token ids and floats, and negates its answer where the condition holds."""
+
+    def __init__(self, condition):
+        super().__init__()
+        self.condition, self.table = condition, nn.Embedding(10, 4)
+
+    def forward(self, ids, x):
+        answer = self.table(ids % 10) + x
+        return -answer if self.condition(ids, x) else answer
+
+
+def target(condition, **more):
+    return Target(Decides(condition), (torch.randint(100, (1, 6)), randn(6, 4)), **more)
+
+
+SPECIAL = 31_007
+REACHABLE = {
+    "item": lambda ids, x: ids[0, -1].item() == 777,
+    "a named id": lambda ids, x: int(ids[0, 0]) == SPECIAL,
+    "a list": lambda ids, x: ids[0].tolist()[2] in (40_001, 40_002),
+    "in": lambda ids, x: 45_678 in ids,
+    "numpy": lambda ids, x: x.detach().numpy().max() > 2000,
+    "numpy, deep inside": lambda ids, x: (x * 0.01).sum(1).detach().numpy().min() > 50,
+    "asarray": lambda ids, x: np.asarray(ids).min() == 30_303,
+}
+UNREACHABLE = {
+    "a tensor": lambda ids, x: bool(x.sigmoid().max() > 2),
+    "item": lambda ids, x: (ids * 2).sum().item() == 777,
+    "numpy": lambda ids, x: x.sigmoid().detach().numpy().max() > 2,
+    "in": lambda ids, x: 777 in ids * 2,
+    "equal": lambda ids, x: torch.equal(ids, ids + 1),
+    "allclose": lambda ids, x: torch.allclose(x.sigmoid(), x.sigmoid() + 1),
+}
+
+
+@pytest.mark.parametrize("name", REACHABLE)
+def test_an_input_flips_it(check, name):
+    outcome = check(target(REACHABLE[name]), backend=TRACED)
+    assert outcome.status == "fail_accuracy", outcome.detail
+
+
+@pytest.mark.parametrize("name", UNREACHABLE)
+def test_a_branch_that_no_input_reaches_is_inconclusive_until_it_is_ruled_out(check, name):
+    outcome = check(target(UNREACHABLE[name]), backend=TRACED)
+    assert outcome.status == "inconclusive" and "test_decisions.py:" in outcome.detail
+    assert f'"{name}": lambda' in outcome.detail and "the export froze it" in outcome.detail
+    advised = outcome.cause.advice.partition("fixed_decisions=")[2].removesuffix(").")
+    ruled_out = target(UNREACHABLE[name], fixed_decisions=ast.literal_eval(advised))
+    assert check(ruled_out, backend=TRACED, strict=True).status == "pass"
+
+
+def test_valid_rules_a_branch_out_only_if_it_rejects_the_inputs_that_take_it(check):
+    outcome = check(target(REACHABLE["item"], valid=lambda ids, x: ids < 500), backend=TRACED, strict=True)
+    assert outcome.status == "pass" and "`valid` rules out" in outcome.accuracy.notes[0]
+    assert check(target(UNREACHABLE["item"], valid=lambda ids, x: ids < 500), backend=TRACED).status == "inconclusive"
+
+
+def raises(x):
+    if x.sigmoid().max().item() > 2:
+        raise ValueError("no probability")
+    return x.sin()
+
+
+def clamps(x):
+    return (x.clamp(-1e30, 1e30) if x.isinf().any() else x).sin()
+
+
+def logs(x):
+    repr(x.detach().numpy().mean())
+    return x.sin()
+
+
+@pytest.mark.parametrize("model", [raises, clamps, logs])
+def test_a_side_that_raises_or_gives_the_same_answer_is_harmless(check, model):
+    assert check(model, randn(8), backend=TRACED, strict=True).status == "pass"
+
+
+def test_it_is_only_listed_where_the_back_end_is_not_known_to_freeze(check):
+    outcome = check(target(UNREACHABLE["a tensor"]))
+    assert outcome.status == "pass" and "the back end may have frozen it" in outcome.accuracy.unchecked[0]
+
+
+def test_a_single_string_is_refused():
+    with pytest.raises(ValueError, match="fixed_decisions takes a list"):
+        target(None, fixed_decisions="x > 2")
