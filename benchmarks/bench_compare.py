@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchparity.results import compare, folders, store
+from torchparity.results import folders, store
+from torchparity.results.comparing import compare
 from watch import target
 
 RERUNS, PLANTED, SLOW_DOWN = 40, 20, 0.15

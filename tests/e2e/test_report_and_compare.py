@@ -11,7 +11,7 @@ import system_tools
 from torchparity.report import publish
 from torchparity.results import gate
 from torchparity.results.expectations import Expectation, Expectations
-from torchparity.results.record import Case, Compilation, Performance, Stage, Status
+from torchparity.results.record import Case, Cause, Compilation, Performance, Stage, Status
 from torchparity.results.store import Run
 
 HOSTILE = "=1 </script><img src=x onerror=\"document.title='run'\"><a href='x'>a</a> <!-- | {{ 7 * 7 }}\n::error::x"
@@ -170,7 +170,12 @@ def test_every_kind_of_result_is_drawn_and_any_name_stays_text(tmp_path, visit, 
     timed = {"performance": Performance(threads=1, speedup=2, speedup_interval=(1, 3))}
     results = [result(more=timed | {"compilation": Compilation(seconds=1)}, scenario="performance")]
     results += [result(suite="operators", model=f"op{number}", backend="onnx") for number in range(120)]
-    results += [result(Status.FAIL_TO_RUN, "unsupported: no acosh", suite="operators", model="acosh", backend="onnx")]
+    lacking = {"cause": Cause(kind="error", lacking="no acosh")}
+    results += [
+        result(
+            Status.FAIL_TO_RUN, "unsupported: no acosh", more=lacking, suite="operators", model="acosh", backend="onnx"
+        )
+    ]
     results += [*map(point, (8, 1, 4, 2)), trained("first", [3, 2, 1]), trained("second", [9, 8, 7])]
     run = Run(tmp_path, None, None, results, warnings=[HOSTILE])
     known = Expectations([Expectation(Status.FAIL_TO_RUN, model="acosh", reason="never translated")])

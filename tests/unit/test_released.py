@@ -11,7 +11,8 @@ from record_release import RELEASED, interface
 from torchparity import __version__
 from torchparity.cli.main import app
 from torchparity.common.errors import UsageError
-from torchparity.results import baseline, compare, expectations_file, folders, gate, store
+from torchparity.results import expectations_file, folders, gate, store
+from torchparity.results.comparing import baseline, compare
 from torchparity.workflows.check import config
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda path: path.name)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from torchparity.common.files import write_text
 from torchparity.report import cases, terminal
-from torchparity.report.document import Alert, Cell, Document, Section, Table, Tone, View, number, shorten, text_of
+from torchparity.report.document import Alert, Cell, Document, Section, Table, Tone, View, number, shorten
 from torchparity.report.formats import actions, markdown, webpage
 from torchparity.report.sections import figures
 from torchparity.results import folders
-from torchparity.results.compare import RED_KINDS, Change, Comparison, Kind
-from torchparity.results.compare_timing import ALPHA, FEWEST_SAMPLES, Outcome, Timing
+from torchparity.results.comparing.compare import RED_KINDS, Change, Comparison, Kind
+from torchparity.results.comparing.latency import ALPHA, FEWEST_SAMPLES, Speed, Timing
 from torchparity.results.plan import changed
 from torchparity.results.record import Result
 from torchparity.results.store import Run
@@ -25,11 +25,11 @@ _SPEEDS = (Kind.SLOWER, Kind.FASTER)
 _TERMINAL_ROWS, _CHART_CASES = 30, 40
 _GPU = re.compile(r"\w+:\d+")
 _ADVICE = {
-    Outcome.FEW: f"each run needs {FEWEST_SAMPLES} or more (--repeat), and an imported row has one",
-    Outcome.NOISY: "take more samples (--repeat), or use a quieter machine",
-    Outcome.NO_CONTROL: "eager was not timed beside them, so the change may be the machine's",
-    Outcome.BUSY: "other programs used the cores; time both runs again on an idle machine",
-    Outcome.UNLIKE: "time both runs alike",
+    Speed.FEW: f"each run needs {FEWEST_SAMPLES} or more (--repeat), and an imported row has one",
+    Speed.NOISY: "take more samples (--repeat), or use a quieter machine",
+    Speed.NO_CONTROL: "eager was not timed beside them, so the change may be the machine's",
+    Speed.BUSY: "other programs used the cores; time both runs again on an idle machine",
+    Speed.UNLIKE: "time both runs alike",
 }
 
 
@@ -127,17 +127,17 @@ def _changes(changes: Sequence[Change]) -> Table:
 
 
 def _latency(comparison: Comparison) -> Section:
-    timings = sorted(comparison.timings, key=lambda timing: (timing.outcome != Outcome.SLOWER, -timing.ratio))
+    timings = sorted(comparison.timings, key=lambda timing: (timing.outcome != Speed.SLOWER, -timing.ratio))
     spell = cases.distinguish(cases.axes(timing.case) for timing in timings)
-    tones: dict[Outcome, Tone] = {Outcome.FASTER: "good", Outcome.BOTH_SLOWER: "known"}
-    tones[Outcome.SLOWER] = "known" if Kind.SLOWER in comparison.allowed else "bad"
+    tones: dict[Speed, Tone] = {Speed.FASTER: "good", Speed.BOTH_SLOWER: "known"}
+    tones[Speed.SLOWER] = "known" if Kind.SLOWER in comparison.allowed else "bad"
 
     def name(case: Result) -> str:
         return f"{case.model} {spell(cases.axes(case))}".rstrip()
 
     def row(timing: Timing) -> list[Cell | str]:
         spread = "({:+.0%} to {:+.0%})".format(*(bound - 1 for bound in timing.interval)) if timing.interval else ""
-        change = "" if timing.outcome == Outcome.BUSY else Cell(f"{timing.ratio - 1:+.1%}", timing.ratio, aside=spread)
+        change = "" if timing.outcome == Speed.BUSY else Cell(f"{timing.ratio - 1:+.1%}", timing.ratio, aside=spread)
         outcome = Cell(timing.outcome, tone=tones.get(timing.outcome, ""))
         return [name(timing.case), timing.case.backend, outcome, number(timing.old_ms), number(timing.new_ms), change]
 
@@ -192,7 +192,6 @@ def _data(comparison: Comparison) -> dict[str, object]:
 
 
 def _show(document: Document, page: Path) -> None:
-    styles = {"bad": "red", "good": "green", "known": "yellow"}
     terminal.say(document.context, "dim")
     for section in document.sections:
         terminal.say()
@@ -200,11 +199,7 @@ def _show(document: Document, page: Path) -> None:
         if section.note:
             terminal.say(section.note, "dim")
         for table in section.tables:
-            rows = [
-                [terminal.plain(text_of(c), "" if isinstance(c, str) else styles.get(c.tone, "")) for c in row]
-                for row in table.rows[:_TERMINAL_ROWS]
-            ]
-            terminal.table(table.headers, rows, left=3)
+            terminal.show_table(Table(table.headers, table.rows[:_TERMINAL_ROWS]), left=3, width=400)
             _more(len(table.rows))
     for alert in document.alerts[:_TERMINAL_ROWS]:
         terminal.say()

@@ -14,8 +14,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from torchparity.report import advice, cases
-from torchparity.report.document import shorten, text_of
+from torchparity.report import advice, cases, document
+from torchparity.report.document import Cell, shorten, text_of
 from torchparity.report.sections import quality
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Activity, Result, Stage, Status
@@ -39,6 +39,7 @@ _DOING = {
     Stage.COMPARE: "comparing",
     Stage.TIMING: "timing",
 }
+_STYLES = {"bad": "red", "good": "green", "known": "yellow"}
 _UNBOUNDED = 10_000
 _HEADERS = (
     "model", "back end", "", "status", "sensitivity", "inputs", "sizes", "build s", "eager ms", "back end ms",
@@ -63,7 +64,7 @@ def say(text: object = "", style: str = "", *, errors: bool = False) -> None:
     console(errors=errors).print(plain(text, style), soft_wrap=True)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
+def table(headers: Sequence[str], rows: Iterable[Iterable[object]], *, left: int = 1) -> None:
     """Print a table whose first ``left`` columns are text. Columns that stay empty are left out."""
     body = [[cell if isinstance(cell, Text) else plain("" if cell is None else cell) for cell in row] for row in rows]
     used = [index for index in range(len(headers)) if any(row[index].plain for row in body)]
@@ -73,6 +74,15 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, left: int
     for row in body:
         grid.add_row(*(row[index] for index in used))
     console().print(grid)
+
+
+def show_table(shown: document.Table, *, left: int | None = None, width: int = 70) -> None:
+    """A table of a report, with its colours, and each cell cut to ``width``."""
+
+    def text(cell: Cell | str) -> Text:
+        return plain(shorten(text_of(cell), width), "" if isinstance(cell, str) else _STYLES.get(cell.tone, ""))
+
+    table(shown.headers, [map(text, row) for row in shown.rows], left=left or len(shown.headers))
 
 
 def status_text(status: Status, known: bool = False) -> Text:
@@ -169,11 +179,7 @@ def parity_table(run: Run, gate: Gate) -> None:
     for section in (quality.quality(entries), *examples, quality.generation(entries)):
         for each in section.tables:
             say()
-            table(
-                each.headers,
-                [[shorten(text_of(cell), 70) for cell in row] for row in each.rows],
-                left=len(each.headers),
-            )
+            show_table(each)
     for line in dict.fromkeys(f"{r.model}, {r.backend}: {line}" for r in run.results for line in cases.caveats(r)):
         say(line, "dim")
 

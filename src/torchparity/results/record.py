@@ -291,9 +291,7 @@ class Result(Case):
 
     @property
     def is_unsupported(self) -> bool:
-        if self.cause is None:  # Release 0.1.0 stored no cause, and marked these in their detail.
-            return self.status == Status.FAIL_TO_RUN and self.detail.startswith("unsupported: ")
-        return bool(self.cause.lacking)
+        return self.cause is not None and bool(self.cause.lacking)
 
     @property
     def graph_breaks(self) -> int | None:

@@ -29,7 +29,7 @@ def compare(
     results, or CSV files of PyTorch's benchmark runner, or folders of those.
     """
     from torchparity.report import comparison
-    from torchparity.results import compare as comparing
+    from torchparity.results.comparing import compare as comparing
 
     if not 0 < threshold <= 1:
         raise UsageError(f"--threshold takes a share above 0 and up to 1, such as 0.1 for 10%, not {threshold:g}")

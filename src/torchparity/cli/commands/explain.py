@@ -114,7 +114,8 @@ def show(found: "Explanation", case: "Case", file: Path) -> None:
     if found.status == "pass" and not found.layers:
         say(f"pass: {found.case_id} agrees with eager, so there is nothing to explain", "green")
         return
-    say(f"{found.status}: {found.detail or 'it meets the requirements'}", "bold red" if found.detail else "green")
+    style = "green" if found.status == "pass" else "bold red"
+    say(f"{found.status}: {found.detail or 'it meets the requirements'}", style)
     if found.complete and found.module is None and not found.notes:
         say("The back end was not found at fault, so there is nothing to locate.")
     stage = _STAGES.get(found.stage or "", found.stage)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchparity.report import terminal
-from torchparity.report.document import Cell, Section, Table, shorten, text_of
+from torchparity.report.document import Cell, Section, Table, text_of
 from torchparity.results.gate import Gate
 from torchparity.results.payloads import FuzzData, FuzzRefusal
 from torchparity.results.record import Result
@@ -92,6 +92,5 @@ def show(run: Run, gate: Gate) -> None:
         terminal.say(f"Refused in some form: {listed}.")
     if findings.rows:
         terminal.say()
-        rows = [[shorten(text_of(cell), 70) for cell in row] for row in findings.rows]
-        terminal.table(findings.headers, rows, left=len(findings.headers))
+        terminal.show_table(findings)
         terminal.say(f"Targets and drafts of bug reports are in {run.folder / 'findings'}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchparity.results.baseline import both, series_mismatch
+from torchparity.results.comparing.baseline import both, series_mismatch
 from torchparity.workflows.amp.levels import Config
 from torchparity.workflows.amp.trainer import Trace
 from torchparity.workflows.amp.workload import fingerprint

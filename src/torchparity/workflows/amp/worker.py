@@ -13,7 +13,8 @@ from torchparity.common.errors import UsageError, describe
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.hardware import devices
 from torchparity.measure import timing
-from torchparity.results import baseline, store
+from torchparity.results import store
+from torchparity.results.comparing import baseline
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import AmpData
 from torchparity.results.record import Case, Performance, Result, Stage, Status

@@ -36,7 +36,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Trained:
     curve: Curve
     final: dict[str, float]  # the metrics, and "loss"
 
@@ -47,9 +47,9 @@ class Pair:
 
     seed: int
     untrained: dict[str, float]
-    eager: Outcome
+    eager: Trained
     jittered: Sequence[Curve]
-    compiled: Outcome
+    compiled: Trained
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _difference(pairs: Sequence[Pair], metric: str, dtype: str, held_out: int) -
     return Difference(mean, mean - half, mean + half, margin)
 
 
-def _is_finite(outcome: Outcome) -> bool:
+def _is_finite(outcome: Trained) -> bool:
     return all(map(math.isfinite, outcome.final.values()))
 
 

@@ -23,7 +23,7 @@ from torchparity.runner.channel import Channel, Task
 from torchparity.workflows.finetune import problem, verdict
 from torchparity.workflows.finetune.tasks import Settings, Setup
 from torchparity.workflows.finetune.trainer import Arm, Trainer, make_accelerator
-from torchparity.workflows.finetune.verdict import Outcome, Pair
+from torchparity.workflows.finetune.verdict import Pair, Trained
 
 _TIMING_ROUNDS = 10
 _HALVES = {torch.float16, torch.bfloat16}
@@ -127,7 +127,7 @@ def _train_pair(
     with steps.attempt(Stage.EAGER, Status.EAGER_FAIL_TO_RUN, context):
         trainer.start_from(seed)
         untrained = trainer.evaluate(arms["eager"])
-        eager = Outcome(trainer.train(arms["eager"]), trainer.evaluate(arms["eager"]))
+        eager = Trained(trainer.train(arms["eager"]), trainer.evaluate(arms["eager"]))
         jitter = functools.partial(_jitter, verdict.ROUNDING[dtype], torch.Generator().manual_seed(seed))
         early = min(verdict.EARLY_STEPS, len(eager.curve.losses))
         jittered = [trainer.train(arms["eager"], early, jitter) for _ in range(verdict.JITTERS)]
@@ -138,7 +138,7 @@ def _train_pair(
             trainer.train(arms["compiled"], 1)
         _check_compiled(arms, prepared)
     with steps.attempt(Stage.TRAIN, Status.FAIL_TO_RUN, context):
-        ours = Outcome(trainer.train(arms["compiled"]), trainer.evaluate(arms["compiled"]))
+        ours = Trained(trainer.train(arms["compiled"]), trainer.evaluate(arms["compiled"]))
     print(f"{context}: untrained {untrained}, eager {eager.final}, compiled {ours.final}")
     return Pair(seed, untrained, eager, jittered, ours)
 
@@ -178,7 +178,7 @@ def _result(
     judged = verdict.judge(pairs, case.dtype, loaded.chance, loaded.held_out.size)
     curves, metrics, recorded = dict[str, list[float]](), dict[str, float](), dict[str, ArmData]()
     for index, (side, arm) in enumerate(arms.items()):
-        outcomes: list[Outcome] = [getattr(pair, side) for pair in pairs]
+        outcomes: list[Trained] = [getattr(pair, side) for pair in pairs]
         final = _by_metric([outcome.final for outcome in outcomes])
         times = {"train_first_ms": arm.train_first_ms or 0.0, "eval_first_ms": arm.eval_first_ms or 0.0}
         times |= {f"{phase}_steady_ms": statistics.median(sides[index]) for phase, sides in samples.items()}

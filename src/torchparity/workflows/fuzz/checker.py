@@ -2,11 +2,8 @@
 
 import gc
 import shutil
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -21,22 +18,17 @@ from torchparity.results.failure import CaseFailed, Steps
 from torchparity.runner.channel import YOUNG_OBJECTS, Channel
 from torchparity.runner.forkserver import CopyOfThisProcess
 from torchparity.runner.isolated import Isolated
+from torchparity.workflows.explain.scripts.program import run_file
 from torchparity.workflows.fuzz.programs import evaluation, source
 from torchparity.workflows.fuzz.programs.program import OTHER_SIZE, Program
 
-
-def _module(text: str, path: Path, **names: Any) -> ModuleType:
-    """Some back ends read a model's source, so it comes from a file."""
-    module = sys.modules["fuzzed_program"] = ModuleType("fuzzed_program")
-    vars(module).update(names, __file__=str(path))
-    exec(compile(text, path, "exec"), vars(module))
-    return module
+_MODULE = "fuzzed_program"
 
 
 def as_target(program: Program | Path, folder: Path) -> Target:
     """What the file of a finding builds, but without the time that writing and parsing every value takes."""
     if isinstance(program, Path):
-        built: Target = _module(program.read_text(encoding="utf-8"), program).build()
+        built: Target = run_file(program, _MODULE).build()
         return built
     weights = {each.name: evaluation.tensor(each, 0).clone() for each in program.inputs if each.is_weight}
     text = f"{source.imports(program)}\n{source.model(program, [f'weights[{name!r}]' for name in weights])}\n"
@@ -47,7 +39,7 @@ def as_target(program: Program | Path, folder: Path) -> Target:
     )
     dims = program.dynamic_dims()
     return Target(
-        _module(text, path, weights=weights).Model(),
+        run_file(path, _MODULE, weights=weights).Model(),
         example,
         more_inputs=more,
         dynamic_axes=[Axis(source.AXIS, dims, sizes=[OTHER_SIZE])] if dims else [],

@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import jinja2
 from pydantic import TypeAdapter
 
 from torchparity.backends.base import BaseBackend
@@ -51,18 +50,12 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
         return case.result(Status.INCONCLUSIVE, Stage.COMPARE, detail, data=data)
     stage, evidence = _stage(checker, program, checked)
     script, does_fail = _reproducer(checker, program, checked, title, out / files["reproducer"])
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(Path(__file__).with_name("bug_report.md.jinja").read_text(encoding="utf-8"))
-    text = template.render(
+    weights = [each for each in program.inputs if each.is_weight]
+    literals = ["..." if len(each.data(0).values) > 8 else source.literal(each, 0) for each in weights]
+    text = reproducer.render(
+        Path(__file__).with_name("bug_report.md.jinja"),
         title=escape(title),
-        model=source.model(
-            program,
-            [
-                "..." if len(each.data(0).values) > 8 else source.literal(each, 0)
-                for each in program.inputs
-                if each.is_weight
-            ],
-        ),
+        model=source.model(program, literals),
         arguments={each.name: f"{each.dtype} {list(each.data(0).shape)}" for each in program.arguments},
         detail=escape(checked.detail),
         stage=stage.replace("_", " "),

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from torchparity.common.errors import UsageError
-from torchparity.results import compare, store
+from torchparity.results import store
+from torchparity.results.comparing import compare
 from torchparity.results.record import Status
 from torchparity.runner import execute, machine
 from torchparity.runner.channel import Task

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 from torchparity.results.record import Status
 from torchparity.workflows.finetune import verdict
-from torchparity.workflows.finetune.verdict import Curve, Outcome, Pair
+from torchparity.workflows.finetune.verdict import Curve, Pair, Trained
 
 CURVE = Curve([2.0 - step / 10 for step in range(12)], [1.0] * 12)
 
 
 def pair(seed, eager, compiled=None, curve=CURVE, before=(2.0, 0.5), loss=0.3):
     """Accuracies at the end, and the compiled arm's curve."""
-    theirs = Outcome(CURVE, {"loss": 0.3, "accuracy": eager})
-    ours = Outcome(curve, {"loss": loss, "accuracy": eager if compiled is None else compiled})
+    theirs = Trained(CURVE, {"loss": 0.3, "accuracy": eager})
+    ours = Trained(curve, {"loss": loss, "accuracy": eager if compiled is None else compiled})
     return Pair(seed, dict(zip(("loss", "accuracy"), before, strict=True)), theirs, [CURVE], ours)
 
 

@@ -13,6 +13,14 @@ from torchparity.models.loaded import LoadedModel
 from torchparity.workflows.explain.parts import Part
 
 
+def run_file(path: Path, name: str, **given: object) -> types.ModuleType:
+    """Generated code as a module. It comes from a file, since some back ends read a model's source."""
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(given, __file__=str(path))
+    exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
+    return module
+
+
 @dataclass
 class Program:
     """``code`` defines ``Part(weights)``, a module that takes tensors and returns a tuple of them."""
@@ -24,11 +32,8 @@ class Program:
     needs: list[str] = field(default_factory=list)  # what it imports beyond torch and the standard library
 
     def load(self, setting: LoadedModel, folder: Path) -> Part:
-        """Run the code from a file, since exporters read a model's source."""
-        name = "part_" + safe_name(self.name).rpartition("-")[2]
-        write_text(path := folder / f"{name}.py", text := f"import torch\n\n{self.code}")
-        home = sys.modules[name] = types.ModuleType(name)
-        home.__file__ = str(path)
-        exec(compile(text, str(path), "exec"), vars(home))
+        path = folder / f"part_{safe_name(self.name).rpartition('-')[2]}.py"
+        write_text(path, f"import torch\n\n{self.code}")
+        home = run_file(path, path.stem)
         module = home.Part({key: tensor.clone() for key, tensor in self.weights.items()})
         return Part(self.name, module, [Inputs(tuple(each.values()), {}, tuple(each)) for each in self.inputs], setting)

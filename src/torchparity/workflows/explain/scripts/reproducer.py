@@ -27,6 +27,11 @@ from torchparity.workflows.explain.scripts.program import Program
 _WIDTH = 110
 
 
+def render(template: Path, **values: object) -> str:
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(template.read_text(encoding="utf-8")).render(values)
+
+
 @dataclass(frozen=True)
 class Draft:
     program: Program
@@ -44,9 +49,8 @@ class Draft:
         """The script. ``data`` is an expression for its tensors, which are otherwise in a file beside it."""
         loaded = self.reference.loaded
         autocast = f', torch.autocast("{loaded.device.type}", {loaded.autocast_dtype})'
-        environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-        template = environment.from_string(Path(__file__).with_suffix(".py.jinja").read_text(encoding="utf-8"))
-        return template.render(
+        return render(
+            Path(__file__).with_suffix(".py.jinja"),
             header=header,
             data=data,
             code=self.program.code,

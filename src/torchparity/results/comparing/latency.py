@@ -27,7 +27,7 @@ _BETWEEN_RUNS = 0.02
 _STRETCHES, _SHORTEST_STRETCH = 5, 4
 
 
-class Outcome(StrEnum):
+class Speed(StrEnum):
     SLOWER = "slower"
     FASTER = "faster"
     SAME = "no change"
@@ -41,7 +41,13 @@ class Outcome(StrEnum):
 
     @property
     def judged(self) -> bool:
-        return self not in (Outcome.NOISY, Outcome.BUSY, Outcome.FEW, Outcome.NO_CONTROL, Outcome.UNLIKE)
+        return self not in (
+            Speed.NOISY,
+            Speed.BUSY,
+            Speed.FEW,
+            Speed.NO_CONTROL,
+            Speed.UNLIKE,
+        )
 
 
 @dataclass
@@ -50,7 +56,7 @@ class Timing:
     old_ms: float | None
     new_ms: float | None
     ratio: float  # new over old, with eager as the control where there is one
-    outcome: Outcome
+    outcome: Speed
     interval: tuple[float, float] | None = None  # 95%, for this case alone
     p_value: float | None = None  # one-sided, in the direction of the change
     in_turns: bool = False
@@ -66,7 +72,7 @@ def judge(pairs: Sequence[tuple[Result, Result]], threshold: float) -> tuple[lis
     """The timings of cases that pass in both runs, and the ratio by which eager's changed as a whole."""
     found = [(timing, _eager_ratio(old, new)) for old, new in pairs if (timing := _measure(old, new, threshold))]
     controls = [
-        math.log(eager) for timing, eager in found if eager and timing.outcome not in (Outcome.UNLIKE, Outcome.BUSY)
+        math.log(eager) for timing, eager in found if eager and timing.outcome not in (Speed.UNLIKE, Speed.BUSY)
     ]
     machine = math.exp(statistics.median(controls)) if controls else None
     tested = sorted((timing for timing, _ in found if timing.p_value is not None), key=lambda t: t.p_value or 0)
@@ -78,18 +84,18 @@ def judge(pairs: Sequence[tuple[Result, Result]], threshold: float) -> tuple[lis
     return [timing for timing, _ in found], machine
 
 
-def _outcome(timing: Timing, significant: bool, machine: float, threshold: float) -> Outcome:
+def _outcome(timing: Timing, significant: bool, machine: float, threshold: float) -> Speed:
     assert timing.interval
     limit, change = math.log1p(threshold), math.log(timing.ratio)
     # The back end's own time, compared with the whole machine and not with this model's eager.
     own = math.log(timing.new_ms / timing.old_ms / machine) if timing.new_ms and timing.old_ms else change
     if significant and abs(change) > limit:
         if math.copysign(1, change) * own <= limit / 2:
-            return Outcome.EAGER_MOVED
-        return Outcome.SLOWER if change > 0 else Outcome.FASTER
+            return Speed.EAGER_MOVED
+        return Speed.SLOWER if change > 0 else Speed.FASTER
     if abs(change) > limit or math.log(timing.interval[1]) > 2 * limit:
-        return Outcome.NOISY
-    return Outcome.BOTH_SLOWER if own > 2 * limit else Outcome.SAME
+        return Speed.NOISY
+    return Speed.BOTH_SLOWER if own > 2 * limit else Speed.SAME
 
 
 def _usable(value: object) -> float | None:
@@ -113,17 +119,17 @@ def _eager_ratio(old: Result, new: Result) -> float | None:
 def _measure(old: Result, new: Result, threshold: float) -> Timing | None:
     old_ms, new_ms = _latency(old), _latency(new)
     if any(result.performance and result.performance.disturbed for result in (old, new)):
-        return Timing(new, None, None, 1.0, Outcome.BUSY)
+        return Timing(new, None, None, 1.0, Speed.BUSY)
     before, after = (_usable(result.performance and result.performance.speedup) for result in (old, new))
     if not (before and after and old.performance and new.performance):
-        return Timing(new, old_ms, new_ms, new_ms / old_ms, Outcome.NO_CONTROL) if old_ms and new_ms else None
+        return Timing(new, old_ms, new_ms, new_ms / old_ms, Speed.NO_CONTROL) if old_ms and new_ms else None
     sizes = [result.batch_size or CheckData.of(result).batch_size for result in (old, new)]
     threads = [old.performance.threads, new.performance.threads]
     if any(all(pair) and pair[0] != pair[1] for pair in (sizes, threads)):
-        return Timing(new, old_ms, new_ms, before / after, Outcome.UNLIKE)
+        return Timing(new, old_ms, new_ms, before / after, Speed.UNLIKE)
     rounds = [_log_ratios(old.performance), _log_ratios(new.performance)]
     if min(map(len, rounds)) < FEWEST_SAMPLES:
-        return Timing(new, old_ms, new_ms, before / after, Outcome.FEW)
+        return Timing(new, old_ms, new_ms, before / after, Speed.FEW)
     from scipy.special import stdtr, stdtrit  # Slow to import, and only timed cases need it.
 
     if in_turns := bool(old.performance.turns and old.performance.turns == new.performance.turns):
@@ -138,7 +144,7 @@ def _measure(old: Result, new: Result, threshold: float) -> Timing | None:
     half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
     p_value = float(stdtr(freedom, -abs(change) / math.sqrt(variance)))
     interval = (math.exp(change - half), math.exp(min(change + half, 100)))
-    return Timing(new, old_ms, new_ms, math.exp(change), Outcome.SAME, interval, p_value, in_turns)
+    return Timing(new, old_ms, new_ms, math.exp(change), Speed.SAME, interval, p_value, in_turns)
 
 
 def _paired_changes(old: Performance, new: Performance, threshold: float) -> list[float]:

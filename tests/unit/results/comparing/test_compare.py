@@ -17,9 +17,10 @@ from torchparity.common.errors import UsageError
 from torchparity.measure.statistics import speedup
 from torchparity.models.suites.registry import SUITES
 from torchparity.report import cases
-from torchparity.results import compare_timing, store
-from torchparity.results.compare import Kind, compare, load
-from torchparity.results.compare_timing import Outcome
+from torchparity.results import store
+from torchparity.results.comparing import latency
+from torchparity.results.comparing.compare import Kind, compare, load
+from torchparity.results.comparing.latency import Speed
 from torchparity.results.plan import Environment, Plan
 from torchparity.results.pytorch import pytorch_csv
 from torchparity.results.record import Accuracy, Case, Compilation, OutputSample, Performance, Stage, Status
@@ -137,22 +138,22 @@ def test_outputs_under_other_weights_are_not_compared():
 @pytest.mark.parametrize(
     ("change", "outcome"),
     [
-        ({}, Outcome.SAME),
-        ({"backend": 1.25}, Outcome.SLOWER),
-        ({"backend": 0.75}, Outcome.FASTER),
-        ({"backend": 1.07, "samples": 1000}, Outcome.SAME),
-        ({"backend": 1.25, "noise": 0.5}, Outcome.NOISY),
-        ({"backend": 3, "samples": 4}, Outcome.FEW),
-        ({"backend": 3, "threads": 1}, Outcome.UNLIKE),
-        ({"eager": 0.7}, Outcome.EAGER_MOVED),
-        ({"eager": 1.5, "backend": 1.5}, Outcome.BOTH_SLOWER),
+        ({}, Speed.SAME),
+        ({"backend": 1.25}, Speed.SLOWER),
+        ({"backend": 0.75}, Speed.FASTER),
+        ({"backend": 1.07, "samples": 1000}, Speed.SAME),
+        ({"backend": 1.25, "noise": 0.5}, Speed.NOISY),
+        ({"backend": 3, "samples": 4}, Speed.FEW),
+        ({"backend": 3, "threads": 1}, Speed.UNLIKE),
+        ({"eager": 0.7}, Speed.EAGER_MOVED),
+        ({"eager": 1.5, "backend": 1.5}, Speed.BOTH_SLOWER),
     ],
 )
 def test_one_case_among_steady_ones(change, outcome):
     old = [timed(model, 0) for model in "abcd"]
     new = [timed("a", 1, **change), *(timed(model, 1) for model in "bcd")]
-    assert outcomes(old, new) == [outcome, *[Outcome.SAME] * 3]
-    assert compare(run(*old), run(*new)).passed == (outcome != Outcome.SLOWER)
+    assert outcomes(old, new) == [outcome, *[Speed.SAME] * 3]
+    assert compare(run(*old), run(*new)).passed == (outcome != Speed.SLOWER)
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
@@ -160,12 +161,12 @@ def test_one_case_among_steady_ones(change, outcome):
 def test_the_speed_of_the_machine_changes_no_outcome(machine, slow_down, count):
     old = [timed(str(model), 0) for model in range(count)]
     new = [timed(str(model), 1, eager=machine, backend=machine * slow_down) for model in range(count)]
-    assert outcomes(old, new) == [Outcome.SAME if slow_down == 1 else Outcome.SLOWER] * count
+    assert outcomes(old, new) == [Speed.SAME if slow_down == 1 else Speed.SLOWER] * count
 
 
 @pytest.mark.parametrize(
     ("turns", "slow_down", "outcome"),
-    [("t", 1.15, Outcome.SLOWER), ("t", 1, Outcome.SAME), (None, 1.15, Outcome.NOISY)],
+    [("t", 1.15, Speed.SLOWER), ("t", 1, Speed.SAME), (None, 1.15, Speed.NOISY)],
 )
 def test_rounds_that_were_timed_in_turns_cancel_the_drift(turns, slow_down, outcome):
     def drifting(seed, factor):
@@ -178,7 +179,7 @@ def test_rounds_that_were_timed_in_turns_cancel_the_drift(turns, slow_down, outc
 
 
 def test_the_threshold_is_the_users():
-    assert outcomes([timed("a", 0)], [timed("a", 1, backend=1.25)], threshold=0.4) == [Outcome.SAME]
+    assert outcomes([timed("a", 0)], [timed("a", 1, backend=1.25)], threshold=0.4) == [Speed.SAME]
 
 
 def test_many_noisy_cases_are_no_failure_although_some_alone_would_be():
@@ -193,10 +194,10 @@ def test_many_noisy_cases_are_no_failure_although_some_alone_would_be():
 def test_one_disturbed_sample_hides_no_slow_down():
     new = timed("a", 1, backend=1.25)
     new.performance.eager_samples_ms[3] *= 5
-    assert outcomes([timed("a", 0)], [new]) == [Outcome.SLOWER]
+    assert outcomes([timed("a", 0)], [new]) == [Speed.SLOWER]
 
 
-@pytest.mark.parametrize(("drifts", "outcome"), [(False, Outcome.SLOWER), (True, Outcome.NOISY)])
+@pytest.mark.parametrize(("drifts", "outcome"), [(False, Speed.SLOWER), (True, Speed.NOISY)])
 def test_a_slow_down_within_a_runs_own_drift_is_no_failure(drifts, outcome):
     new = timed("m", 2, samples=60)
     paces = [0.9, 1.05, 1.2, 1.35, 1.5]
@@ -208,11 +209,11 @@ def test_a_slow_down_within_a_runs_own_drift_is_no_failure(drifts, outcome):
         (timed("m", 1, samples=60), new.model_copy(update={"performance": figures})),
         *zip(steady, steady, strict=True),
     ]
-    assert compare_timing.judge(pairs, 0.1)[0][0].outcome == outcome
+    assert latency.judge(pairs, 0.1)[0][0].outcome == outcome
 
 
 def test_the_test_is_yuens(monkeypatch):
-    monkeypatch.setattr(compare_timing, "_BETWEEN_RUNS", 0)
+    monkeypatch.setattr(latency, "_BETWEEN_RUNS", 0)
     pair = [timed("a", 0, noise=0.1), timed("a", 1, backend=1.2, noise=0.2, samples=17)]
     logs = [
         [math.log(b / e) for e, b in zip(p.eager_samples_ms, p.backend_samples_ms, strict=True)]
@@ -239,7 +240,7 @@ def test_compile_time_memory_and_uncontrolled_latency_are_shown_and_pass():
         "peak 100.0 -> 200.0 MB (+100%)",
         "predicted peak 100.0 -> 200.0 MB (+100%)",
     ]
-    assert [(t.outcome, t.ratio) for t in comparison.timings] == [(Outcome.SAME, 1), (Outcome.NO_CONTROL, 2)]
+    assert [(t.outcome, t.ratio) for t in comparison.timings] == [(Speed.SAME, 1), (Speed.NO_CONTROL, 2)]
     assert comparison.passed
     assert compare(built(10, 0, 1), built(11, 0, 1)).changes == []
 
@@ -253,7 +254,7 @@ def test_a_run_equals_its_own_csv_files(tmp_path):
     comparison = compare(imported, run(*results))
     assert all(result.imported for result in imported.results)
     assert (comparison.compared, comparison.changes) == (4, [])
-    assert [timing.outcome for timing in comparison.timings] == [Outcome.FEW]
+    assert [timing.outcome for timing in comparison.timings] == [Speed.FEW]
     assert [comparison.timings[0].ratio, comparison.machine] == pytest.approx([1, 1], rel=1e-5)
 
 
@@ -363,7 +364,7 @@ def test_a_timing_from_a_busy_machine_is_said_to_be_so():
     idle, busy = timed("m", 1, contention=0.02), timed("m", 2, contention=0.5)
     assert (cases.caveats(idle), cases.caveats(busy)) == ([], [cases.BUSY])
     found = compare(run(idle), run(busy))
-    assert [timing.outcome for timing in found.timings] == [Outcome.BUSY] and found.passed
+    assert [timing.outcome for timing in found.timings] == [Speed.BUSY] and found.passed
 
 
 def test_a_loud_failure_that_turns_silent_is_worse_and_int64_files_read_back(tmp_path):

@@ -7,8 +7,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from torchparity.common.errors import UsageError
-from torchparity.results import baseline, compare_timing, folders, gate, signature, store
-from torchparity.results.compare_timing import Outcome, Timing
+from torchparity.results import folders, gate, signature, store
+from torchparity.results.comparing import baseline, latency
+from torchparity.results.comparing.latency import Speed, Timing
 from torchparity.results.payloads import SweepData
 from torchparity.results.pytorch import pytorch_import
 from torchparity.results.pytorch.pytorch_import import UNKNOWN
@@ -107,7 +108,7 @@ def compare(old: Run, new: Run, threshold: float = DEFAULT_THRESHOLD, allowed: C
         found.changes += _status(one, other)
     _outputs(pairs, found)
     alike = [(one, other) for one, other in pairs if one.status == other.status and not one.status.is_failure]
-    found.timings, found.machine = compare_timing.judge([p for p in alike if p[0].status == Status.PASS], threshold)
+    found.timings, found.machine = latency.judge([p for p in alike if p[0].status == Status.PASS], threshold)
     found.changes += _speed(found.timings)
     # The accuracy case and the performance case share one compilation.
     costs = (change for one, other in alike for change in _costs(one, other))
@@ -204,7 +205,7 @@ def _outputs(pairs: Sequence[tuple[Result, Result]], found: Comparison) -> None:
 
 def _speed(timings: Sequence[Timing]) -> Iterator[Change]:
     for timing in timings:
-        if timing.outcome in (Outcome.SLOWER, Outcome.FASTER) and timing.interval:
+        if timing.outcome in (Speed.SLOWER, Speed.FASTER) and timing.interval:
             low, high = (bound - 1 for bound in timing.interval)
             times = f"; {timing.old_ms:.4g} -> {timing.new_ms:.4g} ms" if timing.old_ms and timing.new_ms else ""
             how = "timed in turns" if timing.in_turns else "against eager"

@@ -1,0 +1,1 @@
+"""What has changed between two runs: statuses, reference outputs and speed."""
