@@ -47,11 +47,18 @@ def results(module_cli):
     return run
 
 
-def gradients_really_differ(file):
-    """Without torchparity. The gradient fault depends on the processor's vector instructions."""
-    model, args = runpy.run_path(str(FAULTS / file))["build"]()
+def gradients_differ(model, args):
     eager, compiled = (torch.autograd.grad(call(*args).sum(), args) for call in (model, torch.compile(model)))
     return not all(torch.allclose(a, b, atol=1e-3) for a, b in zip(eager, compiled, strict=True))
+
+
+def differs_channels_last(model, args):
+    image = args[0].contiguous(memory_format=torch.channels_last)
+    return not torch.allclose(model(image), torch.compile(model)(image))
+
+
+# These faults of inductor depend on the processor's vector instructions. Each function shows one without torchparity.
+BY_PROCESSOR = {"amin_of_atan2_gradient.py": gradients_differ, "conditions/darkest_band.py": differs_channels_last}
 
 
 @pytest.mark.parametrize(
@@ -61,10 +68,11 @@ def gradients_really_differ(file):
 )
 def test_fault(results, row):
     result = results(group(row))[row["file"], row["backend"]]
-    if row["flag"] == "--training" and result["status"] == "pass" and not gradients_really_differ(row["file"]):
+    shows = BY_PROCESSOR.get(row["file"]) if row["backend"] == "inductor" else None
+    is_missed = result["status"] == "pass" != row["status"]
+    if shows and is_missed and not shows(*runpy.run_path(str(FAULTS / row["file"]))["build"]()):
         pytest.skip("this processor does not show the fault")
     assert result["status"] == row["status"], result["detail"]
     if row["status"] != "pass":
-        assert (
-            result["detail"] and f"--backend {row['backend']}" in result["repeat"] and row["flag"] in result["repeat"]
-        )
+        assert result["detail"] and f"--backend {row['backend']}" in result["repeat"]
+        assert set(row["flag"].split()) <= set(result["repeat"].split())

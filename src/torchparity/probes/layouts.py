@@ -15,7 +15,7 @@ from torchparity.probes.values import edges
 
 Layout = Callable[[torch.Tensor], torch.Tensor]
 # A compiler builds so many more graphs for a model of up to so many operators.
-_GRAPHS = ((4, 40), (1, 200))
+_GRAPHS = ((4, 30), (2, 60), (1, 200))
 _OFFSET = "at an offset in memory"  # It needs no new graph.
 _NOT_TRIED = "other memory layouts were not tried, since each means compiling again; --search extreme tries them"
 
@@ -106,7 +106,8 @@ class Layouts(Probe):
     def _affordable_graphs(self) -> int:
         if not self.reach.recompiles or self.loaded.search == "extreme":
             return len(_LAYOUTS)
-        return next((graphs for graphs, most in _GRAPHS if self.profile.watch.operators <= most), 0)
+        operators = self.profile.watch.operators * (2 if self.loaded.training else 1)
+        return next((graphs for graphs, most in _GRAPHS if operators <= most), 0)
 
     def _laid_out(self, inputs: Inputs, names: Sequence[str], layout: Layout) -> Inputs | None:
         def changed(chosen: Sequence[str], change: Layout) -> Inputs:
