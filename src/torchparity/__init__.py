@@ -3,6 +3,7 @@
 The names in ``__all__`` are the public API. Everything else in the package is private.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from torchparity.backends.protocol import Backend, Request
     from torchparity.models.target import Axis, Target, Tolerance
     from torchparity.workflows.assertion import assert_parity
+
+# Both libraries would report usage, with the names of models. They read these when they start, in any of our processes.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.2.0"
 __all__ = ["Axis", "Backend", "Request", "Target", "Tolerance", "assert_parity"]

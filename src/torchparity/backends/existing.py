@@ -9,6 +9,7 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
 from torchparity.common.files import digest
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import extras
 from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
@@ -57,41 +58,57 @@ def serve(
     """A file as a function that is called like the model. ``outputs_of`` takes the tensors of the flat model."""
     import torch
 
+    from torchparity.backends import pairing
+
     request._enter(Stage.RUN)
     with torch.no_grad():
         answer = outputs_of(*flat.inputs)
-    eager = flat.example_outputs
-    has_numbers = not all(isinstance(value, torch.Tensor) for value in answer.values()) or len(answer) == len(eager)
-    offered = [index for index, value in enumerate(eager) if has_numbers or isinstance(value, torch.Tensor)]
-    places = [offered[i] for i in match("output", list(answer), [flat.output_names[i] for i in offered])]
+    eager = dict(zip(flat.output_names, flat.example_outputs, strict=True))
+    paths = dict(zip(flat.output_names, flat.output_paths, strict=True))
+    customary = extras.among(flat.output_paths, request._example_output)
+    optional = [name for name, value in eager.items() if paths[name] in customary or isinstance(value, int)]
+    paired = pairing.pair(answer, eager, optional)
+    if not paired.places:
+        raise UsageError(
+            f"cannot match the file's outputs ({', '.join(answer)}) to the model's ({', '.join(eager)}) by name, "
+            "shape or order; write a target function that returns what the file does"
+        )
 
     def run(*tensors: torch.Tensor) -> list[Any]:
-        results = list(eager)
-        for place, value in zip(places, outputs_of(*tensors).values(), strict=True):
-            are_floats = all(torch.is_tensor(each) and each.is_floating_point() for each in (value, eager[place]))
-            results[place] = value.to(eager[place].dtype) if request._states_loss and are_floats else value
-        return results
+        results, got = dict(eager), outputs_of(*tensors)
+        for name, place in paired.places.items():
+            value, own = got[name], eager[place]
+            are_floats = all(torch.is_tensor(each) and each.is_floating_point() for each in (value, own))
+            results[place] = value.to(own.dtype) if request._states_loss and are_floats else value
+        return list(results.values())
 
     notes = [f"the file does not take: {', '.join(unused)}"] if unused else []
-    lacks = frozenset(flat.output_paths) - {flat.output_paths[place] for place in places}
-    return Prepared(flat.restore(run), notes=notes, lacks=lacks)
+    remark = str(paired)
+    if remark:
+        notes.append(remark)
+    if further := [name for name in answer if name not in paired.places]:
+        notes.append(f"the file has outputs that the model lacks, and these were not checked: {', '.join(further)}")
+    if paired.swapped:
+        remark += f". They are swapped: {', and '.join(paired.swapped)}. Give them the model's names or its order"
+    lacks = frozenset(path for name, path in paths.items() if name not in paired.places.values())
+    return Prepared(flat.restore(run), notes=notes, lacks=lacks, pairing=remark)
 
 
-def match(what: str, in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:
-    """For each of a file's values, its place among the model's: by name, or else by order.
+def match_inputs(in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:
+    """For each of a file's inputs, its place among the model's: by name, or else by order.
 
     Example:
-        >>> match("input", ["mask", "ids"], ["ids", "mask", "unused"])
+        >>> match_inputs(["mask", "ids"], ["ids", "mask", "unused"])
         [1, 0]
-        >>> match("input", ["input.1", "mask"], ["ids", "mask"])
+        >>> match_inputs(["input.1", "mask"], ["ids", "mask"])
         [0, 1]
     """
     free = [index for index, name in enumerate(in_model) if name not in in_file]
     unmatched = [name for name in in_file if name not in in_model]
     if unmatched and len(unmatched) != len(free):
         raise UsageError(
-            f"cannot match the file's {what}s ({', '.join(in_file)}) to the model's ({', '.join(in_model)}) by name "
-            f"or by order; write a target function whose {what}s have the file's names or order"
+            f"cannot match the file's inputs ({', '.join(in_file)}) to the model's ({', '.join(in_model)}) by name "
+            f"or by order; write a target function whose inputs have the file's names or order"
         )
     places = dict(zip(unmatched, free, strict=False))
     return [places[name] if name in places else in_model.index(name) for name in in_file]

@@ -106,6 +106,7 @@ class Prepared:
     files: Sequence[Path] = ()  # It and the files of its weights.
     is_quantised: bool = False
     lacks: frozenset[str] = frozenset()  # the outputs of the model that it does not have
+    pairing: str = ""  # how its outputs were paired with the model's, where names did not settle it
 
     @property
     def file_bytes(self) -> int:

@@ -105,6 +105,8 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     checklist = judging.run(strict=options.strict)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
+    if outcome.status == Status.FAIL_ACCURACY and calls.prepared.pairing:
+        remedies.tell_pairing(outcome, calls.prepared.pairing)
     if outcome.wrong and calls.prepared.is_quantised and not options.require:
         remedies.suggest_metrics(outcome, calls.workspace.command, options)
     elif deciding and deciding.trial and deciding.trial.proposal.is_generated:

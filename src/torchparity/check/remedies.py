@@ -11,9 +11,13 @@ from torchparity.models.case_options import CaseOptions
 
 
 def _append(outcome: Outcome, words: str) -> None:
-    if outcome.cause:
+    if outcome.cause and not outcome.cause.finding:
         outcome.cause = outcome.cause.model_copy(update={"finding": outcome.detail.rstrip(".")})
     outcome.detail = f"{outcome.detail.rstrip('.')}. {words}"
+
+
+def tell_pairing(outcome: Outcome, pairing: str) -> None:
+    _append(outcome, pairing[0].upper() + pairing[1:])
 
 
 def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
     from torchparity.backends.onnx.runtime import Session
 
+_IMPORTS = ("import os", 'os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")', "import onnxruntime")
 _LEVELS = ("ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_LAYOUT")
 # The arguments of torch.onnx.export that torchparity gives itself.
 _OUR_ARGUMENTS = {"model", "args", "kwargs", "f", "dynamo", "input_names", "output_names"}
@@ -159,7 +160,7 @@ class OnnxExporter(OnnxBackend):
         lines = [names, 'graph = folder / "model.onnx"']
         lines += [f"torch.onnx.export(model, example, str(graph), input_names=names{options})"]
         lines += ['__import__("onnx").checker.check_model(graph, full_check=True)'] if self.checker else []
-        script = Script("\n".join([*lines, session]), ["import onnxruntime"])
+        script = Script("\n".join([*lines, session]), _IMPORTS)
         if failed_at == Stage.EXPORT:
             return [script]
         self.export(flat, path)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, match, serve
+from torchparity.backends.existing import FileBackend, match_inputs, serve
 from torchparity.backends.onnx import layout
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
@@ -44,7 +44,7 @@ class OnnxFile(FileBackend, OnnxBackend):
     def prepare(self, request: Request) -> Prepared:
         flat, session = request.flatten(), self.open(self.path, request)
         given = flat.inputs
-        places = match("input", [value.name for value in session.inputs], flat.input_names)
+        places = match_inputs([value.name for value in session.inputs], flat.input_names)
         inputs = {
             value.name: (place, _input_type(value, given[place], request._states_loss))
             for value, place in zip(session.inputs, places, strict=True)
@@ -80,6 +80,7 @@ def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> Prepa
         files=list(dict.fromkeys([*sessions, *(file for each in outlines for file in each.weight_files)])),
         is_quantised=any(each.is_quantised for each in outlines),
         lacks=prepared.lacks,
+        pairing=prepared.pairing,
         sessions=sessions,
     )
 

@@ -37,8 +37,8 @@ def test_a_file_is_matched_by_name_or_order(check, tmp_path):
     assert check(model, *args, backend=by_name, outputs=("scores",)).status == "pass"
     lacking = check(model, *args, backend=by_name)
     assert (lacking.status, lacking.detail) == ("inconclusive", "the file has no output for out.doubled")
-    unmatched = check(model, *args, backend=shipped(tmp_path / "c.onnx", Reordered(model), ["shift", "x"], ["y"]))
-    assert "cannot match the file's outputs (y) to the model's (scores, doubled)" in unmatched.detail
+    nameless = check(model, *args, backend=shipped(tmp_path / "c.onnx", Reordered(model), ["shift", "x"], ["y"]))
+    assert (nameless.status, nameless.detail) == ("inconclusive", "the file has no output for out.doubled")
 
 
 def test_a_float16_file_needs_its_precision_stated(check, tmp_path):
