@@ -49,6 +49,7 @@ def run_job(session: nox.Session, python: str, job: Any, name: str, arguments: l
             failed += run_job(session, python, JOBS[other], other, [])
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))}
     launcher = [python]
+    env["ORT_DISABLE_TELEMETRY"] = os.environ.get("ORT_DISABLE_TELEMETRY", "1")  # Some scripts import it before us.
     if job.tools and session.venv_backend != "none":
         session.run(python, "ci/system_tools.py", *job.tools, external=True)
     if job.covered:

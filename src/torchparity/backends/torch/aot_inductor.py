@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 # Without it, a package that is given other shapes or strides than it was built for reads memory out of bounds.
 _CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
+_STRIDES = (
+    "an AOTInductor package misreads an input with other strides than its example's, such as a transposed, sliced or "
+    "channels-last tensor. The check copied each input into the example's layout, and your caller must do so too"
+)
 
 
 class AotInductor(ExportedBackend):
@@ -32,7 +36,7 @@ class AotInductor(ExportedBackend):
     preload = [*ExportedBackend.preload, "torch._inductor.compile_fx"]
 
     def _config(self, request: Request) -> dict[str, Any]:
-        return {"fallback_random": True} | ({"freezing": True} if request._options.freezing else {}) | self.options
+        return ({"freezing": True} if request._options.freezing else {}) | self.options
 
     def preflight(self, device: "torch.device") -> None:
         for device_type in {"cpu", device.type}:  # A package's wrapper is C++ on any device.
@@ -51,8 +55,8 @@ class AotInductor(ExportedBackend):
             build(program, package_path=str(path), inductor_configs=self._config(request))
         request._enter(Stage.SESSION)
         package = Reloadable(lambda: load_package(path, request.device))
-        run = _in_layout(flat.run_program(package), [tensor.dim_order() for tensor in flat.inputs])
-        return Prepared(flat.restore(run), reload=package.reload)
+        run, notes = in_layout(flat.run_program(package), flat.inputs)
+        return Prepared(flat.restore(run), reload=package.reload, notes=notes)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         return FaultStage.INDUCTOR, "it fails once inductor compiles it" + curing_switch(self, self.options, rerun)
@@ -79,11 +83,13 @@ def load_package(path: Path, device: "torch.device") -> Any:
     return load(str(path), device_index=-1 if device.index is None else device.index)
 
 
-def _in_layout(run: Callable[..., Any], orders: Sequence[tuple[int, ...]]) -> Callable[..., Any]:
-    """A package is built for the strides of its example, so a caller has to copy other tensors into that layout."""
+def in_layout(run: Callable[..., Any], example: Sequence["torch.Tensor"]) -> tuple[Callable[..., Any], list[str]]:
+    """``run`` as a careful caller uses a package, copying tensors into the example's layout, and a note of that."""
     import torch
 
     from torchparity.calls.state import identical
+
+    orders = [tensor.dim_order() for tensor in example]
 
     def call(*tensors: torch.Tensor) -> Any:
         given = [
@@ -101,4 +107,4 @@ def _in_layout(run: Callable[..., Any], orders: Sequence[tuple[int, ...]]) -> Ca
                 tensor.copy_(copy)
         return outputs
 
-    return call
+    return call, [_STRIDES] if any(tensor.numel() > 1 for tensor in example) else []

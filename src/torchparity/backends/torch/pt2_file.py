@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchparity.backends.existing import FileBackend, serve
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.backends.torch.aot_inductor import load_package
+from torchparity.backends.torch.aot_inductor import in_layout, load_package
 from torchparity.backends.torch.export import Reloadable
 from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common import private_api
@@ -26,6 +26,7 @@ class _Program:
     positional: int  # how many arguments it takes by position
     keywords: Sequence[str]
     names: Sequence[str]  # of all its inputs, as far as the file has them
+    is_compiled: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -52,7 +53,7 @@ class Pt2File(FileBackend):
             program = torch.export.load(self.path)
             function, spec, names = program.module(), program.call_spec.in_spec, program.graph_signature.user_inputs
         args, kwargs = spec.unflatten(range(spec.num_leaves))
-        return _Program(function, len(args), list(kwargs), [*kwargs, *map(str, names)])
+        return _Program(function, len(args), list(kwargs), [*kwargs, *map(str, names)], is_compiled)
 
     def input_names(self) -> Sequence[str]:
         import torch
@@ -97,6 +98,8 @@ class Pt2File(FileBackend):
             for path, name in zip(example.tensors(), flat.input_names, strict=True)
             if path not in taken and name not in signature.keywords
         ]
-        prepared = serve(request, flat, outputs_of, unused)
+        run, notes = in_layout(outputs_of, flat.inputs) if signature.is_compiled else (outputs_of, [])
+        prepared = serve(request, flat, run, unused)
         program.reload()  # The example has run once, and may have changed its buffers.
-        return replace(prepared, reload=program.reload, files=[self.path], frozen_lines=())
+        notes += prepared.notes
+        return replace(prepared, notes=notes, reload=program.reload, files=[self.path], frozen_lines=())
