@@ -91,10 +91,8 @@ class FlatModel(torch.nn.Module):
         named, shapes = dict(zip(self.input_names, self.inputs, strict=True)), torch.export.ShapesCollection()
         for name, dims in self.dynamic_axes.items():
             shapes[named[name]] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
-        with torch.no_grad():
-            return torch.export.export(
-                _Named(self), (), named, dynamic_shapes=shapes if self.dynamic_axes else None, **options
-            )
+        dynamic_shapes = shapes if self.dynamic_axes else None
+        return torch.export.export(_Named(self), (), named, dynamic_shapes=dynamic_shapes, **options)
 
     def size_limits(self, program: torch.export.ExportedProgram) -> dict[str, list[int]]:
         """For each axis, the sizes just outside the range that ``torch.export`` assumed, as for a branch on a size."""

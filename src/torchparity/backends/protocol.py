@@ -44,6 +44,7 @@ class Request:
     _autocast_dtype: "torch.dtype | None" = None
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
+    _draws: bool = False  # The model draws random numbers.
     _shares_process: bool = False
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
@@ -94,6 +95,8 @@ class Prepared:
 
     call: Callable[..., Any]
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
+    # Where `call` was made to draw eager's random numbers: the plain compilation, which draws its own.
+    default_call: Callable[..., Any] | None = None
     reload: Callable[[], None] | None = None  # returns its own copies of the model's buffers to the start state
     compilation: Callable[[], Compilation] = lambda: Compilation(seconds=0)  # a compiler's counters so far
     fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so

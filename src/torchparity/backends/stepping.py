@@ -31,4 +31,5 @@ def prepare(prepare_graph: Callable[[Request], Any], request: Request, generatio
         notes=[note for part in parts.values() for note in part.notes],
         frozen_lines=None if any(part.frozen_lines != () for part in parts.values()) else (),
         size_limits={},
+        default_call=None,
     )

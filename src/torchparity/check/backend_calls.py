@@ -1,13 +1,14 @@
 """Calling a prepared back end, each time from its start state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import unsupported
 from torchparity.backends.protocol import Prepared
+from torchparity.backends.torch.recompiles import Recompiles
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import EXAMPLE, Trial
 from torchparity.check.workspace import Workspace
@@ -30,12 +31,17 @@ class BackendCalls:
     workspace: Workspace
     errors: list[Conclusion] = field(default_factory=list)
     first_call_seconds: float = 0.0  # where that call compiles
+    recompiles: Recompiles = field(default_factory=Recompiles)
     _is_used: bool = False
 
     @property
     def can_reset(self) -> bool:
         """A user's own object may keep copies of the state, which only preparing it again puts back."""
         return self.backend.compiles_when_called or not self.backend.may_edit_model
+
+    @property
+    def has_default(self) -> bool:
+        return self.prepared.default_call is not None
 
     def reach(self) -> Reach:
         reset_work = _RELOAD_WORK * bool(self.prepared.reload) if self.can_reset else _PREPARE_WORK
@@ -56,18 +62,20 @@ class BackendCalls:
         self._is_used = True
 
     @contextmanager
-    def running(self) -> Iterator[Callable[..., Any]]:
+    def running(self, *, default: bool = False) -> Iterator[Callable[..., Any]]:
         self.reset()
         with self.prepared.settings():
-            yield self.prepared.call
+            yield self.prepared.default_call if default and self.prepared.default_call else self.prepared.call
 
     def observe(self, trial: Trial) -> Observation | None:
         """None where the back end raised. The check then goes on, so that a known failure does not hide another."""
         workspace, is_example = self.workspace, trial.name == EXAMPLE
         compiling = self.backend.compiles_when_called and is_example
         stage, context = Stage.COMPILE if compiling else Stage.RUN, "" if is_example else f"on input '{trial.name}'"
+        is_users_own = not trial.proposal.is_generated or trial.proposal.sizes
+        counting = self.recompiles.counting() if self.backend.compiles_when_called and is_users_own else nullcontext()
         try:
-            with workspace.steps.attempt(stage, Status.FAIL_TO_RUN, context), self.running() as call:
+            with workspace.steps.attempt(stage, Status.FAIL_TO_RUN, context), self.running() as call, counting:
                 workspace.steps.current, start = stage, workspace.clock()
                 got = self.reference.observe(workspace.wrap_call(trial.name, trial.calls, call), trial.calls)
         except CaseFailed as failure:

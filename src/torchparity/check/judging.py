@@ -46,6 +46,7 @@ class Judging:
             for probe in self._probes:
                 checklist.add(probe.conclusions())
         checklist.add(calls.errors)
+        fallback = fallback or calls.recompiles.fallback()
         if fallback:
             failure = CaseFailed(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback)
             checklist.add([Conclusion.of(failure, finding=Finding.FELL_BACK)])

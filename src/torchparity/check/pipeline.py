@@ -1,13 +1,18 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from torchparity.backends import flat
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared, Request
+from torchparity.backends.registry import EXPORTERS
 from torchparity.calls import state
 from torchparity.calls.quantity import Kind
 from torchparity.check import remedies
@@ -81,7 +86,8 @@ def run_check(
         reference = search.reference
 
         def prepare() -> Prepared:
-            return prepare_backend(backend, reference, request_for(reference, options, workspace), workspace.steps)
+            request = request_for(reference, options, workspace, takes_size_one=backend.base in EXPORTERS)
+            return prepare_backend(backend, reference, request, workspace.steps)
 
         start = workspace.clock()
         calls = BackendCalls(reference, backend, prepare(), prepare, workspace)
@@ -91,6 +97,8 @@ def run_check(
         outcome = Outcome.of(with_missing_operator(failure))
     if outcome.stage == Stage.EXPORT and shared.loaded and not backend.compiles_when_called:
         outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
+    if shared.loaded and not backend.compiles_when_called and not isinstance(backend, FileBackend):
+        remedies.tell_of_small_sizes(outcome, shared.loaded.axes, were_kept=backend.base in EXPORTERS)
     if calls:
         compilation = outcome.compilation or calls.prepared.compilation()
         outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
@@ -111,14 +119,21 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
         remedies.suggest_metrics(outcome, calls.workspace.command, options)
     elif deciding and deciding.trial and deciding.trial.proposal.is_generated:
         remedies.save_input(outcome, deciding.trial, calls.workspace)
+    if outcome.wrong and deciding and deciding.trial and not calls.backend.compiles_when_called:
+        remedies.suggest_distinct_tensors(outcome, search.reference.loaded.example, deciding.trial)
     return outcome
 
 
-def request_for(reference: Reference, options: CaseOptions, workspace: Workspace) -> Request:
+def request_for(
+    reference: Reference, options: CaseOptions, workspace: Workspace, *, takes_size_one: bool = False
+) -> Request:
+    """A user's example is exported as it was given, with whatever faults that brings into their own export."""
     loaded = reference.loaded
-    # Given one tensor twice, an exporter writes a graph that reads only one of the two inputs.
-    again = reference.separable
+    again = [] if loaded.weights == "user" else reference.separable
     example = loaded.example.clone().substitute(lambda name, tensor: tensor.clone() if name in again else tensor)
+    for bound in loaded.axes:
+        if takes_size_one and bound.given_size is not None:
+            example = bound.resize(example, bound.given_size)
     workspace.folder.mkdir(parents=True, exist_ok=True)
     return Request(
         module=loaded.module,
@@ -133,6 +148,7 @@ def request_for(reference: Reference, options: CaseOptions, workspace: Workspace
         _autocast_dtype=loaded.autocast_dtype,
         _options=options,
         _states_loss=loaded.states_loss,
+        _draws=reference.random_state is not None,
         _shares_process=workspace.shares_process,
         _enter=workspace.steps.enter,
     )
@@ -141,13 +157,18 @@ def request_for(reference: Reference, options: CaseOptions, workspace: Workspace
 def prepare_backend(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
     """What the back end edits in the module stays in force for its calls. What a mere call changes is put back."""
     edits = state.WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
+    notes = []
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
-        start = state.Snapshot(request.module)
         try:
-            generation = reference.loaded.generation
-            call = backend.prepare_generation(request, generation) if generation else backend.prepare(request)
-        finally:
-            start.restore(reference.changed if backend.may_edit_model else None)
+            call = _call_prepare(backend, reference, request)
+        except Exception as error:
+            is_export = not (backend.may_edit_model or backend.compiles_when_called)
+            if not (is_export and _is_about_gradients(error)):
+                raise
+            steps.enter(Stage.EXPORT)
+            with torch.no_grad():
+                call = _call_prepare(backend, reference, request)
+            notes.append("the export raises an error unless it is made under torch.no_grad(), as it was here")
         if not callable(call):
             raise TypeError(f"prepare() must return a function, not {type(call).__name__}")
     prepared = call if isinstance(call, Prepared) else Prepared(call)
@@ -157,4 +178,17 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
         with edits(), prepared.settings():
             yield
 
-    return replace(prepared, settings=settings)
+    return replace(prepared, settings=settings, notes=[*prepared.notes, *notes])
+
+
+def _call_prepare(backend: BaseBackend, reference: Reference, request: Request) -> Callable[..., Any]:
+    start, generation = state.Snapshot(request.module), reference.loaded.generation
+    try:
+        return backend.prepare_generation(request, generation) if generation else backend.prepare(request)
+    finally:
+        start.restore(reference.changed if backend.may_edit_model else None)
+
+
+def _is_about_gradients(error: BaseException) -> bool:
+    """As when the model calls ``numpy()`` on a result, or writes to a parameter."""
+    return "requires grad" in "".join(traceback.format_exception(error))

@@ -1,6 +1,7 @@
 """What a failure says beyond what differs: where its input is, and how else to judge a quantised file."""
 
 import shlex
+from collections.abc import Sequence
 
 from torchparity.calls import saved
 from torchparity.calls.trial import Trial
@@ -8,6 +9,9 @@ from torchparity.check.outcome import Outcome
 from torchparity.check.workspace import Workspace
 from torchparity.common.files import near
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.dynamic import BoundAxis
+from torchparity.models.inputs import Inputs
+from torchparity.results.record import Status
 
 
 def _append(outcome: Outcome, words: str) -> None:
@@ -18,6 +22,34 @@ def _append(outcome: Outcome, words: str) -> None:
 
 def tell_pairing(outcome: Outcome, pairing: str) -> None:
     _append(outcome, pairing[0].upper() + pairing[1:])
+
+
+def suggest_distinct_tensors(outcome: Outcome, example: Inputs, trial: Trial) -> None:
+    """For an export that is right while two inputs are one tensor, and wrong once they are two."""
+    parted = [name for name in example.repeats() if name not in trial.inputs.repeats()]
+    if not parted or not outcome.cause:
+        return
+    tensors = example.tensors()
+    first = next(name for name, tensor in tensors.items() if tensor is tensors[parted[0]])
+    _append(
+        outcome,
+        f"The example passes one tensor as both {first} and {parted[0]}, and an export of such an example reads only "
+        f"one of them. Give each input a tensor of its own, such as {first}.clone(), here and in your own export",
+    )
+    outcome.cause = outcome.cause.model_copy(update={"advice": ""})
+
+
+def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kept: bool) -> None:
+    """Only the ONNX exporters take an example in which a dynamic axis has the size 0 or 1."""
+    sizes = [f"{bound.axis.name} {bound.given_size}" for bound in axes if bound.given_size is not None]
+    if not sizes:
+        return
+    found = f"example has {' and '.join(sizes)}, which an exporter may take for a constant"
+    if were_kept and outcome.status in (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN):
+        _append(outcome, f"The {found}. Try an example with a size of 2 or more")
+    elif not were_kept and outcome.accuracy:
+        note = f"the {found}. A larger one was exported here, and your own export needs a size of 2 or more too"
+        outcome.accuracy = outcome.accuracy.model_copy(update={"notes": [*outcome.accuracy.notes, note]})
 
 
 def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> None:

@@ -21,9 +21,13 @@ class Tested(Protocol):
     def can_reset(self) -> bool:
         """Without this, returning to the start state means exporting again."""
 
+    @property
+    def has_default(self) -> bool:
+        """It was made to draw eager's random numbers, and has a plain form too, which draws its own."""
+
     def reset(self) -> None: ...
 
-    def running(self) -> AbstractContextManager[Callable[..., Any]]:
+    def running(self, *, default: bool = False) -> AbstractContextManager[Callable[..., Any]]:
         """Gives the back end's function, in its start state."""
 
 

@@ -1,4 +1,4 @@
-"""Models that draw random numbers in inference, on back ends that cannot be given eager's draws.
+"""Models that draw random numbers, on back ends that draw their own, as inductor does by default.
 
 Both sides are sampled many times, and each statistic of a draw gets a two-sample Kolmogorov-Smirnov test. Its bound
 holds for any distribution, and the false-alarm rate is shared among all the tests.
@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import state
-from torchparity.calls.observe import Observation, call_once, observe
+from torchparity.calls import state, training
+from torchparity.calls.observe import Observation, call_once, fresh, observe
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
 from torchparity.calls.trial import Trial
 from torchparity.comparisons.base import Comparison, Sides
@@ -30,12 +30,14 @@ from torchparity.results.record import Stage, Status
 FALSE_ALARM_RATE = 1e-6  # for one input
 FEWEST_DRAWS, MOST_DRAWS = 128, 2000
 _DRAWS_WORK = 3e8  # in the units of `Watch.work`
+_MOST_TRAINING_WORK = 3e9  # for the fewest draws. A larger model is not compiled a second time.
+_MOST_GRADIENTS = 6
 _ENOUGH_AGREEING, _MOST_DISAGREEING, _MOST_SEEDS = 32, 3, 400  # Other draws get that far once in four million.
 _KEPT, _TESTED_ALONE = 4096, 64  # elements of an output
 
 
 class Distribution(Comparison):
-    """For the outputs of which the comparison by element has found that the back end draws its own numbers."""
+    """For what the comparison by element has left to it, and for a compiler's own random kernels."""
 
     def __init__(self, sides: Sides) -> None:
         super().__init__(sides)
@@ -48,20 +50,29 @@ class Distribution(Comparison):
     def conclusions(self) -> Iterator[Conclusion]:
         sides, reference = self.sides, self.reference
         paths = sorted(path for path, is_own in sides.own_draws.items() if is_own)
+        if sides.backend and sides.backend.has_default:
+            paths = reference.tensor_paths if self.loaded.training else sorted(reference.random)
         if not paths or not sides.backend:
             return
         if reference.state and not sides.backend.can_reset:
             reason = "the distribution of a model that also keeps state was not compared"
             yield Conclusion(paths[0], Finding.LEFT_OUT, reason)
             return
-        count, found = sides.runs_within(_DRAWS_WORK, FEWEST_DRAWS, MOST_DRAWS), Mismatches(sides)
-        for trial in self._trials:
+        if self.loaded.training and sides.runs_within(_MOST_TRAINING_WORK, 0, FEWEST_DRAWS) < FEWEST_DRAWS:
+            reason = "the compiler's own random kernels were not checked, since the model is too large to sample often"
+            yield Conclusion("the random kernels", Finding.LEFT_OUT, reason)
+            return
+        work, trials = (_DRAWS_WORK / 4, self._trials[:1]) if self.loaded.training else (_DRAWS_WORK, self._trials)
+        count, found = sides.runs_within(work, FEWEST_DRAWS, MOST_DRAWS), Mismatches(sides)
+        for trial in trials:
             with sides.steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
                 eager = draw(reference, self.loaded.module, trial.inputs, count, lambda: None)
-            context = f"on input '{trial.name}'"
-            with sides.steps.attempt(Stage.RUN, Status.FAIL_TO_RUN, context), sides.backend.running() as call:
+            attempt = sides.steps.attempt(Stage.RUN, Status.FAIL_TO_RUN, f"on input '{trial.name}'")
+            with attempt, sides.backend.running(default=True) as call:
                 got = draw(reference, call, trial.inputs, count, sides.backend.reset)
-            wanted = {path: draws for path, draws in eager.items() if path not in sides.lacks}
+            wanted = {name: draws for name, draws in eager.items() if name.path not in sides.lacks}
+            if self.loaded.training:
+                wanted = {name: draws for name, draws in wanted.items() if (draws != draws[0]).any()}
             found.add(trial, compare(answers.of(reference, trial), wanted, got))
         yield from found.conclusions()
         self.notes[
@@ -124,27 +135,42 @@ def settled_outputs(sides: Sides, got: Observation) -> set[str]:
     return own - {name.path for name, value in got.values.items() if name.path in own and not all_finite(value)}
 
 
+def _one_draw(reference: Reference, function: Callable[..., Any], inputs: Inputs) -> dict[Quantity, Any]:
+    """The random outputs. In training, all outputs and the first gradients, whose way back passes every mask."""
+    loaded = reference.loaded
+    if not loaded.training:
+        given = inputs.clone() if reference.writes_to_arguments else inputs
+        leaves = tree.leaves(call_once(function, loaded, given), OUTPUT)
+        return {Quantity(Kind.OUTPUT, path): leaves.get(path) for path in sorted(reference.random)}
+    given, sources = fresh(inputs, reference.grad_inputs)
+    sources |= {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
+    output = call_once(function, loaded, given)
+    gradients = list(training.gradients(loaded, output, None, sources, None).items())[:_MOST_GRADIENTS]
+    values = {Quantity(Kind.OUTPUT, path): leaf for path, leaf in tree.leaves(output, OUTPUT).items()}
+    for name, gradient in gradients:
+        values[Quantity(Kind.GRADIENT, name)] = torch.zeros_like(sources[name]) if gradient is None else gradient
+    return values
+
+
 def draw(
     reference: Reference, function: Callable[..., Any], inputs: Inputs, count: int, reset: Callable[[], None]
-) -> dict[str, torch.Tensor]:
-    """For each random output, a row of its first elements for each draw. ``reset`` is for a model that has state."""
-    loaded, rows = reference.loaded, {path: list[torch.Tensor]() for path in sorted(reference.random)}
+) -> dict[Quantity, torch.Tensor]:
+    """For each random quantity, a row of its elements for each draw. ``reset`` is for a model that has state."""
+    loaded, rows = reference.loaded, dict[Quantity, list[torch.Tensor]]()
     devices.seed(loaded.seed + (1 if function is loaded.module else 2))
-    with state.restored(loaded.module) as start, torch.no_grad():
+    with state.restored(loaded.module) as start, torch.set_grad_enabled(loaded.training):
         for _ in range(count):
             if reference.state:
                 start.restore()
                 reset()
-            given = inputs.clone() if reference.writes_to_arguments else inputs
-            leaves = tree.leaves(call_once(function, loaded, given), OUTPUT)
-            for path, row in rows.items():
-                if (value := as_tensor(leaves.get(path))) is not None:
-                    flat = value.reshape(-1)
-                    if path in reference.random_shapes:
+            for name, leaf in _one_draw(reference, function, inputs).items():
+                if (value := as_tensor(leaf)) is not None:
+                    flat = value.detach().to_dense().reshape(-1)
+                    if name.path in reference.random_shapes:
                         flat = torch.stack([flat.new_tensor(len(flat), dtype=torch.float64), flat.double().sum()])
-                    row.append(flat[_kept(len(flat))].to("cpu", torch.float64, copy=True))
-    alike = {path: row for path, row in rows.items() if row and len({len(each) for each in row}) == 1}
-    return {path: torch.stack(row).nan_to_num(0, 1e30, -1e30) for path, row in alike.items() if len(row[0])}
+                    rows.setdefault(name, []).append(flat[_kept(len(flat))].to("cpu", torch.float64, copy=True))
+    alike = {name: row for name, row in rows.items() if len({len(each) for each in row}) == 1}
+    return {name: torch.stack(row).nan_to_num(0, 1e30, -1e30) for name, row in alike.items() if len(row[0])}
 
 
 def _kept(length: int) -> Any:
@@ -156,11 +182,13 @@ def _kept(length: int) -> Any:
     ).flatten()
 
 
-def compare(answer: Answer, eager: dict[str, torch.Tensor], got: dict[str, torch.Tensor]) -> dict[Quantity, Deviation]:
+def compare(
+    answer: Answer, eager: dict[Quantity, torch.Tensor], got: dict[Quantity, torch.Tensor]
+) -> dict[Quantity, Deviation]:
     """The outputs whose distributions differ."""
     found, tests, scores = {}, [], {}
-    for path, ours in eager.items():
-        name, theirs = Quantity(Kind.OUTPUT, path), got.get(path)
+    for name, ours in eager.items():
+        theirs = got.get(name)
         if theirs is None or theirs.shape != ours.shape:
             found[name] = Deviation(math.inf, " changes its shape from draw to draw, unlike in eager", "shape")
         elif (theirs == theirs[0]).all() and len(ours.unique(dim=0)) > len(ours) / 2:

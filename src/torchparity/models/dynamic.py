@@ -19,6 +19,7 @@ class BoundAxis:
 
     axis: Axis
     dims: dict[str, int]
+    given_size: int | None = None  # where the user's example had 0 or 1, and has been enlarged
 
     def size(self, inputs: Inputs) -> int:
         """Its size in the first of its tensors. The others keep their distance from that."""

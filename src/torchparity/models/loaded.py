@@ -144,8 +144,10 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
     if options.shapes != "static" and not built.generation and all(axis.name != dynamic.BATCH for axis in declared):
         declared.insert(0, dynamic.batch_axis(example))
     axes = [dynamic.bind(axis, example) for axis in declared]
-    for bound in axes:
+    for index, bound in enumerate(axes):
         if bound.size(example) <= 1:  # Tracers take a size of 0 or 1 for a constant.
+            if built.weights == "user":
+                axes[index] = replace(bound, given_size=bound.size(example))
             example = bound.resize(example, min([size for size in bound.axis.sizes if size > 1], default=2))
     tensors = [*module.parameters(), *example.tensors().values(), *module.buffers()]
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1}

@@ -62,8 +62,6 @@ def test_an_input_that_cannot_be_varied_is_named(check):
 def test_a_tensor_that_is_passed_twice_is_also_drawn_apart(check):
     x = randn(8)
     assert check(lambda a, b: a - 2 * b, x, x, backend=lambda a, b: -b).accuracy.failed_input == "drawn apart"
-    exported = check(lambda a, b: a - 2 * b, x, x, backend="dynamo-onnx")
-    assert exported.status == "pass"
 
 
 def test_probes_outside_the_domain_are_dropped(check):

@@ -30,10 +30,9 @@ class DynamoOnnx(OnnxExporter):
         options = self._all_arguments(flat)
         if flat.dynamic_axes:  # The flat model has one parameter, `*tensors`.
             options["dynamic_shapes"] = (options["dynamic_shapes"],)
-        with torch.no_grad():
-            done = torch.onnx.export(
-                flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
-            )
+        done = torch.onnx.export(
+            flat, flat.inputs, path, input_names=flat.input_names, output_names=flat.output_names, **options
+        )
         assert done and done.exported_program
         return {"size_limits": flat.size_limits(done.exported_program), "frozen_lines": ()}
 

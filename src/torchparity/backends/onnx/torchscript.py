@@ -1,17 +1,12 @@
 """``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.diagnosis import Script
 from torchparity.backends.onnx.exporter import OnnxExporter
-from torchparity.backends.protocol import Request
 from torchparity.common import private_api
-from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
@@ -33,7 +28,7 @@ class TorchScriptOnnx(OnnxExporter):
     def export(self, flat: "FlatModel", path: Path) -> dict[str, Any]:
         import torch
 
-        with torch.no_grad(), _plain_attention(), warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", torch.jit.TracerWarning)
             # The exporter's own tracer cannot enter a scripted module; a trace of our own keeps its branches and loops.
             traced: Any = self.capture(flat) if flat.is_scripted else flat
@@ -51,28 +46,5 @@ class TorchScriptOnnx(OnnxExporter):
         return {"frozen_lines": {(w.filename, w.lineno) for w in caught if w.category is torch.jit.TracerWarning}}
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
-        import torch
-
-        with torch.no_grad():
-            traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)
+        traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)
         return traced
-
-    def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
-        import torch
-
-        has_attention = any(isinstance(layer, torch.nn.MultiheadAttention) for layer in request.module.modules())
-        settings = ["torch.backends.mha.set_fastpath_enabled(False)"] if has_attention else []
-        return [replace(script, settings=settings) for script in super().scripts(request, failed_at)]
-
-
-@contextmanager
-def _plain_attention() -> Iterator[None]:
-    """Without gradients, torch's transformer layers take a fused path that this exporter cannot translate."""
-    import torch
-
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)

@@ -33,7 +33,7 @@ _PRIVATE_APIS = (
     "torch._dynamo.utils:counters", "torch._dynamo.utils:graph_break_reasons", "torch._dynamo:mark_dynamic",
     "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
     "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
-    "torch._inductor.graph:GraphLowering.save_output_code",
+    "torch._inductor.graph:GraphLowering.save_output_code", "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
 )  # fmt: skip
 INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
 
@@ -54,27 +54,44 @@ class Compiled(BaseBackend):
         given = {"mode": mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
         return {key: value for key, value in given.items() if value}
 
+    def _has_own_draws(self, request: Request) -> bool:
+        return request._draws and self.base not in ("eager", "aot_eager") and not self.options.get("fallback_random")
+
     def prepare(self, request: Request) -> Prepared:
-        from torchparity.backends.torch import dynamo_state
+        from torchparity.backends.torch import caveats, dynamo_state
 
         request._enter(Stage.COMPILE)
         session = dynamo_state.Session(request._shares_process, freezing=request._options.freezing)
-        compiled = session.compile(request.module, self._function or self.base, self._arguments(request))
         example = request._inputs
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if request.dynamic_axes:
-                tensors = replace(example, args=args, kwargs=kwargs).tensors()
-                for name, dims in request.dynamic_axes.items():
-                    for dim in dims:
-                        dynamo_state.mark_dynamic(tensors[name], dim)
-            return compiled(*args, **kwargs)
+        def compile_model(*, eager_draws: bool) -> Callable[..., Any]:
+            compiler, arguments = self._function or self.base, self._arguments(request)
+            compiled = session.compile(request.module, compiler, arguments, eager_draws=eager_draws)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                if request.dynamic_axes:
+                    tensors = replace(example, args=args, kwargs=kwargs).tensors()
+                    for name, dims in request.dynamic_axes.items():
+                        for dim in dims:
+                            dynamo_state.mark_dynamic(tensors[name], dim)
+                return compiled(*args, **kwargs)
+
+            return call
 
         def compilation() -> Compilation:
             aten_calls = sorted(session.aten_calls) if self.fuses else None
             return Compilation(seconds=0, stats=session.stats(), aten_calls=aten_calls)
 
-        return Prepared(call, session.settings, compilation=compilation, fallback=session.fallback, frozen_lines=())
+        has_own_draws = self._has_own_draws(request)
+        return Prepared(
+            compile_model(eager_draws=has_own_draws),
+            default_call=compile_model(eager_draws=False) if has_own_draws else None,
+            settings=session.settings,
+            compilation=compilation,
+            fallback=session.fallback,
+            notes=caveats.notes(request, self.base),
+            frozen_lines=(),
+        )
 
     def preflight(self, device: "torch.device") -> None:
         import torch
@@ -96,13 +113,13 @@ class Compiled(BaseBackend):
         return FaultStage.BACKEND, evidence
 
     def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
-        switches = ["fallback_random", *(["freezing"] if request._options.freezing else [])]
+        switches = {"fallback_random": request._draws, "freezing": request._options.freezing}
         marks = [
             f"torch._dynamo.mark_dynamic(inputs[{name!r}], [d for d in {list(dims)} if inputs[{name!r}].shape[d] > 1])"
             for name, dims in request.dynamic_axes.items()
         ]
         call = f"torch.compile(model, backend={compiler or repr(self.base)}{keywords(self._arguments(request))})"
-        settings = [f"config.{switch} = True" for switch in switches]
+        settings = [f"config.{switch} = True" for switch, is_on in switches.items() if is_on]
         return [Script(f"return {call}", ["from torch._inductor import config"], settings, marks)]
 
 

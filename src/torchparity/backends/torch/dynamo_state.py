@@ -60,21 +60,33 @@ class Session:
         self.aten_calls: set[str] = set()
         self._seen_sizes = None  # what dynamo has learnt about which sizes change
 
-    def compile(self, module: Any, compiler: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
-        if self._shares_process:
-            # Dynamo would reuse the caller's code for an equal compiler with equal options.
+    def compile(
+        self, module: Any, compiler: Any, arguments: dict[str, Any], *, eager_draws: bool = False
+    ) -> Callable[..., Any]:
+        """With ``eager_draws``, inductor calls torch's random operators in place of its own kernels."""
+        if self._shares_process or eager_draws:
+            # Dynamo would reuse the code of an equal compiler with equal options, or count it against the limit.
             arguments = arguments | {"isolate_recompiles": True}
             if compiler == "inductor":
-                mode = torch._inductor.list_mode_options(arguments.pop("mode", "default"))
-                arguments["options"] = mode | {"fallback_random": True} | arguments.get("options", {})
+                options = torch._inductor.list_mode_options(arguments.pop("mode", "default"))
+                options = options | arguments.get("options", {})
+                is_on = eager_draws or options.get("fallback_random", torch._inductor.config.fallback_random)
+                arguments["options"] = options | {"fallback_random": is_on}
             else:
                 compiler = functools.partial(torch._dynamo.lookup_backend(compiler))
         compiled: Callable[..., Any] = torch.compile(module, backend=compiler, **arguments)
-        return compiled
+        if not eager_draws:
+            return compiled
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with torch._inductor.config.patch(fallback_random=True):  # Another compiler may build on inductor.
+                return compiled(*args, **kwargs)
+
+        return call
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """For compiled calls: eager's random numbers, and an error where dynamo would give up quietly."""
+        """For compiled calls: an error where dynamo would give up quietly."""
         limits: dict[str, Any] = {"recompile_limit": max(_RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)}
         freezing = self._freezing or torch._inductor.config.freezing
         with ExitStack() as stack:
@@ -86,7 +98,7 @@ class Session:
             stack.enter_context(
                 torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, **limits)
             )
-            stack.enter_context(torch._inductor.config.patch(fallback_random=True, freezing=freezing))
+            stack.enter_context(torch._inductor.config.patch(freezing=freezing))
             lowering = private_api.get("torch._inductor.graph:GraphLowering")
             stack.enter_context(mock.patch.object(lowering, "save_output_code", self._read_code))
             yield

@@ -39,7 +39,7 @@ def _measure(
     needs_copies = loaded.training or reference.writes_to_arguments
     eager, backend = (
         step.to_time(lambda: observe.fresh(example, reference.grad_inputs)[0] if needs_copies else example, call)
-        for call in (loaded.module, prepared.call)
+        for call in (loaded.module, prepared.default_call or prepared.call)
     )
     if loaded.generation:
         eager, backend = _generating(reference, prepared, loaded.generation.count)

@@ -96,6 +96,7 @@ def _prepare(trainer: Trainer, backend: Any, task: Task) -> Prepared:
         threads=task.shared_threads,
         folder=task.scratch,
         _example_output=None,
+        _draws=True,  # Both arms get the same dropout masks.
     )
     prepared: Prepared = backend.prepare(request)
     return prepared

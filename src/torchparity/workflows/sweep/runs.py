@@ -136,7 +136,7 @@ class Runs:
         inputs, prepared = model.sizes.inputs(case.batch_size), outcome.prepared
         assert prepared
         with self._steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), prepared.settings():
-            step = model.step.to_time(lambda: inputs, prepared.call)
+            step = model.step.to_time(lambda: inputs, prepared.default_call or prepared.call)
             step()  # The verdict also took gradients of the inputs, so a compiler may have a graph to build here.
             start = time.perf_counter()
             samples, waited = self._samples(step, start)
