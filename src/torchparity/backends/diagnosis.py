@@ -10,7 +10,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from torchparity.backends.protocol import Request
-from torchparity.backends.registry import EXPORTERS
 from torchparity.results.record import Stage, Status
 
 # Exporters and runtimes give the operator that they lack in no other form than the text of their errors.
@@ -111,7 +110,7 @@ def keywords(options: dict[str, object]) -> str:
 @contextmanager
 def as_if_tracing(base: str, *, compiles_when_called: bool = False) -> Iterator[None]:
     """Have a model take the branches that it keeps for the export or compilation by this back end."""
-    checks = ["torch.onnx.is_in_onnx_export"] if base in EXPORTERS else []
+    checks = ["torch.onnx.is_in_onnx_export"] if base in ("dynamo-onnx", "torchscript-onnx") else []
     if base != "torchscript-onnx":
         checks.append("torch.compiler.is_compiling")
         if not compiles_when_called:

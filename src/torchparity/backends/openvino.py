@@ -69,7 +69,11 @@ class OpenVino(ExportedBackend):
             session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
             return [_to_torch(tensor) for tensor in session.output_tensors]
 
-        return Prepared(flat.restore(run), reload=session.reset_state)
+        usual = ov.Core().get_property(self.device, "INFERENCE_PRECISION_HINT").get_type_name()
+        checked = self._properties(request.threads)["INFERENCE_PRECISION_HINT"]
+        note = f"OpenVINO was told to compute in {checked}; left to itself on this device, it computes in {usual}"
+        is_other = usual in ("bf16", "f16") and usual != checked
+        return Prepared(flat.restore(run), reload=session.reset_state, notes=[note] if is_other else [])
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         if failed_at == Stage.EXPORT:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import FaultStage, Rerun, Script, as_if_tracing, keywords
 from torchparity.backends.onnx import builds
+from torchparity.backends.onnx.options import SessionSettings
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
 from torchparity.results.record import Stage, Status
@@ -27,12 +28,8 @@ _OUR_ARGUMENTS = {"model", "args", "kwargs", "f", "dynamo", "input_names", "outp
 _OUR_ARGUMENTS |= {"opset_version", "dynamic_shapes", "dynamic_axes"}
 
 
-class OnnxBackend(BaseBackend):
+class OnnxBackend(SessionSettings):
     """Runs an ONNX file on the chosen providers, wherever the file comes from."""
-
-    session_options: dict[str, str | int | bool] = {}  # attributes of SessionOptions, or its config keys
-    providers: list[str] = []
-    provider_options: dict[str, dict[str, str | int]] = {}
 
     preload = ["torchparity.backends.onnx.runtime"]
 

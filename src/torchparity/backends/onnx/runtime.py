@@ -12,7 +12,7 @@ import torch
 
 import onnx
 from torchparity.backends.flat import FlatModel
-from torchparity.backends.onnx.exporter import OnnxBackend
+from torchparity.backends.onnx.options import SessionSettings
 from torchparity.common.errors import UsageError, describe, unknown
 
 _CPU = "CPUExecutionProvider"
@@ -22,7 +22,7 @@ _BFLOAT16 = "tensor(bfloat16)"
 _ONE_NODE = '<ir_version: 8, opset_import: ["" : 17]> graph (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
-def providers(backend: OnnxBackend, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
+def providers(backend: SessionSettings, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
     """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
     if not backend.providers and device.type not in _DEVICE_PROVIDERS:
         raise UsageError(f"no execution provider is known for device {device.type}; name one in the back end's config")
@@ -41,7 +41,7 @@ def providers(backend: OnnxBackend, device: torch.device) -> list[tuple[str, dic
     return [(name, defaults.get(name, {}) | backend.provider_options.get(name, {})) for name in names]
 
 
-def session_options(backend: OnnxBackend, threads: int) -> ort.SessionOptions:
+def session_options(backend: SessionSettings, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Spinning threads would take the cores from eager, whose turn comes next, and so double the speed-up.
@@ -65,7 +65,7 @@ def session_options(backend: OnnxBackend, threads: int) -> ort.SessionOptions:
     return options
 
 
-def preflight(backend: OnnxBackend, device: torch.device) -> None:
+def preflight(backend: SessionSettings, device: torch.device) -> None:
     """A provider may be listed and yet fail to start, as when a library that it needs is missing."""
     wanted, options = providers(backend, device), session_options(backend, 1)
     if all(name == _CPU for name, _ in wanted):
@@ -84,7 +84,7 @@ def _config_value(value: str | int | bool) -> str:
 
 
 class Session:
-    def __init__(self, path: Path, backend: OnnxBackend, device: torch.device, threads: int) -> None:
+    def __init__(self, path: Path, backend: SessionSettings, device: torch.device, threads: int) -> None:
         wanted, options = providers(backend, device), session_options(backend, threads)
         if (first := wanted[0][0]) != _CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -206,7 +206,7 @@ def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
     return torch.view_as_complex(pairs if pairs.numel() else pairs.new_empty(pairs.shape))
 
 
-def session_source(backend: OnnxBackend, flat: FlatModel, device: torch.device) -> str:
+def session_source(backend: SessionSettings, flat: FlatModel, device: torch.device) -> str:
     """The lines of a reproducer that run the file ``graph``."""
     lines = ["options = onnxruntime.SessionOptions()"]
     for key, value in backend.session_options.items():

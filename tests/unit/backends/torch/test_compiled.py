@@ -106,7 +106,7 @@ def dropout_with_another_mask_backward(x, p, *_):
     [(own_dropout, "pass"), (rarer_dropout, "fail_accuracy"), (dropout_with_another_mask_backward, "fail_accuracy")],
 )
 def test_a_compilers_own_dropout_is_checked_by_distribution(check, kernel, status):
-    outcome = check(nn.Dropout(0.4), randn(8, 16), backend=spying([], kernel), training=True, search="off")
+    outcome = check(nn.Dropout(0.4), randn(8, 16), backend=spying([], kernel), training=True)
     assert outcome.status == status, outcome.detail
     assert status == "pass" or "another distribution" in outcome.detail
 
