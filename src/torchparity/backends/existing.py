@@ -83,9 +83,11 @@ def serve(
         return list(results.values())
 
     notes = [f"the file does not take: {', '.join(unused)}"] if unused else []
-    remark = str(paired)
-    if remark:
-        notes.append(remark)
+    remark = ""
+    if paired.how:
+        pairs = ", ".join(f"{name} with {paired.places[name]} (by {how})" for name, how in paired.how.items())
+        notes.append(f"the file's outputs were paired with the model's: {pairs}")
+        remark = f"The file's outputs were paired with the model's: {pairs}"
     if further := [name for name in answer if name not in paired.places]:
         notes.append(f"the file has outputs that the model lacks, and these were not checked: {', '.join(further)}")
     if paired.swapped:

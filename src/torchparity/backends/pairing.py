@@ -25,10 +25,6 @@ class Pairing:
         if theirs not in self.places and ours not in self.places.values():
             self.places[theirs], self.how[theirs] = ours, how
 
-    def __str__(self) -> str:
-        pairs = ", ".join(f"{name} with {self.places[name]} (by {how})" for name, how in self.how.items())
-        return pairs and f"the file's outputs were paired with the model's as follows: {pairs}"
-
 
 def pair(in_file: Mapping[str, Any], in_model: Mapping[str, Any], optional: Collection[str]) -> Pairing:
     """``optional`` are the model's outputs that files often lack.

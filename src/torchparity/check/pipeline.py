@@ -114,13 +114,16 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
     if outcome.status == Status.FAIL_ACCURACY and calls.prepared.pairing:
-        remedies.tell_pairing(outcome, calls.prepared.pairing)
+        remedies.append(outcome, calls.prepared.pairing)
     if outcome.wrong and calls.prepared.is_quantised and not options.require:
         remedies.suggest_metrics(outcome, calls.workspace.command, options)
-    elif deciding and deciding.trial and deciding.trial.proposal.is_generated:
-        remedies.save_input(outcome, deciding.trial, calls.workspace)
-    if outcome.wrong and deciding and deciding.trial and not calls.backend.compiles_when_called:
-        remedies.suggest_distinct_tensors(outcome, search.reference.loaded.example, deciding.trial)
+    elif deciding and deciding.trial:
+        is_exported = outcome.wrong and not calls.backend.compiles_when_called
+        remedy = remedies.for_repeated_tensor(search.reference.loaded.example, deciding.trial) if is_exported else ""
+        if deciding.trial.proposal.is_generated:
+            remedies.save_input(outcome, deciding.trial, calls.workspace, remedy)
+        elif remedy:
+            remedies.append(outcome, remedy)
     return outcome
 
 

@@ -14,29 +14,23 @@ from torchparity.models.inputs import Inputs
 from torchparity.results.record import Status
 
 
-def _append(outcome: Outcome, words: str) -> None:
+def append(outcome: Outcome, words: str) -> None:
     if outcome.cause and not outcome.cause.finding:
         outcome.cause = outcome.cause.model_copy(update={"finding": outcome.detail.rstrip(".")})
     outcome.detail = f"{outcome.detail.rstrip('.')}. {words}"
 
 
-def tell_pairing(outcome: Outcome, pairing: str) -> None:
-    _append(outcome, pairing[0].upper() + pairing[1:])
-
-
-def suggest_distinct_tensors(outcome: Outcome, example: Inputs, trial: Trial) -> None:
-    """For an export that is right while two inputs are one tensor, and wrong once they are two."""
+def for_repeated_tensor(example: Inputs, trial: Trial) -> str:
+    """The remedy for an export that is right while two inputs are one tensor, and wrong once they are two."""
     parted = [name for name in example.repeats() if name not in trial.inputs.repeats()]
-    if not parted or not outcome.cause:
-        return
+    if not parted:
+        return ""
     tensors = example.tensors()
     first = next(name for name, tensor in tensors.items() if tensor is tensors[parted[0]])
-    _append(
-        outcome,
-        f"The example passes one tensor as both {first} and {parted[0]}, and an export of such an example reads only "
-        f"one of them. Give each input a tensor of its own, such as {first}.clone(), here and in your own export",
+    return (
+        f"The example passes one tensor as both {first} and {parted[0]}, so the export may read only one of them. "
+        f"Give each input a tensor of its own, such as {first}.clone(), here and in your own export"
     )
-    outcome.cause = outcome.cause.model_copy(update={"advice": ""})
 
 
 def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kept: bool) -> None:
@@ -45,8 +39,9 @@ def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kep
     if not sizes:
         return
     found = f"example has {' and '.join(sizes)}, which an exporter may take for a constant"
-    if were_kept and outcome.status in (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN):
-        _append(outcome, f"The {found}. Try an example with a size of 2 or more")
+    lacks_operator = outcome.cause and outcome.cause.lacking
+    if were_kept and outcome.status in (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN) and not lacks_operator:
+        append(outcome, f"The {found}. If that is the cause, an example with a size of 2 or more passes")
     elif not were_kept and outcome.accuracy:
         note = f"the {found}. A larger one was exported here, and your own export needs a size of 2 or more too"
         outcome.accuracy = outcome.accuracy.model_copy(update={"notes": [*outcome.accuracy.notes, note]})
@@ -59,10 +54,10 @@ def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> Non
     examples = shlex.quote(options.data) if isinstance(options.data, str) else "EXAMPLES"
     how = f"{command} --data {examples} --require '{asked}'" if command else f"data=..., require='{asked}'"
     outcome.cause = outcome.cause.model_copy(update={"advice": ""})
-    _append(outcome, f"The file is quantised, so it cannot match element by element. Judge it on real data: {how}")
+    append(outcome, f"The file is quantised, so it cannot match element by element. Judge it on real data: {how}")
 
 
-def save_input(outcome: Outcome, trial: Trial, workspace: Workspace) -> None:
+def save_input(outcome: Outcome, trial: Trial, workspace: Workspace, remedy: str = "") -> None:
     """Say that the failing input is not the user's own, where it is, and how to rule such inputs out."""
     assert outcome.accuracy
     words = f"torchparity generated this input from the {'data' if trial.proposal.is_real else 'example'}"
@@ -70,8 +65,8 @@ def save_input(outcome: Outcome, trial: Trial, workspace: Workspace) -> None:
         file = near(saved.save(workspace.saved_inputs(), trial.name, trial.calls).absolute())
         outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
         words += f", and saved it as {file}"
-    remedy = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...), or turn the search off"
+    how = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...), or turn the search off"
     if trial.calls.loss_on:
-        _append(outcome, f"{words}. If your loss does not need the other outputs, return them detached")
-        return
-    _append(outcome, f"{words}. If the model never gets such an input, {remedy}")
+        remedy = "If your loss does not need the other outputs, return them detached"
+    remedy = remedy or f"If the model never gets such an input, {how}"
+    append(outcome, f"{words}. {remedy}")

@@ -22,6 +22,7 @@ def test_an_example_that_passes_one_tensor_twice_fails_with_the_remedy(check, ba
     outcome = check(Difference(), frame, frame, backend=backend)
     assert outcome.status == "fail_accuracy"
     assert "one tensor as both before and after" in outcome.detail and "before.clone()" in outcome.detail
+    assert "search off" not in outcome.detail
     assert check(Difference(), frame, frame.clone(), backend=backend).status == "pass"
 
 
