@@ -46,11 +46,24 @@ def split(first: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
         for tensor in values if first.numel() >= _SMALL else ():
             release(tensor)
         return
-    flat = [value.reshape(-1) if isinstance(value, torch.Tensor) else value for value in values]
+    flat = [_flat(value) for value in values]
     for start in range(0, first.numel(), CHUNK):
-        yield tuple(value[start : start + CHUNK] if isinstance(value, torch.Tensor) else value for value in flat)
+        yield tuple(_chunk(value, start) for value in flat)
         for value in flat:
             release(value)
+
+
+def _flat(value: Any) -> Any:
+    """An expanded tensor stays as it is, since flattening would copy it to its full size."""
+    return value.reshape(-1) if isinstance(value, torch.Tensor) and 0 not in value.stride() else value
+
+
+def _chunk(value: Any, start: int) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dim() == 1:
+        return value[start : start + CHUNK]
+    return value.take(torch.arange(start, min(start + CHUNK, value.numel()), device=value.device))
 
 
 def computed(function: Callable[..., torch.Tensor], first: torch.Tensor, *others: Any) -> torch.Tensor:

@@ -125,6 +125,9 @@ def _observe(
             parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
             gradients = training.gradients(loaded, output, calls.loss_on, parameters | sources, monitor)
             _record_gradients(seen, gradients, parameters | sources, call)
+            if monitor:
+                for path, gradient in gradients.items():
+                    monitor.returned(Quantity(Kind.GRADIENT, path, call), gradient)
             with training.stepped(parameters, gradients), torch.enable_grad():
                 if parameters:  # Weights that a back end has frozen show here.
                     given, _ = fresh(inputs, grad_inputs)

@@ -196,7 +196,7 @@ def compare(
         else:
             expected = answer.values[name]
             # Rounding alone would tell two sets of equal values apart.
-            slack = 2 * expected.tiers[-1][1] if expected.tiers else 0.0
+            slack = 2 * expected.tiers[-1].allowed if expected.tiers else 0.0
             both = torch.cat([ours, theirs])
             places = torch.linspace(0, both.shape[1] - 1, min(both.shape[1], _TESTED_ALONE)).long().tolist()
             tests += [(name, f"element {place}", both[:, place], slack) for place in places]

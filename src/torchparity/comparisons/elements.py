@@ -63,7 +63,7 @@ class Elements(Comparison):
         self._sensitivity.add(trial, answer)
         deviations = self._deviations(answer, got)
         is_new = any(name not in known for name in wrong(deviations))
-        if is_new and not self.loaded.samples:  # An operator's samples say what it must do at the edges.
+        if is_new:
             deviations = self._second_look(trial, answer, got, deviations)
         self._record(trial, deviations)
 
@@ -87,27 +87,45 @@ class Elements(Comparison):
             answer, deviations = cached, self._deviations(cached, got)
             if not wrong(deviations):
                 return deviations
+        if not cached and any(deviation.is_by_slice for deviation in wrong(deviations).values()):
+            answer = answers.derive(self.reference, trial, is_careful=True)
+            deviations = self._deviations(answer, got)
         with suppress(Exception):  # A model that cannot be run in these ways gets no allowance.
-            if widened := boundaries.widened_answer(self.reference, answer):
-                answer, deviations = widened, self._deviations(widened, got)
-                if not wrong(deviations):
-                    self.notes["values on a quantisation boundary were allowed to round either way"] = None
-                    spread = [each.sensitivity for each in widened.values.values() if each.rms_limit is not None]
-                    self._widened_sensitivity = max([self._widened_sensitivity, *(s for s in spread if s < 1)])
-                    return deviations
-            ties = Ties(self.reference, answer, got, self.sides.runs_within(_TIES_WORK, 12, 1000))
-            if not ties.exist:
-                return deviations
-            reordered = self._deviations(ties.matching_answer(), got)
-            if not wrong(reordered):
-                self.notes["values that are equal within tolerance came in another order, which is allowed"] = None
-                return reordered
-            only_values = all(name.kind == Kind.OUTPUT for name in wrong(reordered))
-            if only_values and (answer.is_generated or ties.gave_up) and ties.may_explain():
-                reason = f"on '{trial.name}', what depends on the order of ties was not compared"
-                self._undecided += [] if answer.is_generated else [Conclusion("ties", Finding.LEFT_OUT, reason)]
-                return {}
+            if wrong(deviations) and not self.loaded.samples:
+                deviations = self._on_boundaries(answer, got) or deviations
+            if wrong(deviations):
+                deviations = self._at_ties(trial, answer, got, deviations)
         return deviations
+
+    def _on_boundaries(self, answer: Answer, got: Observation) -> Deviations | None:
+        widened = boundaries.widened_answer(self.reference, answer)
+        if widened is None:
+            return None
+        deviations = self._deviations(widened, got)
+        if not wrong(deviations):
+            self.notes["values on a quantisation boundary were allowed to round either way"] = None
+            spread = [each.sensitivity for each in widened.values.values() if each.rms_limit is not None]
+            self._widened_sensitivity = max([self._widened_sensitivity, *(s for s in spread if s < 1)])
+        return deviations
+
+    def _at_ties(self, trial: Trial, answer: Answer, got: Observation, deviations: Deviations) -> Deviations:
+        compared = mismatches.compared(self.sides, answer)
+        compared = {name: each for name, each in compared.items() if not self.sides.own_draws.get(name.path)}
+        ties = Ties(self.reference, trial, compared, got, self.sides.runs_within(_TIES_WORK, 12, 1000))
+        matching = ties.matching_answer() if ties.exist else None
+        if matching is None:
+            return deviations
+        remaining = self._deviations(matching, got)
+        if not wrong(remaining):
+            self.notes["at a tie the back end chose otherwise than eager, and was right for its choice"] = None
+            return remaining
+        kinds = {deviation.kind for deviation in wrong(remaining).values()}
+        if kinds & {"dtype", "structure", "not finite"} or not ties.are_undecided():
+            return remaining
+        names = ", ".join(list(map(str, wrong(remaining)))[:3])
+        reason = f"{names} was not checked on '{trial.name}', where it depends on more ties than can be tried"
+        self._undecided.append(Conclusion("the ties", Finding.LEFT_OUT, reason))
+        return {name: deviation for name, deviation in remaining.items() if deviation.ratio <= 1}
 
     def _record(self, trial: Trial, deviations: Deviations) -> None:
         self._mismatches.add(trial, deviations)
@@ -138,6 +156,7 @@ class Elements(Comparison):
             "outputs": len(compared),
             "blind_outputs": [str(name) for name in compared if name not in sensitive][:_MOST_LISTED],
             "sensitivity": None if sensitivity is None else max(sensitivity, self._widened_sensitivity),
+            **self._sensitivity.least_sensitive_part(by_value),
             "gradient_sensitivity": statistics.median(gradients) if gradients else None,
             "worst_error": self._worst if self._worst < float("inf") else None,
             "precision": str(example.precision).removeprefix("torch."),

@@ -30,8 +30,6 @@ class CaseOptions(Variant):
     require: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # those that the metrics are of
     for_fusion: bool = False  # The back end fuses, so a single operator is given a neighbour.
-    # Without perturbed runs the tolerance is narrower, so a pass stands and a failure must be checked again with them.
-    perturb: bool = True
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
 
     @property

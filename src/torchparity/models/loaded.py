@@ -33,10 +33,10 @@ class LoadedModel:
     precision: torch.dtype  # the coarsest type whose rounding is accepted
     tolerance: Tolerance | None
     probes: bool  # Inputs are derived from the example.
-    perturb: bool  # The tolerance takes in runs with perturbed inputs and weights.
     seed: int
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
     states_loss: bool = False  # The user has stated a precision or a tolerance.
+    stated_precision: torch.dtype | None = None  # The back end may compute every value in this type.
     sequences: Mapping[str, Calls] = field(default_factory=dict)  # of several calls, by name
     is_mixed: bool = False  # Its floats are of several types, so each output has a precision of its own.
     search: str = "off"
@@ -164,8 +164,8 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         precision=max(floats | stated, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
         tolerance=target.tolerance,
         probes=search != "off" and not built.has_varied_inputs,
-        perturb=options.perturb,
-        is_mixed=len(floats) > 1 and not stated,
+        stated_precision=CASTS.get(precision or ""),
+        is_mixed=(len(floats) > 1 or dtype in AUTOCASTS) and not precision,
         search="off" if options.saved_input else search,
         saved_input=options.saved_input,
         valid=target.valid,

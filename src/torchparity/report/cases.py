@@ -207,6 +207,9 @@ def _facts(entry: Entry, result: Result) -> Iterator[tuple[str, str]]:
         if accuracy.sensitivity is not None:
             share = f"an error of {accuracy.sensitivity:.0e} of the largest value"
             yield "smallest error caught", share if accuracy.sensitivity else "any difference"
+        if accuracy.part_sensitivity:
+            part = f"{accuracy.least_sensitive_part}, at {accuracy.part_sensitivity:.0e} of its own largest value"
+            yield "least sensitive part", part
         yield "worst error", text_of(number(accuracy.worst_error, " times the tolerance"))
         yield "insensitive outputs", ", ".join(accuracy.blind_outputs)
         yield "dropped inputs", "; ".join(f"{name}: {why}" for name, why in accuracy.dropped_inputs.items())

@@ -150,6 +150,8 @@ class Accuracy(Record):
     outputs: int
     blind_outputs: list[str] = []
     sensitivity: float | None = None  # smallest error caught, as a share of the output's largest value
+    least_sensitive_part: str | None = None  # an output, or one of its rows or columns, such as "out[:, 4]"
+    part_sensitivity: float | None = None  # the same for that part, as a share of its own largest value
     gradient_sensitivity: float | None = None  # the median of the same over the gradients
     worst_error: float | None = None  # as a multiple of the allowed error; above 1 fails
     failed_output: str | None = None

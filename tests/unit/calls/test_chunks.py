@@ -5,8 +5,8 @@ import torch
 
 from torchparity import Target, assert_parity
 from torchparity.calls import chunks, state
-from torchparity.comparisons.reference import reference
-from torchparity.comparisons.reference.spread import Noise
+from torchparity.comparisons.reference import reference, slices
+from torchparity.comparisons.reference.spread import Spread
 
 
 @pytest.fixture
@@ -25,18 +25,26 @@ def judged(seed):
         return torch.randn(7, 31, generator=generator)
 
     eager = draw() * torch.where(draw() > 1.5, 1e9 if seed % 2 else 1.0, 1.0)
+    eager[:, 3] *= 1e-5
     eager[draw() > 2.2] = [0.0, torch.nan, torch.inf][seed % 3]
     eager = eager.nan_to_num(0, 0, 0).round().long() if seed % 5 == 0 else eager
 
     def near(jumps):
         return (eager * (1 + 1e-7 * draw()) + (draw() > jumps)).to(eager.dtype)
 
-    noise = Noise(eager, torch.float32)
-    noise.add_float64(near(2.3).double() if eager.is_floating_point() else eager)
-    noise.add_perturbed(near(2), near(9))
-    expected = noise.expected()
+    spread = Spread(eager, torch.float32)
+    spread.add_float64(near(9).double() if eager.is_floating_point() else eager)
+    spread.add_noisy(near(9))
+    expected = spread.expected()
+    if expected.tiers:
+        expected = spread.by_slice(expected, slices.scales_of(expected, {1: torch.ones(31).double() / 1e4}, False))
     deviations = [expected.measure(value) for value in (eager, near(9), near(2), eager * 0)]
-    return expected.tiers, expected.ties.tolist(), expected.centre.nan_to_num().tolist(), deviations
+    return (
+        expected.tiers,
+        torch.as_tensor(expected.allowed()).tolist(),
+        expected.centre.nan_to_num().tolist(),
+        deviations,
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

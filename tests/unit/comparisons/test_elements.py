@@ -184,10 +184,10 @@ def test_a_size_that_was_asked_for_and_cannot_run_is_named(check):
     assert outcome.status == "inconclusive" and "not checked at length 32" in outcome.detail
 
 
-def test_a_model_that_cannot_run_in_float64_still_can_fail(check):
-    weights = randn(8, 8)  # in a closure, out of reach
+def test_weights_in_a_closure_are_widened_too(check):
+    weights = randn(8, 8)
     outcome = check(lambda x: x @ weights, randn(4, 8))
-    assert (outcome.status, outcome.accuracy.reference) == ("pass", "eager")
+    assert (outcome.status, outcome.accuracy.reference) == ("pass", "float64")
     assert check(lambda x: x @ weights, randn(4, 8), backend=lambda x: x @ weights * 1.001).status == "fail_accuracy"
 
 

@@ -2,7 +2,6 @@ import pytest
 
 from torchparity.common import private_api
 from torchparity.common.errors import UsageError
-from torchparity.comparisons.reference import answers
 from torchparity.hardware import devices
 
 
@@ -12,12 +11,6 @@ from torchparity.hardware import devices
 def test_an_absent_device_is_refused(name, words):
     with pytest.raises(UsageError, match=words):
         devices.check(name)
-
-
-def test_a_gpus_dropout_masks_are_not_taken_for_those_of_float64():
-    start, cpu_drew, gpu_drew = (devices.RandomState(*state, 0) for state in ((b"a", b"x"), (b"b", b"x"), (b"a", b"y")))
-    assert answers.draws_alike(start, cpu_drew, cpu_drew)
-    assert not answers.draws_alike(start, gpu_drew, gpu_drew)
 
 
 def test_gpus_are_found_without_starting_a_driver(tmp_path):

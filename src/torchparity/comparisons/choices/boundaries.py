@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchparity.calls.flow import Flow, Labels, name_of
-from torchparity.comparisons.reference.noise import is_exact
+from torchparity.comparisons.reference.noise import is_round
 from torchparity.comparisons.reference.reference import Answer, Reference
 from torchparity.comparisons.reference.tolerance import Expected, as_tensor, margin
 
@@ -29,7 +29,7 @@ def _step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scale = args[1] if len(args) > 1 else kwargs.get("scale", kwargs.get("scales"))
         axis = (args[3] if len(args) > 3 else kwargs.get("axis", 0)) if "channel" in name else 0
     else:
-        return 1.0 if name == "round" and not kwargs else None
+        return None
     if isinstance(scale, torch.Tensor) and scale.numel() > 1:
         return scale.detach().view([-1 if dim == axis % args[0].dim() else 1 for dim in range(args[0].dim())])
     return None if scale is None else float(scale)
@@ -58,10 +58,7 @@ class _Nudge(Flow):
         if not x.is_floating_point() or (step := _step(name, args, kwargs)) is None:
             return func(*args, **kwargs), labels
         width = self._noise * x.detach().nan_to_num(0, 0, 0).abs().max()
-        if _QUANTISED not in labels:
-            width = width * ~is_exact(x.detach().reshape(-1)).view(x.shape)
-        elif name != "round":
-            width = width + step * _WIDTH
+        width = width + step * _WIDTH if _QUANTISED in labels else width * ~is_round(x.detach())
         plain = func(x.clone(), *args[1:], **kwargs)
         result = func((x + width * self._signs(x)).to(x.dtype), *args[1:], **kwargs)
         self.flipped += [] if torch.equal(plain, result) else [result]
@@ -113,16 +110,14 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _widened(expected: Expected, eager: torch.Tensor, jumps: torch.Tensor, by_element: bool) -> Expected:
-    largest, rounding = jumps.amax(0), expected.tiers[-1][1] if expected.tiers else 0.0
+    largest = jumps.amax(0)
     if not largest.any():
         return expected
     if by_element or not eager.is_floating_point():
-        errors = (largest + rounding).where(largest > 0, 0).float() if expected.tiers else largest.float()
-        errors[expected.ties] = errors[expected.ties].maximum(expected.tie_errors.float())
-        ties = errors.nonzero().flatten()
-        return replace(expected, ties=ties, tie_errors=errors[ties])
+        return replace(expected, steps=largest.float().view(eager.shape))
     # One step in an early layer moves every later value a little, and flips others in turn. So any element may be
     # off, but a wrong scale or zero point moves them all, which their mean shows.
     step, rms = float(largest.max()), float(jumps.square().mean(1).max().sqrt())
-    tiers = [(limit, error + 2 * step, size) for limit, error, size in expected.tiers]
-    return replace(expected, centre=eager.to(expected.centre.dtype), tiers=tiers, rms_limit=2 * rms + rounding)
+    tiers = [tier._replace(allowed=tier.allowed + 2 * step) for tier in expected.tiers]
+    limit = 2 * rms + expected.tiers[-1].allowed
+    return replace(expected, centre=eager.to(expected.centre.dtype), tiers=tiers, slices={}, rms_limit=limit)

@@ -1,248 +1,262 @@
-"""Top-k and sort may put values that are equal within tolerance in any order.
+"""At a tie, a back end may choose otherwise than eager. All that follows must then be right for its choice.
 
-When an answer differs, this looks for an order of the ties under which eager gives that very answer. Whatever the
-model then computes from the order, such as the rows that it selects, has to fit that one order.
+When an answer differs, this looks for admissible choices under which eager gives that very answer.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+import functools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from torchparity.calls import chunks
-from torchparity.calls.flow import Monitor, name_of
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Quantity
-from torchparity.comparisons.reference import answers, noise
+from torchparity.calls.trial import Trial
+from torchparity.comparisons.choices import candidates, orders
+from torchparity.comparisons.choices.candidates import Flip
+from torchparity.comparisons.choices.orders import Order
+from torchparity.comparisons.choices.sites import Site
+from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Answer, Reference
-from torchparity.comparisons.reference.tolerance import as_tensor, margin
+from torchparity.comparisons.reference.runs import Runs
+from torchparity.comparisons.reference.tolerance import Expected, as_tensor
 
-Chosen = Mapping[int, torch.Tensor]  # indices as rows, by the operator's place among the orderings of the calls
-Rule = Callable[[int, torch.Tensor], torch.Tensor]  # From that place and the keys, the order of each row
-_RANDOM_ORDERS = 6
-_ORDERINGS: dict[str, tuple[str, ...]] = {"topk": ("input", "k", "dim", "largest", "sorted")}  # with their parameters
-_ORDERINGS |= dict.fromkeys(("sort", "argsort"), ("input", "dim", "descending"))
-# Of equal values these return the first, as a user's own input may show. A generated one has ties by its own making.
-_WINNERS: dict[str, tuple[str, ...]] = dict.fromkeys(("argmax", "argmin", "max", "min"), ("input", "dim"))
+Rule = Callable[[Order, torch.Tensor], torch.Tensor]  # From an order and its widths, the indices of each row
+_RANDOM_RUNS = 12
+_FEW_VALUES = 4  # If an element takes no more in the random runs, those are taken to be all that it can take.
+_RANGE = 4  # times the farthest that the random runs have moved an output
 
 
-@dataclass
-class _Ordering:
-    """One call of top-k or sort, with a row for each list that it orders."""
-
-    keys: torch.Tensor  # The smallest come first in the result.
-    indices: torch.Tensor
-    result: torch.Tensor  # the indices as the model got them
-    dim: int
-    is_sorted: bool
-    is_exact: bool  # It orders integers.
-
-
-def _rows(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    return tensor.detach().movedim(dim, -1).reshape(-1, tensor.shape[dim]).cpu()
-
-
-def _typical(keys: torch.Tensor) -> float:
-    """Probabilities are computed to an absolute accuracy, so their largest counts. A mask's -1e9 does not."""
-    sizes = keys.nan_to_num(0, 0, 0).abs()
-    return max(float(sizes.median()), min(float(sizes.max()), 1.0))
-
-
-class _Orders(Monitor):
-    """Records each ordering, and gives it the chosen indices, or else those of the rule."""
-
-    def __init__(self, chosen: Chosen, rule: Rule | None = None, *, with_winners: bool) -> None:
-        super().__init__()
-        self.seen: list[_Ordering] = []
-        self._chosen, self._rule = chosen, rule
-        self._names = _ORDERINGS | _WINNERS if with_winners else _ORDERINGS
-
-    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, result = name_of(func), func(*args, **kwargs)
-        if name not in self._names or kwargs.get("stable"):
-            return result
-        given, only_indices = dict(zip(self._names[name], args, strict=False)) | kwargs, name.startswith("arg")
-        values, dim = given["input"], given.get("dim", None if name in _WINNERS else -1)
-        if name in _WINNERS and (not (only_indices or isinstance(dim, int)) or values.isnan().any()):
-            return result
-        values, dim = (values.reshape(-1), 0) if dim is None else (values, dim)
-        own = result if only_indices else result[1]
-        if not values.dim() or not own.numel():
-            return result
-        indices = own if name in _ORDERINGS else own.reshape(values.narrow(dim, 0, 1).shape)
-        descending = given.get("largest", given.get("descending", name in ("topk", "max", "argmax")))
-        numbers = _rows(values, dim).double()  # Torch orders NaN above everything.
-        keys, rows = numbers.where(~numbers.isnan(), torch.inf) * (-1 if descending else 1), _rows(indices, dim)
-        chosen = self._chosen.get(len(self.seen))
-        if chosen is None and self._rule:
-            chosen = self._rule(len(self.seen), keys)[:, : rows.shape[1]]
-        if chosen is not None and chosen.shape == rows.shape and int(chosen.max()) < keys.shape[1]:
-            rows = chosen
-            indices = rows.reshape(indices.movedim(dim, -1).shape).movedim(-1, dim).to(values.device).contiguous()
-            picked = values.gather(dim, indices).view(own.shape), indices.view(own.shape)
-            result = picked[1] if only_indices else type(result)(picked)
-        is_sorted = bool(given.get("sorted", True))
-        self.seen.append(_Ordering(keys, rows, indices.cpu(), dim, is_sorted, not values.is_floating_point()))
-        return result
-
-
-def _differ(first: torch.Tensor, second: torch.Tensor, allowed: float) -> torch.Tensor:
-    return ~torch.isclose(first.double(), second.double(), 1e-6 * bool(allowed), allowed, True)
-
-
-def _first_wins(_: int, keys: torch.Tensor) -> torch.Tensor:
-    """The rule of ONNX, and of most kernels."""
-    return keys.argsort(stable=True)
-
-
-def _last_wins(_: int, keys: torch.Tensor) -> torch.Tensor:
-    return keys.shape[1] - 1 - keys.flip(1).argsort(stable=True)
+@dataclass(frozen=True)
+class _Choices:
+    indices: Mapping[int, torch.Tensor] = field(default_factory=dict)  # for some of the orders, by number
+    rule: Rule | None = None  # for the other orders
+    flips: tuple[Flip, ...] = ()
 
 
 @dataclass
 class _Run:
+    choices: _Choices
     seen: Observation
-    orderings: list[_Ordering]
-    wrong: float  # how many elements differ from the back end's
-
-    @property
-    def chosen(self) -> dict[int, torch.Tensor]:
-        return {number: ordering.indices for number, ordering in enumerate(self.orderings)}
+    sites: list[Site]
+    wrong: dict[Quantity, torch.Tensor]  # the elements that differ from the back end's
+    distance: tuple[float, float]  # from the back end's answer: their number, and their squared errors
 
 
 class Ties:
-    """``runs`` is how many eager runs the search may take."""
+    """``budget`` is how many eager runs the search may take. ``compared`` are the quantities that have to match."""
 
-    def __init__(self, reference: Reference, answer: Answer, got: Observation, runs: int) -> None:
-        self._reference, self._answer, self._got, self._runs = reference, answer, got, runs
-        self._eager = self._run({})
-        self._widths = self._tolerances() if self._eager.orderings else []
+    _best: _Run
 
-    @property
-    def exist(self) -> bool:
-        return any(len(self._tied_slots(number, each)) for number, each in enumerate(self._eager.orderings))
+    def __init__(
+        self, reference: Reference, trial: Trial, compared: Mapping[Quantity, Expected], got: Observation, budget: int
+    ) -> None:
+        self._reference, self._trial, self._compared, self._budget = reference, trial, compared, budget
+        self._got = got.values | got.effects
+        runs = Runs(reference, trial.calls)
+        found = candidates.find(reference, trial, runs)
+        self._widths, self._flips = found.widths, found.flips
+        tied = [number for number in self._widths if _has_ties(runs.recording.sites[number], self._widths[number])]
+        self._has_tied_orders = bool(tied)
+        self._first_tie = min([*tied, *(flip.site for flip in self._flips)], default=-1)
+        self.exist = self._first_tie >= 0
+        self._is_inadmissible = False  # The back end has returned indices that no tie allows.
 
-    @property
-    def gave_up(self) -> bool:
-        return self._runs <= 0
+    def _chooser(self, choices: _Choices) -> Callable[[int, Site], torch.Tensor]:
+        flips = defaultdict(list)
+        for flip in choices.flips:
+            flips[flip.site].append(flip)
 
-    def _orders(self, chosen: Chosen, rule: Rule | None = None) -> _Orders:
-        return _Orders(chosen, rule, with_winners=self._answer.is_generated)
+        def choose(number: int, site: Site) -> torch.Tensor:
+            order, widths = Order.of(site) if number in self._widths else None, self._widths.get(number)
+            if order and widths is not None and widths.shape == order.keys.shape:
+                indices = choices.indices.get(number)
+                if indices is None or indices.shape != order.indices.shape:
+                    indices = choices.rule(order, widths) if choices.rule else order.indices
+                return order.as_choice(order.admitted(indices, widths))
+            choice = site.choice
+            for flip in flips.get(number, ()):
+                if flip.element < 0:
+                    return flip.value
+                if flip.element < choice.numel():
+                    choice = choice.contiguous().clone() if choice is site.choice else choice
+                    choice.view(-1)[flip.element] = flip.value
+            return choice
 
-    def _run(self, chosen: Chosen, rule: Rule | None = None) -> _Run:
-        self._runs -= 1
-        orders = self._orders(chosen, rule)
-        seen = self._reference.observe(self._reference.loaded.module, self._answer.calls, orders)
-        return _Run(
-            seen, orders.seen, sum(float(mask.count_nonzero()) for mask in self._differing(seen, self._got).values())
-        )
+        return choose
 
-    def _differing(self, one: Observation, other: Observation) -> dict[Quantity, torch.Tensor]:
-        masks = {}
-        for name, expected in self._answer.values.items():
-            first, second = (as_tensor(side.values.get(name)) for side in (one, other))
-            if first is not None and second is not None and first.shape != second.shape:
-                masks[name] = torch.ones(max(first.numel(), second.numel()), dtype=torch.bool)
-            elif first is not None and second is not None:
-                allowed = 2 * expected.tiers[0][1] if expected.tiers else 0.0
-                masks[name] = chunks.computed(_differ, first, second, allowed)
-        return masks
+    def _run(self, choices: _Choices) -> _Run | None:
+        self._budget -= 1
+        runs = Runs(self._reference, self._trial.calls, self._chooser(choices))
+        if runs.recorded is None:
+            return None
+        values = runs.recorded.values | runs.recorded.effects
+        wrong, count, squares = {}, 0.0, 0.0
+        for name, expected in self._compared.items():
+            ours, theirs = as_tensor(values.get(name)), as_tensor(self._got.get(name))
+            if ours is None or theirs is None:
+                continue
+            if ours.shape != theirs.shape:
+                wrong[name], count, squares = torch.ones(ours.shape, dtype=torch.bool), count + 1e9, math.inf
+                continue
+            wrong[name] = _differs(ours, theirs, expected)
+            count += float(wrong[name].count_nonzero())
+            errors = (ours[wrong[name]].double() - theirs[wrong[name]].double()) / (expected.size or 1)
+            squares += float(errors.nan_to_num(1, 1, 1).square().sum())
+        return _Run(choices, runs.recorded, runs.recording.sites, wrong, (count, squares))
 
-    def _tolerances(self) -> list[torch.Tensor]:
-        """For each value that is ordered: its rounding, or how far it moves under the usual perturbation."""
-        reference, precision, widths = self._reference, self._answer.precision, []
-        size, moved = margin(precision) * torch.finfo(precision).eps, self._orders(self._eager.chosen)
-        with suppress(Exception):  # Perturbed out of the model's domain, which can only narrow the tolerance.
-            noise.perturbed(reference.loaded, self._answer.calls, reference.grad_inputs, size, 0, moved)
-        usual = self._orders({})
-        if self._answer.is_generated:  # As for outputs: it may push all values into a tail that is never used.
-            reference.observe(reference.loaded.module, reference.loaded.example, usual)
-        for number, ordering in enumerate(self._eager.orderings):
-            floor = max(_typical(each.keys) for each in (ordering, *usual.seen[number : number + 1]))
-            sizes, other = ordering.keys.nan_to_num(0, 0, 0).abs(), [*moved.seen[number:], ordering][0].keys
-            shift = (other - ordering.keys).nan_to_num(0, 0, 0).abs() if other.shape == sizes.shape else sizes * 0
-            width = (size * sizes.clamp(min=floor)).maximum(shift.clamp(min=shift.median()))
-            widths.append(width * (0 if ordering.is_exact else 2))
-        return widths
-
-    def _width(self, number: int, keys: torch.Tensor) -> torch.Tensor:
-        known = self._widths[number] if number < len(self._widths) else keys * 0
-        return known if known.shape == keys.shape else torch.zeros_like(keys)
-
-    def _tied_slots(self, number: int, ordering: _Ordering) -> list[list[int]]:
-        """The row and the place in the result of each value that has another within tolerance."""
-        keys, order = ordering.keys.sort(stable=True)
-        widths = self._width(number, ordering.keys).gather(1, order)
-        close = (keys.diff() <= widths[:, 1:].maximum(widths[:, :-1])) | (keys[:, 1:] == keys[:, :-1])
-        tied = torch.nn.functional.pad(close, (0, 1)) | torch.nn.functional.pad(close, (1, 0))
-        tied |= not ordering.is_sorted
-        return list(tied[:, : ordering.indices.shape[1]].nonzero().tolist())
-
-    def _is_valid(self, number: int, ordering: _Ordering, indices: torch.Tensor) -> bool:
-        """Whether these are distinct indices of values that equal the right ones within tolerance."""
-        if indices.min() < 0 or indices.max() >= ordering.keys.shape[1] or (indices.sort().values.diff() == 0).any():
+    def _try(self, choices: _Choices) -> bool:
+        """Keep these choices if they come closer to the back end's answer."""
+        if not self._best.distance[0] or self._budget <= 0:
             return False
-        picked, widths = ordering.keys.gather(1, indices), self._width(number, ordering.keys).gather(1, indices)
-        picked = picked if ordering.is_sorted else picked.sort().values
-        right = ordering.keys.sort().values[:, : indices.shape[1]]
-        return bool((((picked - right).abs() <= widths) | (picked == right)).all())
+        run = self._run(choices)
+        is_closer = run is not None and run.distance < self._best.distance
+        self._best = run if run and is_closer else self._best
+        return is_closer
 
-    def _read_off(self) -> dict[int, torch.Tensor]:
+    def matching_answer(self) -> Answer | None:
+        """The right answer under the admissible choices that come closest to the back end's."""
+        if (eager := self._run(_Choices())) is None:
+            return None
+        self._best = eager
+        read = self._returned_indices(eager)
+        for rule in (None, orders.first_wins, orders.last_wins) if self._has_tied_orders else ():
+            self._try(_Choices(read, rule))
+        self._flip_where_wrong()
+        is_closer = True
+        while is_closer:
+            is_closer = self._flip_some([flip for flip in self._flips if not _is_among(flip, self._best.choices.flips)])
+            is_closer |= self._swap_some([number for number in self._widths if number not in read])
+        return answers.derive(self._reference, self._trial, self._chooser(self._best.choices), is_careful=True)
+
+    def _returned_indices(self, eager: _Run) -> dict[int, torch.Tensor]:
         """Where the model returns the indices themselves, the back end's choice is plain to see."""
-        chosen: dict[int, torch.Tensor] = {}
-        for number, ordering in enumerate(self._eager.orderings):
-            for name, ours in self._eager.seen.values.items():
-                theirs = self._got.values.get(name)
-                if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor) and ours.shape == theirs.shape:
-                    is_indices = torch.equal(ours.reshape(-1).double(), ordering.result.reshape(-1).double())
-                    rows = _rows(theirs.reshape(ordering.result.shape).long(), ordering.dim) if is_indices else None
-                    chosen |= {number: rows} if rows is not None and self._is_valid(number, ordering, rows) else {}
-        return chosen
+        found = {}
+        for number, widths in self._widths.items():
+            order = Order.of(eager.sites[number])
+            for name, ours in eager.seen.values.items() if order else ():
+                theirs = self._got.get(name)
+                if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor) and order):
+                    continue
+                own = order.site.choice.cpu()
+                if ours.shape == theirs.shape and torch.equal(ours.reshape(-1).double(), own.reshape(-1).double()):
+                    found[number] = order.as_indices(theirs.reshape(own.shape).long())
+                    if number <= self._first_tie and not order.allows(found[number], widths).all():
+                        self._is_inadmissible = True
+        return found
 
-    def _swaps(self, number: int, ordering: _Ordering, row: int, slot: int) -> Iterator[torch.Tensor]:
-        keys, held = ordering.keys[row], int(ordering.indices[row, slot])
-        near = ((keys - keys[held]).abs() <= 2 * self._width(number, ordering.keys)[row]) | (keys == keys[held])
-        near[ordering.indices[row]] |= not ordering.is_sorted
-        for other in (other for other in near.nonzero().flatten().tolist() if other != held):
-            indices = ordering.indices.clone()
-            indices[row] = indices[row].where(indices[row] != other, held)
-            indices[row, slot] = other
-            if self._is_valid(number, ordering, indices):
-                yield indices
+    def _flip_where_wrong(self) -> None:
+        """Where an output has an element for each element of a choice, all the flips can be tried at once."""
+        for number in dict.fromkeys(flip.site for flip in self._flips):
+            own = [flip for flip in self._flips if flip.site == number and flip.element >= 0]
+            for name in list(self._best.wrong) if number < len(self._best.sites) else ():
+                for latest_first in (own, own[::-1]):  # An element may have a flip to each side.
+                    wrong, choices = self._best.wrong[name].reshape(-1), self._best.choices
+                    if len(wrong) != self._best.sites[number].choice.numel():
+                        continue
+                    if flips := [flip for flip in latest_first if wrong[flip.element]]:
+                        self._try(replace(choices, flips=(*choices.flips, *flips)))
 
-    def matching_answer(self) -> Answer:
-        """The right answer under the order of ties that comes closest to the back end's."""
-        best, read = self._eager, self._read_off()
-        for rule in (_first_wins, _last_wins):
-            best = min(best, self._run(read, rule), key=lambda run: run.wrong) if best.wrong else best
-        for number in (number for number in range(len(best.orderings)) if number not in read):
-            for row, slot in self._tied_slots(number, best.orderings[number]) if number < len(best.orderings) else ():
-                earlier = {n: indices for n, indices in best.chosen.items() if n < number}
-                for indices in self._swaps(number, best.orderings[number], row, slot):
-                    if not best.wrong or self.gave_up:
-                        break
-                    best = min(best, self._run(earlier | {number: indices}, _first_wins), key=lambda run: run.wrong)
-        answer, chosen = self._answer, best.chosen
-        return answers.derive(
-            self._reference, answer.name, answer.calls, best.seen, is_generated=answer.is_generated,
-            monitor=lambda: self._orders(chosen),
-        )  # fmt: skip
+    def _flip_some(self, flips: Sequence[Flip]) -> bool:
+        """By halving, which soon drops the flips that touch no wrong element."""
+        best = self._best
+        if not flips or not best.distance[0] or self._budget <= 0:
+            return False
+        choices = replace(best.choices, flips=(*best.choices.flips, *flips))
+        if len(flips) == 1:
+            return self._try(choices)
+        run = self._run(choices)
+        if run and not run.distance[0]:
+            self._best = run
+            return True
+        if run and not any((self._moved(run, name) & wrong).any() for name, wrong in best.wrong.items()):
+            return False
+        middle = len(flips) // 2
+        return self._flip_some(flips[:middle]) | self._flip_some(flips[middle:])
 
-    def may_explain(self) -> bool:
-        """Whether the back end differs only where other orders of the ties change eager's answer too."""
-        generator, unsettled = torch.Generator().manual_seed(0), dict[Quantity, torch.Tensor]()
+    def _swap_some(self, numbers: Sequence[int]) -> bool:
+        is_closer = False
+        for number in numbers:
+            order, widths = self._order(number), self._widths[number]
+            for row, slot in order.tied_slots(widths) if order else ():
+                order = self._order(number)
+                for indices in order.swaps(row, slot, widths) if order else ():
+                    if not self._best.distance[0] or self._budget <= 0:
+                        return is_closer
+                    choices = self._best.choices
+                    is_closer |= self._try(replace(choices, indices={**choices.indices, number: indices}))
+        return is_closer
 
-        def at_random(number: int, keys: torch.Tensor) -> torch.Tensor:
-            shuffle = torch.rand(keys.shape, generator=generator).argsort()
-            jitter = self._width(number, keys) * (torch.rand(keys.shape, generator=generator) - 0.5)
-            return shuffle.gather(1, (keys + jitter).gather(1, shuffle).argsort(stable=True))
+    def _order(self, number: int) -> Order | None:
+        order = Order.of(self._best.sites[number]) if number < len(self._best.sites) else None
+        return order if order and order.keys.shape == self._widths[number].shape else None
 
-        wrong = self._differing(self._eager.seen, self._got)
-        for _ in range(_RANDOM_ORDERS):
-            for name, mask in self._differing(self._eager.seen, self._run({}, at_random).seen).items():
-                alike = name in wrong and mask.shape == wrong[name].shape
-                unsettled[name] = unsettled.get(name, False) | (mask if alike else mask.any())
-        outside = {name: (mask & ~unsettled[name], unsettled[name].expand(mask.shape)) for name, mask in wrong.items()}
-        return any(mask.any() for mask in wrong.values()) and all(a.sum() <= 0.1 * b.sum() for a, b in outside.values())
+    def _values(self, run: _Run, name: Quantity) -> torch.Tensor | None:
+        return as_tensor((run.seen.values | run.seen.effects).get(name))
+
+    def _moved(self, run: _Run, name: Quantity) -> torch.Tensor:
+        ours, theirs = self._values(self._best, name), self._values(run, name)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return torch.tensor(True)
+        return _differs(ours, theirs, self._compared[name])
+
+    def are_undecided(self) -> bool:
+        """After no match: whether there are too many admissible choices to rule out, and they could give the answer."""
+        is_finished = self._budget > 0
+        is_users = not self._trial.proposal.is_generated
+        if self._is_inadmissible or (is_finished and is_users and not self._flips):
+            return False
+        generator, rng, runs = torch.Generator().manual_seed(0), random.Random(0), []
+        for _ in range(_RANDOM_RUNS):
+            flips = tuple(rng.sample(self._flips, len(self._flips))[: rng.randint(0, len(self._flips))])
+            runs.append(self._run(_Choices(rule=functools.partial(orders.at_random, generator), flips=flips)))
+        wrong = [name for name, mask in self._best.wrong.items() if mask.any()]
+        samples = [run for run in runs if run]
+        return bool(wrong) and all(self._could_give(name, samples, is_finished) for name in wrong)
+
+    def _could_give(self, name: Quantity, runs: list[_Run], is_finished: bool) -> bool:
+        ours, got = self._values(self._best, name), as_tensor(self._got[name])
+        assert ours is not None and got is not None
+        others = [values for run in runs if (values := self._values(run, name)) is not None]
+        if ours.shape != got.shape or any(values.shape != ours.shape for values in others):
+            return any(values.shape != ours.shape for values in others) and bool(got.isfinite().all())
+        wrong, expected = self._best.wrong[name], self._compared[name]
+        moved = functools.reduce(torch.logical_or, (self._moved(run, name) for run in runs), torch.zeros_like(wrong))
+        if (wrong & ~moved).sum() > 0.1 * moved.sum():
+            return False
+        taken = torch.stack([values[wrong] for values in (ours, *others)]).double()
+        if got.is_floating_point():
+            farthest = max(float((values - ours).nan_to_num(0, 0, 0).abs().max()) for values in others)
+            is_in_range = (got[wrong].double() - taken[0]).abs() <= _RANGE * farthest
+        else:
+            low, high = (float(end(torch.stack([ours, *others]).double())) for end in (torch.min, torch.max))
+            is_in_range = (got[wrong].double() >= min(low, 0)) & (got[wrong].double() <= high + (high - low))
+        step = 2 * expected.tiers[0].allowed if expected.tiers else 0.0
+        has_few_values = (taken.sort(0).values.diff(dim=0) > step).sum(0) < _FEW_VALUES
+        is_ruled_out = has_few_values & (is_finished | ((taken - got[wrong].double()).abs() > step).all(0))
+        return bool(is_in_range.all()) and is_ruled_out.double().mean().item() <= 0.5
+
+
+def _has_ties(site: Site, widths: torch.Tensor) -> bool:
+    order = Order.of(site)
+    return bool(order and order.tied_slots(widths))
+
+
+def _is_among(flip: Flip, flips: Sequence[Flip]) -> bool:
+    return any(flip is other for other in flips)
+
+
+def _differs(ours: torch.Tensor, theirs: torch.Tensor, expected: Expected) -> torch.Tensor:
+    if not (expected.tiers and ours.is_floating_point()):
+        return ours != theirs
+    allowed = expected.allowed() if ours.shape == expected.centre.shape else expected.tiers[0].allowed
+
+    def is_off(one: torch.Tensor, other: torch.Tensor, error: torch.Tensor | float) -> torch.Tensor:
+        is_near = (one.double() - other.double()).abs() <= error + 1e-6 * one.abs().nan_to_num(0, 0, 0)
+        return ~(is_near | (one == other) | (one.isnan() & other.isnan()))
+
+    return chunks.computed(is_off, ours, theirs, allowed)

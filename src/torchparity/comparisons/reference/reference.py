@@ -36,7 +36,6 @@ class Answer:
     values: dict[Quantity, Expected]
     effects: dict[Quantity, Expected]
     precision: torch.dtype  # the coarsest of any output
-    is_generated: bool = False  # The user did not give this input.
 
     def expected(self, effects: Collection[Kind]) -> dict[Quantity, Expected]:
         """The outputs and gradients, and these kinds of side effect."""
@@ -68,6 +67,7 @@ class Reference:
     not_finite: frozenset[Quantity] = frozenset()  # on the example
     trials: list[Trial] = field(default_factory=list)  # of the thorough probes, the example first
     answers: dict[str, Answer] = field(default_factory=dict)  # to those, by name, once they have been needed
+    typical_scales: dict[Quantity, dict[int, torch.Tensor]] | None = None  # of each output's rows and columns
     writes_to_arguments: bool = False
     writes_to_buffers: bool = False
     dropped: dict[str, str] = field(default_factory=dict)

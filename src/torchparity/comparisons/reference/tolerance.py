@@ -1,7 +1,9 @@
 """The reference value of one output on one input, and its tolerance."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,10 @@ def margin(precision: torch.dtype) -> int:
     Half-precision kernels add up in float32, so the order of a sum matters much less there.
     """
     return 4 if torch.finfo(precision).bits == 16 else 16
+
+
+def coarsest(types: Iterable[torch.dtype]) -> torch.dtype:
+    return max(types, key=lambda kind: torch.finfo(kind).eps)
 
 
 def as_tensor(value: Any) -> torch.Tensor | None:
@@ -36,8 +42,13 @@ def _ratios(got: torch.Tensor, centre: torch.Tensor, allowed: torch.Tensor | flo
     return (got.to(centre.dtype) - centre).abs_().div_(allowed)
 
 
-def _agree(got: torch.Tensor, centre: torch.Tensor, allowed: torch.Tensor | float) -> torch.Tensor:
-    return (got.to(centre.dtype) == centre) | (got.isnan() & centre.isnan()) | torch.as_tensor(allowed == float("inf"))
+def _agree(got: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    return (got.to(centre.dtype) == centre) | (got.isnan() & centre.isnan())
+
+
+def _along(values: torch.Tensor, dim: int, like: torch.Tensor) -> torch.Tensor:
+    """One value for each index of a dimension, as a tensor of the whole shape that takes no memory."""
+    return values.to(like.dtype).view([-1 if other == dim else 1 for other in range(like.dim())]).expand(like.shape)
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,16 @@ class Deviation:
     message: str = ""
     kind: str = "values"  # for the failure's signature; for floats, the error's size in its place
     place: tuple[int, ...] = ()  # of the worst element
+    is_by_slice: bool = False  # The worst element is judged at the scale of its row or column.
+
+
+class Tier(NamedTuple):
+    """The elements below a magnitude, less those of the tiers before."""
+
+    limit: float
+    allowed: float
+    size: float  # the largest magnitude among them
+    scale: float  # that they are judged at, which may be more
 
 
 @dataclass
@@ -56,13 +77,13 @@ class Expected:
 
     kind: str
     centre: Any  # a tensor, or a leaf that is no number
-    # Each tier is (smallest magnitude above it, allowed error, largest magnitude in it), smallest first.
-    tiers: list[tuple[float, float, float]] = field(default_factory=list)
-    # Elements that sit on an edge, by flat index, with the error allowed there.
-    ties: torch.Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
-    tie_errors: torch.Tensor = field(default_factory=lambda: torch.empty(0))
-
-    # Where many elements may each be off by much, as after quantisation: the most that their root mean square may be.
+    tiers: list[Tier] = field(default_factory=list)  # of floats, smallest first
+    # In the first tier, by dimension: the smaller error that is allowed in each slice, and that slice's scale.
+    slices: dict[int, torch.Tensor] = field(default_factory=dict)
+    scales: dict[int, torch.Tensor] = field(default_factory=dict)
+    overflows: torch.Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))  # flat indices
+    # After quantisation: the further error allowed at each element, and the most that their root mean square may be.
+    steps: torch.Tensor | None = None
     rms_limit: float | None = None
 
     @property
@@ -70,49 +91,63 @@ class Expected:
         """The smallest error that is caught, as a share of the largest value. From 1 up the output is insensitive."""
         if not isinstance(self.centre, torch.Tensor):
             return 0.0
-        if (
-            len(self.ties) > self.centre.numel() / 2 and self.tie_errors.median() >= self.size
-        ) or not self.centre.numel():
-            return float("inf")
-        if not self.centre.is_floating_point():
+        if self.centre.numel() and not self.centre.is_floating_point():
             return 0.0
-        return max((error / size for _, error, size in self.tiers if size), default=float("inf"))
+        return max((tier.allowed / tier.size for tier in self.tiers if tier.size), default=math.inf)
+
+    def least_sensitive_part(self) -> tuple[str, float]:
+        """The index of a slice, such as ``[:, 4]``, and the smallest error caught there as a share of its scale."""
+        found = "", self.sensitivity
+        for dim, allowed in self.slices.items():
+            shares = (allowed / self.scales[dim]).nan_to_num(0, 0, 0)
+            if float(shares.max()) > found[1]:
+                found = f"[{':, ' * dim}{int(shares.argmax())}]", float(shares.max())
+        return found
 
     @property
     def size(self) -> float:
-        return self.tiers[-1][2] if self.tiers else 0.0
+        return self.tiers[-1].size if self.tiers else 0.0
 
     @property
     def is_zero(self) -> bool:
         """Whether there are finite floats, all of them zero, and a 1 among them would be caught."""
-        if not self.tiers or self.size:
-            return False
-        return bool(((self.centre == 0) & torch.as_tensor(self.allowed() < 1)).any())
+        return bool(self.tiers) and not self.size and self.tiers[0].allowed < 1 and bool((self.centre == 0).any())
+
+    def accepting(self, share: float) -> "Expected":
+        """With a tolerance that the user has stated, as a share of the largest value."""
+        if not self.tiers:
+            return self
+        tiers = [tier._replace(allowed=max(tier.allowed, share * tier.size)) for tier in self.tiers]
+        slices = {dim: allowed.clamp(min=share * tiers[0].size) for dim, allowed in self.slices.items()}
+        return replace(self, tiers=tiers, slices=slices)
 
     def allowed(self) -> torch.Tensor | float:
         """The error allowed at each element."""
-        if len(self.tiers) <= 1 and not len(self.ties):
-            return self.tiers[0][1] if self.tiers else 0.0
+        if not self.tiers:
+            return 0.0 if self.steps is None else self.steps
+        if len(self.tiers) == 1 and not self.slices and self.steps is None:
+            return self.tiers[0].allowed
 
-        def by_tier(values: torch.Tensor) -> torch.Tensor:
-            errors = torch.zeros(len(values), dtype=values.dtype if values.is_floating_point() else torch.float32)
-            for limit, error, _ in reversed(self.tiers):
-                errors.masked_fill_(~(values.abs() >= limit), error)
-            return errors
+        def at(values: torch.Tensor, steps: torch.Tensor | None, *by_slice: torch.Tensor) -> torch.Tensor:
+            errors = torch.full(values.shape, self.tiers[0].allowed, dtype=values.dtype)
+            for allowed in by_slice:
+                errors = errors.minimum(allowed)
+            for lower, tier in zip(self.tiers, self.tiers[1:], strict=False):
+                errors.masked_fill_(values.abs() >= lower.limit, tier.allowed)
+            return errors if steps is None else errors + steps
 
-        errors = chunks.computed(by_tier, self.centre.reshape(-1))
-        errors[self.ties] = errors[self.ties].maximum(self.tie_errors.to(errors.dtype))
-        return errors.view(self.centre.shape)
+        by_slice = [_along(allowed, dim, self.centre) for dim, allowed in self.slices.items()]
+        return chunks.computed(at, self.centre, self.steps, *by_slice)
 
     def measure(self, value: Any) -> Deviation:
         if kind_of(value) != self.kind:
-            return Deviation(float("inf"), f" is {kind_of(value)}, but {self.kind} in eager", "dtype")
+            return Deviation(math.inf, f" is {kind_of(value)}, but {self.kind} in eager", "dtype")
         if (got := as_tensor(value)) is None:
             same = repr(value) == repr(self.centre) or value == self.centre
-            return Deviation(0.0) if same else Deviation(float("inf"), f" is {value!r}, but {self.centre!r} in eager")
+            return Deviation(0.0) if same else Deviation(math.inf, f" is {value!r}, but {self.centre!r} in eager")
         if got.shape != self.centre.shape:
             return Deviation(
-                float("inf"), f" has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager", "shape"
+                math.inf, f" has shape {tuple(got.shape)}, but {tuple(self.centre.shape)} in eager", "shape"
             )
         found = self.measure_numbers(got)
         if self.rms_limit is not None and found.ratio <= 1:
@@ -128,11 +163,14 @@ class Expected:
         if not centre.numel():
             return Deviation(0.0)
         if not centre.is_floating_point():
-            wrong = chunks.computed(lambda g, c, a: (g != c) & torch.as_tensor(a == 0), got, centre, allowed)
+            wrong = chunks.computed(torch.ne, got, centre)
+            if self.steps is not None:
+                wrong &= (got.double() - centre.double()).abs() > self.steps
             return self._report(got, wrong, wrong.view(torch.uint8), "values differ") if wrong.any() else Deviation(0.0)
         if (worst := chunks.largest(_ratios, got, centre, allowed)) <= 1:  # A NaN anywhere makes this false.
             return Deviation(worst)
-        agree = chunks.computed(_agree, got, centre, allowed)
+        agree = chunks.computed(_agree, got, centre).contiguous()
+        agree.view(-1)[self.overflows] |= ~got.take(self.overflows).isfinite()
         misplaced = chunks.computed(lambda g, c, same: ~same & ~(g.isfinite() & c.isfinite()), got, centre, agree)
         if misplaced.any():
             found = self._report(got, misplaced, misplaced.view(torch.uint8), "values differ in being NaN or infinite")
@@ -144,8 +182,14 @@ class Expected:
             return Deviation(worst)
         found = self._report(got, ratios > 1, ratios, "values are off")
         error = float((got[found.place].to(centre.dtype) - centre[found.place]).abs())
-        message = f"{found.message}: an error of {error:.3g}, where {error / worst:.3g} is allowed"
-        return Deviation(worst, message, signature.size(error / (self.size or 1)), found.place)
+        there = allowed if isinstance(allowed, float) else float(allowed[found.place])
+        message = f"{found.message}: an error of {error:.3g}, where {there:.3g} is allowed"
+        if self.slices:
+            error = chunks.largest(lambda g, c: _ratios(g, c, 1.0).nan_to_num_(0, 0, 0), got, centre)
+        is_by_slice = bool(self.slices) and there < self.tiers[0].allowed
+        if is_by_slice:
+            message += " at the scale of that row or column"
+        return Deviation(worst, message, signature.size(error / (self.size or 1)), found.place, is_by_slice)
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
         # torch's own unravel_index imports sympy, which takes longer than a small case.
@@ -153,9 +197,7 @@ class Expected:
         spec = ".7g" if got.is_floating_point() else ""
         place = f"at {list(index)} it" if index else "it"
         example = f"{place} is {got[index].item():{spec}}, but {self.centre[index].item():{spec}} in eager"
-        return Deviation(
-            float("inf"), f": {int(wrong.count_nonzero())} of {wrong.numel()} {what}; {example}", place=index
-        )
+        return Deviation(math.inf, f": {int(wrong.count_nonzero())} of {wrong.numel()} {what}; {example}", place=index)
 
     def tells_apart(self, other: Any) -> bool:
         """Whether another input's answer would be rejected here, at the places that both have.
@@ -174,12 +216,29 @@ class Expected:
         return self.measure_numbers(value).ratio > 1
 
     def resembles(self, eager: Any, got: Any, *, is_generated: bool) -> bool:
-        """A quick test of the answer to another input, by this tolerance."""
+        """A quick test of the answer to another input: it must be within half of this tolerance, at its own scale."""
         one, other = as_tensor(eager), as_tensor(got)
         if one is None or other is None or one.shape != other.shape or kind_of(eager) != kind_of(got):
             return one is other is None and repr(eager) == repr(got)
-        if not one.is_floating_point() or not self.tiers:
+        if not one.is_floating_point() or not self.tiers or not one.numel():
             return state.identical(one, other)
-        _, allowed, size = self.tiers[0]
-        kind, limits = self.centre.dtype, (allowed / 2 / (size or 1), allowed / 2)
-        return not chunks.count(lambda x, y: ~torch.isclose(x.to(kind), y.to(kind), *limits, True), other, one)
+        tier, kind = self.tiers[0], self.centre.dtype
+        share, least = tier.allowed / (tier.scale or 1), tier.allowed
+        if not is_generated:
+            least = min(least, share * chunks.largest(lambda x: x.abs().where(x.abs() < tier.limit, 0), one))
+        by_slice = [
+            _along(
+                allowed if len(allowed) == one.shape[dim] else allowed.min().expand(one.shape[dim]), dim, one.to(kind)
+            )
+            for dim, allowed in self.slices.items()
+            if dim < one.dim()
+        ]
+
+        def is_off(got: torch.Tensor, eager: torch.Tensor, *limits: torch.Tensor) -> torch.Tensor:
+            got, eager, allowed = got.to(kind), eager.to(kind), torch.tensor(least, dtype=kind)
+            for limit in limits:
+                allowed = allowed.minimum(limit)
+            is_near = ((got - eager).abs() <= (allowed + share * eager.abs()) / 2) & eager.isfinite()
+            return ~(is_near | _agree(got, eager))
+
+        return not chunks.count(is_off, other, one, *by_slice)

@@ -2,7 +2,7 @@
 
 import gc
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from torchparity.check.outcome import Outcome
 from torchparity.check.workspace import Workspace
 from torchparity.hardware import devices
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.target import Axis, Target, Tolerance
+from torchparity.models.target import Axis, Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.runner.channel import YOUNG_OBJECTS, Channel
 from torchparity.runner.forkserver import CopyOfThisProcess
@@ -43,7 +43,6 @@ def as_target(program: Program | Path, folder: Path) -> Target:
         example,
         more_inputs=more,
         dynamic_axes=[Axis(source.AXIS, dims, sizes=[OTHER_SIZE])] if dims else [],
-        tolerance=Tolerance(evaluation.TOLERANCE, source.TOLERANCE_REASON),
         probes=False,
     )
 
@@ -64,9 +63,9 @@ class Checker:
     def options(self, has_gradients: bool) -> CaseOptions:
         return CaseOptions(training=has_gradients, search="off", device=self.device)
 
-    def check(self, program: Program, file: Path | None = None, *, is_quick: bool = False) -> Outcome:
-        """With ``file``, check the target that was written for the program. A quick check's failure may be no fault."""
-        options = replace(self.options(program.has_gradients), perturb=not is_quick)
+    def check(self, program: Program, file: Path | None = None) -> Outcome:
+        """With ``file``, check the target that was written for the program."""
+        options = self.options(program.has_gradients)
         try:
             outcome: Outcome = self.child.call(_check, file or program, options)
         except CaseFailed as death:

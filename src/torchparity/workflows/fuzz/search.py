@@ -76,7 +76,7 @@ class Search:
         if not (batch := self._steered(batch)):
             return
         joined = join(list(batch.values()))
-        checked = self.checker.check(joined, is_quick=len(batch) > 1)
+        checked = self.checker.check(joined)
         if checked.is_right:
             self._count(list(batch.values()), have_passed=True)
         elif checked.symptom == "error" and self.is_late() and len(batch) > 1:
@@ -143,12 +143,12 @@ class Search:
         return False
 
     def _is_refused(self, step: Program) -> bool:
-        checked = self.checker.check(step, is_quick=True)
+        checked = self.checker.check(step)
         if checked.symptom != "error":
             self.known.note_passed([step])
             return False
         plain = replace(edits.static(step), has_gradients=False)
-        is_refused_anyway = plain != step and (again := self.checker.check(plain, is_quick=True)).symptom == "error"
+        is_refused_anyway = plain != step and (again := self.checker.check(plain)).symptom == "error"
         self._refuse(*((plain, again) if is_refused_anyway else (step, checked)), only_last=True)
         return True
 

@@ -83,6 +83,6 @@ def test_a_slightly_wrong_gradient_of_a_broadcast_operand_fails(check):
 
 
 def test_sums_that_no_order_changes_widen_nothing():
-    assert summation.order_error(torch.sum, (torch.ones(50_000),), {}) == 0
-    assert summation.order_error(torch.sum, (image() + 1, -1), {}) == 0
-    assert summation.order_error(torch.sum, (torch.full((50_000,), 0.3),), {}) > 1e-5
+    assert summation.order_error(torch.ones(1, 50_000)) == 0
+    assert summation.order_error(image().view(-1, 160) + 1) == 0
+    assert summation.order_error(torch.full((1, 50_000), 0.3)) > 1e-5

@@ -1,6 +1,6 @@
 """Running a program in eager, to tell whether it is valid and stable enough for a difference to be a fault.
 
-Stability is measured in float64, with noise after each step in place of float32's rounding. No decision then hangs on
+Stability is measured in float64, with the tolerance's own errors for float32 after each step. No decision then hangs on
 the last bits of a processor's own ``exp`` or ``sum``, so a seed gives the same programs on every machine.
 """
 
@@ -8,21 +8,20 @@ import functools
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 import torch
 
+from torchparity.comparisons.reference.noise import Errors, Noise
 from torchparity.models import dispatch
 from torchparity.workflows.fuzz.programs.operators import OPERATORS, VIEW_KINDS
-from torchparity.workflows.fuzz.programs.operators.entry import Rounding
 from torchparity.workflows.fuzz.programs.program import Input, Program, Step
 
-# Each step is perturbed by up to four units in float32's last place. No output may then move by more than the limit,
-# relative to its largest value. The tolerance of the check is five times that.
-NOISE, STABILITY_LIMIT, TOLERANCE = 5e-7, 2e-5, 1e-4
+# The errors may move no output by more than this share of its largest value. The check would be too blunt otherwise.
+_STABILITY_LIMIT = 2e-5
 _LARGEST, _SMALLEST, _MOST_VALUES, _MOST_DIMS = 1e5, 1e-20, 2048, 5
 _NAMESPACE = {"torch": torch, "F": torch.nn.functional}
 
@@ -139,36 +138,31 @@ def _gradients(program: Program, values: Tensors) -> Tensors:
     return {f"gradient of {name}": each for name, each in zip(leaves, found, strict=True) if each is not None}
 
 
-def _perturb(value: torch.Tensor, rounding: Rounding, number: int, noise: float) -> None:
-    plain = value.data  # Autograd then uses the perturbed value, as it would use a rounded one.
-    size = plain.abs()
-    size = size + size.max() / 8 if rounding == Rounding.APPROXIMATE else size * (plain != plain.float())
-    plain.addcmul_(size, _pattern_like(plain, number), value=noise)
-
-
 def _check_size(result: torch.Tensor) -> None:
     largest = 1.0 if result.dtype == torch.bool else float(result.detach().abs().max())
     if not largest <= _LARGEST or 0 < largest < _SMALLEST:
         raise Invalid("a value is not finite, or is extreme")
 
 
-def _outcome(program: Program, sample: int, noise: float) -> Tensors:
+def _outcome(program: Program, sample: int, way: int) -> Tensors:
+    """With errors in one direction or the other, or for a ``way`` of 0 with none."""
     values = _start(program, sample, in_float64=True)
+    errors = Errors(size=way, coarsest=torch.float32, in_tails=True, spares_round_numbers=True)
+    noise = Noise(errors).watching if way else nullcontext
     for number, (step, line) in enumerate(zip(program.steps, program.lines(), strict=True)):
         operator, operand = OPERATORS[step.operator], values[step.operands[0]]
-        if noise and operator.needs_distinct:  # Equal values then change places, which shows if their order matters.
+        if way and operator.needs_distinct:  # Equal values then change places, which shows if their order matters.
             if not operand.is_floating_point():
                 raise Invalid("integers are often equal")
-            values[step.operands[0]] = operand.clone()
-            _perturb(values[step.operands[0]], Rounding.APPROXIMATE, number, noise)
-        exec(_compiled(line.replace(".float()", ".double()")), _NAMESPACE, values)
+            shift = errors.margin_of(torch.float32) / 4 * operand.detach().abs().max().clamp(min=_SMALLEST)
+            values[step.operands[0]] = operand + shift * _pattern_like(operand, number)
+        with noise() if operator.kind not in VIEW_KINDS else nullcontext():
+            exec(_compiled(line.replace(".float()", ".double()")), _NAMESPACE, values)
         values[step.operands[0]] = operand
         if operator.kind == "cast":
             values[step.result] = values[step.result].clone()  # Between float32 and float64 it would have been a copy.
-        if not noise:
+        if not way:
             _check_size(values[step.result])
-        elif operator.rounding != Rounding.EXACT and values[step.result].is_floating_point():
-            _perturb(values[step.result], operator.rounding, number, noise)
     checked = {name: values[name].detach() for name in (*program.outputs, *(each.name for each in program.arguments))}
     return checked | (_gradients(program, values) if program.has_gradients else {})
 
@@ -179,8 +173,8 @@ def check(program: Program) -> None:
         run(program, sample)
         with _running(in_float64=True):
             clean = _outcome(program, sample, 0)
-            for noise in (NOISE, -NOISE):
-                for name, moved in _outcome(program, sample, noise).items():
+            for way in (1, -1):
+                for name, moved in _outcome(program, sample, way).items():
                     if not _is_close(moved, clean[name]):
                         raise Invalid(f"{name} is too sensitive to rounding")
         # Only now that all values are finite: where a window of max_pool holds no value, its backward corrupts memory.
@@ -192,7 +186,7 @@ def _is_close(moved: torch.Tensor, clean: torch.Tensor) -> bool:
     if not clean.is_floating_point():
         return torch.equal(moved, clean)
     largest = float(clean.abs().max())
-    return largest <= _LARGEST and float((moved - clean).abs().max()) <= STABILITY_LIMIT * largest
+    return largest <= _LARGEST and float((moved - clean).abs().max()) <= _STABILITY_LIMIT * largest
 
 
 def is_valid(program: Program) -> bool:

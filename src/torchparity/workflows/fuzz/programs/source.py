@@ -4,11 +4,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from torchparity.workflows.fuzz.programs.evaluation import TOLERANCE
 from torchparity.workflows.fuzz.programs.program import OTHER_SIZE, Input, Program
 
 AXIS = "size"
-TOLERANCE_REASON = "rounding moves no output of this program by more than a fifth of that"
 
 
 def literal(each: Input, sample: int) -> str:
@@ -94,7 +92,7 @@ def target(program: Program, summary: str) -> str:
         "",
         imports(program),
         "",
-        f"from torchparity import {'Axis, ' * bool(dims)}Target, Tolerance",
+        f"from torchparity import {'Axis, ' * bool(dims)}Target",
         "\n",
         model(program),
         "\n",
@@ -108,7 +106,6 @@ def target(program: Program, summary: str) -> str:
         "        example,",
         "        more_inputs=more_inputs,",
         *axes,
-        f'        tolerance=Tolerance({TOLERANCE}, "{TOLERANCE_REASON}"),',
         "        probes=False,",
         "    )",
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 from torchparity.workflows.fuzz.programs.draw import Domain, Draw
@@ -16,14 +15,6 @@ NUMBER: tuple[Dtype, ...] = (*FLOAT * 12, *INTEGER)
 ANY: tuple[Dtype, ...] = (*NUMBER, "bool")
 
 
-class Rounding(Enum):
-    """How two right implementations of an operator may differ."""
-
-    EXACT = auto()  # Not at all: it moves, picks or compares values.
-    ROUNDED = auto()  # Only where float32 cannot hold the true result.
-    APPROXIMATE = auto()  # In every value, by a few units in the last place of the largest ones.
-
-
 @dataclass(frozen=True)
 class Operator:
     """``dtypes``, ``ranks`` and ``domain`` say what a new input for it looks like. Eager decides what is valid."""
@@ -31,7 +22,6 @@ class Operator:
     name: str
     kind: str
     form: Form
-    rounding: Rounding = Rounding.APPROXIMATE
     dtypes: tuple[Dtype, ...] = FLOAT
     ranks: tuple[int, ...] = (1, 2, 2, 2, 3, 3, 3, 4, 4)
     domain: Domain = "any"

@@ -6,7 +6,6 @@ from torchparity.workflows.fuzz.programs.operators.entry import (
     NUMBER,
     Form,
     Operator,
-    Rounding,
     calls,
     group,
     methods,
@@ -82,9 +81,7 @@ def _pooling(dims: int) -> list[Operator]:
     largest = calls("F", f"max_pool{dims}d", lambda d: _window(d, "dilation=2"))
     average = calls("F", f"avg_pool{dims}d", lambda d: _window(d, "count_include_pad=False", *divisor))
     return [
-        *group(
-            "pooling", largest | calls("F", f"adaptive_max_pool{dims}d", sizes), ranks=ranks, rounding=Rounding.EXACT
-        ),
+        *group("pooling", largest | calls("F", f"adaptive_max_pool{dims}d", sizes), ranks=ranks),
         *group("pooling", average | calls("F", f"adaptive_avg_pool{dims}d", sizes), ranks=ranks),
     ]
 
@@ -193,9 +190,9 @@ _LOSSES: dict[str, Form] = {
 OPERATORS = [
     *group("reduction", methods("sum", _over), dtypes=ANY),
     *group("reduction", _SUMS),
-    *group("reduction", _EXTREMES, rounding=Rounding.EXACT, dtypes=NUMBER),
+    *group("reduction", _EXTREMES, dtypes=NUMBER),
     *group("scan", _SCANS, dtypes=NUMBER),
-    *group("order", _ORDER, rounding=Rounding.EXACT, needs_distinct=True),
+    *group("order", _ORDER, needs_distinct=True),
     *group("product", _PRODUCTS),
     *group("product", _MATRIX_PRODUCTS, ranks=(2,)),
     *group("product", _BATCHED_PRODUCTS, ranks=(3,)),

@@ -4,7 +4,7 @@ import math
 
 from torchparity.workflows.fuzz.programs.draw import Draw
 from torchparity.workflows.fuzz.programs.operators.elementwise import bounds
-from torchparity.workflows.fuzz.programs.operators.entry import ANY, NUMBER, Form, Rounding, calls, group, methods
+from torchparity.workflows.fuzz.programs.operators.entry import ANY, NUMBER, Form, calls, group, methods
 
 _MATRICES = (2, 2, 3, 3, 4)
 
@@ -178,25 +178,24 @@ _OTHER_WRITES: dict[str, Form] = {
     "index_add_": lambda d: f"{d.x}.index_add_({_index_add(d)})",
     "scatter_add_": lambda d: f"{d.x}.scatter_add_({_scatter_many(d)})",
 }
-_EXACT = {"rounding": Rounding.EXACT, "dtypes": ANY}
 
 OPERATORS = [
-    *group("view", _VIEWS, **_EXACT),
-    *group("view", _MAYBE_VIEWS, may_copy=True, **_EXACT),
-    *group("transpose", _TRANSPOSES, ranks=_MATRICES, **_EXACT),
-    *group("transpose", methods("t"), ranks=(2,), **_EXACT),
-    *group("slice", _SLICES, **_EXACT),
-    *group("copy", _COPIES, **_EXACT),
-    *group("copy", _MATRIX_COPIES, ranks=_MATRICES, **_EXACT),
-    *group("copy", calls("F", "pixel_shuffle pixel_unshuffle channel_shuffle", lambda d: 2), ranks=(4,), **_EXACT),
-    *group("concatenation", _JOINS, **_EXACT),
-    *group("concatenation", {"pad_edges": _pad_edges}, ranks=(3, 4), rounding=Rounding.EXACT),
-    *group("indexing", _INDEXING, **_EXACT),
-    *group("indexing", {"index_twice": _two_indices}, ranks=_MATRICES, **_EXACT),
+    *group("view", _VIEWS, dtypes=ANY),
+    *group("view", _MAYBE_VIEWS, may_copy=True, dtypes=ANY),
+    *group("transpose", _TRANSPOSES, ranks=_MATRICES, dtypes=ANY),
+    *group("transpose", methods("t"), ranks=(2,), dtypes=ANY),
+    *group("slice", _SLICES, dtypes=ANY),
+    *group("copy", _COPIES, dtypes=ANY),
+    *group("copy", _MATRIX_COPIES, ranks=_MATRICES, dtypes=ANY),
+    *group("copy", calls("F", "pixel_shuffle pixel_unshuffle channel_shuffle", lambda d: 2), ranks=(4,), dtypes=ANY),
+    *group("concatenation", _JOINS, dtypes=ANY),
+    *group("concatenation", {"pad_edges": _pad_edges}, ranks=(3, 4)),
+    *group("indexing", _INDEXING, dtypes=ANY),
+    *group("indexing", {"index_twice": _two_indices}, ranks=_MATRICES, dtypes=ANY),
     *group("indexing", {"embedding": lambda d: f"F.embedding({d.indices(2, 3, high=d.shape[0])}, {d.x})"}, ranks=(2,)),
-    *group("scatter", _SCATTERS, **_EXACT),
+    *group("scatter", _SCATTERS, dtypes=ANY),
     *group("scatter", _ACCUMULATIONS, dtypes=NUMBER),
-    *group("write", _EXACT_WRITES, writes=True, rounding=Rounding.EXACT, dtypes=NUMBER),
-    *group("write", _ROUNDED_WRITES, writes=True, rounding=Rounding.ROUNDED, dtypes=NUMBER),
+    *group("write", _EXACT_WRITES, writes=True, dtypes=NUMBER),
+    *group("write", _ROUNDED_WRITES, writes=True, dtypes=NUMBER),
     *group("write", _OTHER_WRITES, writes=True),
 ]
