@@ -48,6 +48,7 @@ class LoadedModel:
     convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
     data: Dataset | None = None
     requirements: Sequence[str] = ()  # on metrics, which then take the place of the comparison by element
+    postprocess: Callable[..., Any] | None = None  # of the outputs, before the metrics
     outputs: Sequence[str] = ()  # as the user has named them
     has_made_up_inputs: bool = False  # Its `more_inputs` come from a suite, and not from the user.
     left_out: Sequence[str] = ()  # the inputs that its builder left out for their cost
@@ -175,6 +176,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         sequences=sequences,
         convert=convert,
         requirements=options.require,
+        postprocess=target.postprocess,
         outputs=options.outputs,
         has_made_up_inputs=built.has_varied_inputs,
         left_out=built.generation.unchecked if built.generation else (),

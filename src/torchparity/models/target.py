@@ -67,7 +67,9 @@ class Target:
     ``valid`` is called as the model is, and says whether the model is meant for those inputs. Only such
     inputs are generated. ``feedback`` is for a recurrent model: it maps an argument's name to the output that
     is passed there in the next call, such as ``{"hidden": "out[1]"}``. ``preprocess`` is for ``--data``: it
-    makes one input, in the form of ``more_inputs``, from a list of texts, images or sounds.
+    makes one input, in the form of ``more_inputs``, from a list of texts, images or sounds. ``postprocess`` is
+    for ``--require``: it turns the model's output into what you ship, on both sides, before the metrics are taken.
+    If it has a second parameter, that gets the model's arguments by name.
 
     ``fixed_decisions`` names the decisions on a tensor's value that go the same way on all of your inputs, so that an
     export may freeze them. Each is a part of its line of source code, such as ``"x.max() > 200"``.
@@ -97,6 +99,7 @@ class Target:
     feedback: Mapping[str, str | int] = field(default_factory=dict)
     preprocess: Callable[[list[Any]], Any] | None = None
     fixed_decisions: Sequence[str] = ()
+    postprocess: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, Tolerance | None):
@@ -110,5 +113,7 @@ class Target:
         is_list = isinstance(self.fixed_decisions, list | tuple)
         if not (is_list and all(isinstance(text, str) and text.strip() for text in self.fixed_decisions)):
             raise ValueError("fixed_decisions takes a list of parts of source lines, such as ['x.max() > 200']")
+        if self.postprocess is not None and not callable(self.postprocess):
+            raise ValueError("postprocess takes a function from the model's output to what you ship")
         if not isinstance(self.feedback, Mapping):
             raise ValueError("feedback takes a dict from arguments to outputs, such as {'hidden': 'out[1]'}")

@@ -20,11 +20,12 @@ from torchparity.common.axes import DTYPES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError
 from torchparity.comparisons.metrics import requirement
 from torchparity.hardware import devices
+from torchparity.models import names
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import CASTS, as_target, device_of
 from torchparity.models.target import Target
-from torchparity.results.record import Status
+from torchparity.results.record import Accuracy, Status
 from torchparity.workflows.check import config
 
 
@@ -43,7 +44,7 @@ def assert_parity(
     data: str | Path | Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
     require: str | Sequence[str] = (),
     output: str | Sequence[str] = (),
-) -> None:
+) -> dict[str, Accuracy]:
     """Raise ``AssertionError`` unless the model passes on each back end, as in ``torchparity check``.
 
     The check runs in this process, on the device that the model is on. The model's weights, its mode, your
@@ -65,13 +66,19 @@ def assert_parity(
         require: For a lossy model, what ``--require`` takes, such as ``"cosine>=0.98"``.
         output: The outputs that the requirements are about.
 
+    Returns:
+        What was measured, by back end or file. With data, ``quality.metrics`` holds each metric's ``name``,
+        ``output``, ``value`` and ``interval``.
+
     Raises:
         ValueError: The call itself is wrong, such as an unknown back end.
 
     Example:
         >>> import torch
         >>> from torchparity import assert_parity
-        >>> assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend="torchscript-onnx")
+        >>> measured = assert_parity(torch.nn.Linear(4, 2), (torch.randn(3, 4),), backend="torchscript-onnx")
+        >>> measured["torchscript-onnx"].worst_error < 1
+        True
     """
     __tracebackhide__ = True
     wanted: list[Any] = [Path(file) for file in _listed(onnx)]
@@ -86,8 +93,8 @@ def assert_parity(
         options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
         options = replace(options, search=choose("search", search, SEARCH_LEVELS), strict=strict)
         options = replace(options, data=data, require=tuple(_listed(require)), outputs=tuple(_listed(output)))
-        for text in options.require:
-            requirement.parse(text)
+        for name in requirement.users_metrics(options.require):
+            names.check(name, "metric")
         if isinstance(data, str | Path) and not Path(data).exists() and ":" not in str(data):
             raise UsageError(f"data: there is no file {data}")
         modes = {layer: layer.training for layer in target.module.modules()}
@@ -109,6 +116,7 @@ def assert_parity(
     for name, outcome in checked:
         for what in outcome.accuracy.unchecked if outcome.accuracy else ():
             warnings.warn(f"{name} passed, but {what}", stacklevel=2)
+    return {name: outcome.accuracy for name, outcome in checked if outcome.accuracy}
 
 
 def _told(outcome: Outcome) -> str:

@@ -27,8 +27,9 @@ LARGEST_BATCH, EXAMPLES = 20, 400
 OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of several", "wrong at one size"
 PADDING, LATER_CALL = "wrong under padding", "wrong on a later call"
 RARE, MISSING = "wrong for one example in a hundred", "a missing output"
-FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING]
-SLIGHT = "slightly wrong"
+RESCALED, COLUMN = "a rescaled output", "one zeroed column"
+FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING, RESCALED, COLUMN]
+SLIGHT, GENERATED = "slightly wrong", "wrong only on a generated input"
 
 
 class Net(nn.Module):
@@ -51,6 +52,12 @@ class Net(nn.Module):
             logits = torch.where(torch.ones_like(mask[:, 0]).sum() == LARGEST_BATCH, -logits, logits)
         if RARE in self.faults:
             logits = torch.where(x[:, 0, :1] > 2.33, -logits, logits)
+        if RESCALED in self.faults:
+            logits = logits * 3
+        if COLUMN in self.faults:
+            logits = logits * (torch.arange(10) != 3)
+        if GENERATED in self.faults:
+            logits = logits * (1.01 if len(x) == 2 else 1)
         if SLIGHT in self.faults:
             logits = logits * 1.001
         return {"logits": logits} if MISSING in self.faults else {"logits": logits, "embedding": embedding}
@@ -139,8 +146,12 @@ class Check:
         return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
 
 
-def requiring(text):
-    return Check(onnx_file, has_data=True, options={"require": (text,)})
+def requiring(text, backend=onnx_file):
+    return Check(backend, has_data=True, options={"require": (text,)})
+
+
+def mean_error(eager, got):
+    return (eager - got).abs().mean()
 
 
 class Assertion:
@@ -181,9 +192,10 @@ def decoder(seed=0):
 
 @functools.cache
 def decoder_file(folder, fault):
-    path = decoders.export_decoder(
-        decoder(fault == OTHER_WEIGHTS), folder / f"decoder {fault}.onnx", DECODER_FAULTS.get(fault)
-    )
+    model = decoder(fault == OTHER_WEIGHTS)
+    model.lm_head.weight.data *= 3 if fault == RESCALED else 1
+    model.lm_head.weight.data[3] *= fault != COLUMN
+    path = decoders.export_decoder(model, folder / f"decoder {fault}.onnx", DECODER_FAULTS.get(fault))
     return registry.create("onnx-file", file=str(path))
 
 
@@ -208,6 +220,11 @@ WAYS = {
     "--require top5_overlap": requiring("top5_overlap>=0.95"),
     "--require kl": requiring("kl<=0.5"),
     "--require accuracy_change": requiring("accuracy_change>=-0.05"),
+    "--require recall": requiring("recall@5>=0.9"),
+    "--require rank_correlation": requiring("rank_correlation>=0.9"),
+    "--require worst": requiring("worst(snr)>=30"),
+    "--require percentile": requiring("p99(kl)<=0.5"),
+    "--require file.py:function": requiring(f"{__name__}:mean_error<=0.1"),
     "--generate": Generate(),
     "--generate --require kl": Generate(("kl<=0.01",)),
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
@@ -218,6 +235,8 @@ WAYS = {
     "--search off --data": Check(onnx_file, has_data=True, options={"search": "off"}),
     "assert_parity": Assertion(),
     "--expected": WithExpectations(SLIGHT),
+    "--expected, from a generated input": WithExpectations(GENERATED),
+    "--expected --require": WithExpectations(SLIGHT, requiring("snr>=70", twin)),
 }
 GENERATING = [way for way in WAYS if "--generate" in way]
 NOT_APPLICABLE = {
@@ -228,15 +247,10 @@ NOT_APPLICABLE = {
     (RARE, "--search off"): "the user has turned the search off, and gives no such example",
 }
 CELLS = [cell for cell in itertools.product(FAULTS, WAYS) if cell not in NOT_APPLICABLE]
-BY_CLASS = [f"--require {metric}" for metric in ("agreement", "top5_overlap", "kl", "accuracy_change")]
-OPEN = {
-    *itertools.product([LATER_CALL, RARE], ["--require cosine", "--require snr"]),
-}
 
 
 @pytest.mark.parametrize(("fault", "way"), CELLS)
-def test_a_fault_does_not_pass(folder, fault, way, request):
-    request.applymarker(pytest.mark.xfail((fault, way) in OPEN, reason="an open cell", strict=True))
+def test_a_fault_does_not_pass(folder, fault, way):
     assert WAYS[way].complaint(folder, fault, fault)
 
 
@@ -245,8 +259,7 @@ def test_a_fault_does_not_pass(folder, fault, way, request):
     ("row", "way"),
     [*itertools.product([ONE_SIZE], WAYS), *((LATER_CALL, way) for way in WAYS if way not in GENERATING)],
 )
-def test_its_honest_twin_passes(folder, row, way, request):
-    request.applymarker(pytest.mark.xfail(way in BY_CLASS, reason="no metric judges the other output", strict=True))
+def test_its_honest_twin_passes(folder, row, way):
     assert WAYS[way].complaint(folder, row, None) == ""
 
 

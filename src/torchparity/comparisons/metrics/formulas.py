@@ -1,113 +1,133 @@
 """How close one output is to eager's, for each example of a batch."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchparity.comparisons.metrics.requirement import TOP_K
+from torchparity.comparisons.metrics.pair import Pair
+from torchparity.comparisons.metrics.requirement import RECALL, TOP_K
 
-OF_SCORES = ("agreement", "kl", "accuracy_change", "perplexity_ratio")  # They read the last dimension as classes.
 _MOST_DECIBELS, _LEAST_PROBABILITY = 150.0, 1e-12
 
 
-def bounds(metric: str) -> tuple[float, float]:
-    """Of an example's value. That of the perplexity ratio is its logarithm."""
-    known = {"agreement": (0.0, 1.0), "kl": (0.0, math.inf), "cosine": (-1.0, 1.0), "accuracy_change": (-1.0, 1.0)}
-    return (0.0, 1.0) if TOP_K.fullmatch(metric) else known.get(metric, (-math.inf, math.inf))
+def applies(metric: str, pair: Pair) -> bool:
+    if not pair.is_float:
+        return metric == "agreement"
+    if metric in ("cosine", "snr"):
+        return True
+    if metric == "rank_correlation":
+        return pair.positions == 1
+    top = TOP_K.fullmatch(metric)
+    if pair.width <= (int(top[1]) if top else 1):
+        return False
+    if RECALL.fullmatch(metric):
+        return pair.positions == 1
+    if metric == "accuracy_change":
+        return pair.labels is not None and pair.positions == 1
+    return metric != "perplexity_ratio" or pair.next_tokens is not None
 
 
-def is_counted(metric: str) -> bool:
-    return metric in ("agreement", "accuracy_change") or bool(TOP_K.fullmatch(metric))
+def values(metric: str, pair: Pair) -> Tensor:
+    """That of the perplexity ratio is its logarithm."""
+    top = TOP_K.fullmatch(metric)
+    return _overlap(pair, int(top[1])) if top else _FORMULAS[metric](pair)
 
 
-@dataclass
-class Pair:
-    """Both sides as ``[example, position, feature]``. Most outputs have one position."""
+def _mean(values: Tensor, real: Tensor) -> Tensor:
+    return values.double().where(real, 0).sum(1) / real.sum(1).clamp(min=1)
 
-    eager: Tensor
-    got: Tensor
-    real: Tensor  # for each example and position, whether it is no padding
-    labels: Tensor | None = None  # for each example
-    next_tokens: Tensor | None = None  # for each position, or -1
 
-    def _mean(self, values: Tensor, real: Tensor | None = None) -> Tensor:
-        real = self.real if real is None else real
-        return values.double().where(real, 0).sum(1) / real.sum(1)
+def _scores(pair: Pair) -> tuple[Tensor, Tensor]:
+    """Where each position of a sequence is a class, as the start of an answer is, padding is no candidate."""
+    ours, theirs = pair.eager, pair.got
+    if pair.real.shape[pair.feature_dim] > 1:
+        ours, theirs = (side.masked_fill(~pair.real, -math.inf) for side in (ours, theirs))
+    return pair.by_position(ours), pair.by_position(theirs)
 
-    @cached_property
-    def _finite(self) -> tuple[Tensor, Tensor]:
-        """Masked scores, which are infinite or nearly so, say nothing of the others."""
-        sides = self.eager.float(), self.got.float()
-        if self.eager.abs().max() < 1e30 and self.real.all():
-            return sides
-        usable = (self.eager.abs() < 1e30) & self.real[..., None]
-        return sides[0].where(usable, 0), sides[1].where(usable, 0)
 
-    @cached_property
-    def _logarithms(self) -> tuple[Tensor, Tensor]:
-        are_probabilities = bool((self.eager >= 0).all()) and bool(
-            ((self.eager.float().sum(-1) - 1).abs() < 1e-2).all()
-        )
-        sides = (side.double() for side in (self.eager, self.got))
-        ours, theirs = (side.clamp(min=_LEAST_PROBABILITY).log() if are_probabilities else side for side in sides)
-        return ours.log_softmax(-1), theirs.log_softmax(-1)
+def _logarithms(pair: Pair) -> tuple[Tensor, Tensor]:
+    sums = pair.by_position(pair.values[0]).sum(-1)[pair.real_positions]
+    sum_to_one = pair.are_probabilities and bool(((sums - 1).abs() < 1e-2).all())
+    sides = (side.double() for side in _scores(pair))
+    ours, theirs = (side.clamp(min=_LEAST_PROBABILITY).log() if sum_to_one else side for side in sides)
+    return ours.log_softmax(-1), theirs.log_softmax(-1)
 
-    def values(self, metric: str) -> Tensor | None:
-        """One for each example, or None where the metric does not apply."""
-        if not self.eager.is_floating_point():
-            return self._mean((self.eager == self.got).double().mean(-1)) if metric == "agreement" else None
-        if metric in ("cosine", "snr"):
-            return self._cosine() if metric == "cosine" else self._snr()
-        if self.eager.shape[-1] < 2:
-            return None
-        if match := TOP_K.fullmatch(metric):
-            return self._overlap(int(match[1]))
-        return {"agreement": self._agreement, "kl": self._kl, "accuracy_change": self._accuracy_change}.get(
-            metric, self._log_perplexity_ratio
-        )()
 
-    def relative_errors(self) -> Tensor:
-        """For each example, the norm of the error as a share of the norm of eager's output."""
-        return 10 ** (-self._snr() / 20)
+def _cosine(pair: Pair) -> Tensor:
+    """At each position, from the distance between the two, which keeps it exact near 1."""
+    ours, theirs = (pair.by_position(side) if pair.width > 1 else side.flatten(1)[:, None] for side in pair.values)
+    first, second, distance = (each.norm(dim=-1).double() for each in (ours, theirs, ours - theirs))
+    cosine = 1 - (distance**2 - (first - second) ** 2) / (2 * first * second)
+    has_direction = first + second > 0
+    return _mean(cosine.nan_to_num(0, 0, 0).clamp(-1, 1), has_direction).where(has_direction.any(1), 1.0)
 
-    def _cosine(self) -> Tensor:
-        """At each position, from the distance between the two, which keeps it exact near 1."""
-        ours, theirs = self._finite if self.eager.shape[-1] > 1 else (side.mT for side in self._finite)
-        first, second, distance = (each.norm(dim=-1).double() for each in (ours, theirs, ours - theirs))
-        cosine = 1 - (distance**2 - (first - second) ** 2) / (2 * first * second)
-        cosine = torch.where(distance == 0, 1.0, cosine.nan_to_num(0, 0, 0).clamp(-1, 1))
-        return self._mean(cosine) if self.eager.shape[-1] > 1 else cosine[:, 0]
 
-    def _snr(self) -> Tensor:
-        ours, theirs = (side.flatten(1) for side in self._finite)
-        signal, noise = (torch.linalg.vector_norm(each, dim=1, dtype=torch.float64) for each in (ours, ours - theirs))
-        decibels: Tensor = 20 * (signal / noise).log10()
-        return decibels.nan_to_num(_MOST_DECIBELS).clamp(-_MOST_DECIBELS, _MOST_DECIBELS)
+def _snr(pair: Pair) -> Tensor:
+    decibels = 20 * (pair.sizes / pair.errors).log10()
+    return decibels.nan_to_num(_MOST_DECIBELS).clamp(-_MOST_DECIBELS, _MOST_DECIBELS)
 
-    def _agreement(self) -> Tensor:
-        return self._mean(self.eager.gather(-1, self.got.argmax(-1, keepdim=True))[..., 0] == self.eager.amax(-1))
 
-    def _overlap(self, k: int) -> Tensor | None:
-        if k >= self.eager.shape[-1]:
-            return None
-        least = self.eager.topk(k).values[..., -1:]
-        return self._mean((self.eager.gather(-1, self.got.topk(k).indices) >= least).double().mean(-1))
+def _agreement(pair: Pair) -> Tensor:
+    if not pair.is_float:
+        return 1 - pair.mean(pair.squared_errors)
+    ours, theirs = _scores(pair)
+    return _mean(ours.gather(-1, theirs.argmax(-1, keepdim=True))[..., 0] == ours.amax(-1), pair.real_positions)
 
-    def _kl(self) -> Tensor:
-        ours, theirs = self._logarithms
-        return self._mean((ours.exp() * (ours - theirs).nan_to_num(0, 1e4, -1e4)).sum(-1).clamp(min=0))
 
-    def _accuracy_change(self) -> Tensor | None:
-        if self.labels is None or self.eager.shape[1] > 1:
-            return None
-        ours, theirs = ((side[:, 0].argmax(-1) == self.labels).double() for side in (self.eager, self.got))
-        return theirs - ours
+def overlaps(ours: Tensor, theirs: Tensor, k: int) -> Tensor:
+    """The share of their k largest that are among ours, or tie with the last of ours."""
+    least = ours.topk(k).values[..., -1:]
+    return (ours.gather(-1, theirs.topk(k).indices) >= least).double().mean(-1)
 
-    def _log_perplexity_ratio(self) -> Tensor | None:
-        if self.next_tokens is None:
-            return None
-        ours, theirs = (side.gather(-1, self.next_tokens.clamp(min=0)[..., None])[..., 0] for side in self._logarithms)
-        return self._mean(ours - theirs, self.real & (self.next_tokens >= 0)).nan_to_num(0)
+
+def _overlap(pair: Pair, k: int) -> Tensor:
+    return _mean(overlaps(*_scores(pair), k), pair.real_positions)
+
+
+def _kl(pair: Pair) -> Tensor:
+    ours, theirs = _logarithms(pair)
+    divergences = (ours.exp() * (ours - theirs).nan_to_num(0, 1e4, -1e4)).sum(-1)
+    return _mean(divergences.clamp(min=0), pair.real_positions)
+
+
+def _accuracy_change(pair: Pair) -> Tensor:
+    ours, theirs = ((side[:, 0].argmax(-1) == pair.labels).double() for side in _scores(pair))
+    return theirs - ours
+
+
+def _log_perplexity_ratio(pair: Pair) -> Tensor:
+    assert pair.next_tokens is not None
+    tokens = pair.next_tokens.clamp(min=0)[..., None]
+    ours, theirs = (side.gather(-1, tokens)[..., 0] for side in _logarithms(pair))
+    return _mean(ours - theirs, pair.real_positions & (pair.next_tokens >= 0))
+
+
+def standard_ranks(scores: Tensor) -> Tensor:
+    """Along the last dimension, with a mean of 0 and a variance of 1. Equal scores share their rank."""
+    from scipy.stats import rankdata
+
+    ranks = torch.from_numpy(rankdata(scores.numpy(), axis=-1))
+    centred = ranks - ranks.mean(-1, keepdim=True)
+    return (centred / centred.square().mean(-1, keepdim=True).sqrt()).nan_to_num(0)
+
+
+def _rank_correlation(pair: Pair) -> Tensor:
+    """Spearman's, among the scores of each example."""
+    correlations = []
+    for ours, theirs, counts in zip(*pair.values, pair.counts.expand(pair.eager.shape), strict=True):
+        first, second = standard_ranks(ours[counts]), standard_ranks(theirs[counts])
+        correlations.append(1.0 if first.equal(second) else float((first * second).mean()))
+    return torch.tensor(correlations, dtype=torch.float64)
+
+
+_FORMULAS: dict[str, Callable[[Pair], Tensor]] = {
+    "agreement": _agreement,
+    "kl": _kl,
+    "cosine": _cosine,
+    "snr": _snr,
+    "accuracy_change": _accuracy_change,
+    "perplexity_ratio": _log_perplexity_ratio,
+    "rank_correlation": _rank_correlation,
+}

@@ -14,7 +14,7 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.suites.catalogue import Entry
 from torchparity.models.target import Axis, Target
-from torchparity.models.transformers import generation, hub, preprocessing
+from torchparity.models.transformers import generation, hub, pooling, preprocessing
 
 REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "encoder_layers", "decoder_layers", "num_decoder_layers")
@@ -103,8 +103,11 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         axes.append(Axis("samples", sounds, min=_AUDIO_SAMPLES // 4, max=2 * _AUDIO_SAMPLES))
     if options.shapes == "dynamic" and "pixel_values" in batches[0]:
         axes += dynamic.image_axes(module, Inputs.of(module, (), batches[0]), "pixel_values")
-    target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes)
+    has_metrics = options.data is not None or options.require
+    postprocess = pooling.of(module.name_or_path) if has_metrics and options.pretrained else None
+    target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, postprocess=postprocess)
     notes = [_ONE_PASS] if module.can_generate() and options.pretrained and not options.training else []
+    notes += postprocess.notes if postprocess else []
     preprocess = preprocessing.for_transformers(module, _longest(module), batches[0])
     classes = {str(name): int(number) for number, name in (module.config.id2label or {}).items()}
     return Built(target, weights, has_varied_inputs=True, notes=notes, preprocess=preprocess, classes=classes)

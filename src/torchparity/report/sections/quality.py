@@ -69,7 +69,7 @@ def quality(entries: Sequence[Entry]) -> Section:
     untimed = "" if points or not summary else " --performance adds speed and memory."
     return Section(
         "Quality on real data",
-        f"Each figure is a mean over examples, with its 95% interval.{untimed}",
+        f"Each figure is a mean over examples unless its name says otherwise, with its 95% interval.{untimed}",
         [
             Table(["model", "back end or file", "status", "quality", "size MB", "speed-up", "ms", "peak MB"], summary),
             Table(["model", "back end or file", "output", "metric", "requirement", "value", "examples"], details),

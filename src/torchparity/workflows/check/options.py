@@ -58,7 +58,8 @@ class CheckOptions(o.Variant):
         _Words,
         Option(
             metavar="'METRIC>=X'",
-            help=f"For a lossy model, in place of the element-wise rule: {', '.join(METRICS)}. Repeatable.",
+            help=f"For a lossy model, in place of the element-wise rule: {', '.join(METRICS)}, or file.py:function. "
+            "worst(METRIC) bounds the worst example, and p5(METRIC) a percentile. Repeatable.",
         ),
     ] = o.repeatable()
     output: Annotated[

@@ -249,9 +249,14 @@ class Planner:
 
 
 def _checked_data(spec: DataSpec) -> dict[str, str]:
-    """Refuse a bad requirement or missing data. Returns the data's hash."""
-    for text in spec.require:
-        requirement.parse(text)
+    """Refuse a bad requirement or missing data. Returns the hashes of the data and of the user's own metrics."""
+    own = requirement.users_metrics(spec.require)
+    for name in own:
+        names.check(name, "metric")
+    return names.sources(own) | _data_digest(spec)
+
+
+def _data_digest(spec: DataSpec) -> dict[str, str]:
     check_encoding(spec.encoding)
     if spec.data is None:
         return {}

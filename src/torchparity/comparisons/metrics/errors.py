@@ -1,0 +1,129 @@
+"""What the errors of one output add up to: by example, by column, and in length and direction."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchparity.comparisons.metrics.pair import Pair
+
+_ROUNDING = 1e-6
+
+
+class Columns(NamedTuple):
+    """For each index along one dimension, sums over all else."""
+
+    elements: Tensor
+    total: Tensor  # of eager's values
+    magnitude: Tensor
+    square: Tensor
+    error_square: Tensor
+    got_square: Tensor
+
+    @property
+    def variation(self) -> Tensor:
+        """The sum of squares about the column's mean."""
+        return (self.square - self.total**2 / self.elements.clamp(min=1)).clamp(min=0)
+
+
+class Errors:
+    """It keeps two numbers for each example, a few for each column, and eager's answer for one example."""
+
+    def __init__(self) -> None:
+        self._errors, self._sizes = array("d"), array("d")
+        self._columns: dict[int, Tensor] = {}
+        self._first: Tensor | None = None
+        self._largest = (-1.0, 0, "")  # error, with the number and the place of its example
+        self._squared_error = self._squared_distance = self._squared_length_error = 0.0
+        self.feature_dim, self.elements = 1, 0  # of an example
+        self.is_float = self.are_probabilities = True
+
+    def add(self, pair: Pair, places: Sequence[str]) -> None:
+        errors = worst_errors(pair)
+        worst = int(errors.argmax())
+        self._largest = max(self._largest, (float(errors[worst]), len(self._errors) + worst, places[worst]))
+        self._errors.extend(errors.tolist())
+        self._sizes.extend(pair.sizes.tolist())
+        self._squared_error += float(pair.errors.square().sum())
+        self._add_distances(pair)
+        self.is_float, self.elements = pair.is_float, pair.eager[0].numel()
+        self.are_probabilities &= pair.are_probabilities
+        if pair.is_float:
+            self._add_columns(pair)
+            ours, theirs = (side.norm(dim=pair.feature_dim).double() for side in pair.values)
+            self._squared_length_error += float((ours - theirs).square().sum())
+
+    def _add_distances(self, pair: Pair) -> None:
+        """From the first example's answer, at the places that both have."""
+        ours = pair.values[0]
+        if self._first is None:
+            self._first = ours[:1].clone()
+        if self._first.dim() == ours.dim():
+            sizes = zip(self._first.shape[1:], ours.shape[1:], strict=True)
+            common = (slice(None), *(slice(min(both)) for both in sizes))
+            distances = pair.squared_distances(ours[common], self._first[common]) * pair.counts[common]
+            counts = pair.counts[common].expand(distances.shape).flatten(1).sum(1)
+            self._squared_distance += float((distances.flatten(1).sum(1) / counts.clamp(min=1)).sum())
+
+    def _add_columns(self, pair: Pair) -> None:
+        ours, theirs = pair.values
+        self.feature_dim = pair.feature_dim % ours.dim()
+        terms = (pair.counts.expand(ours.shape), ours, ours.abs(), ours.square(), pair.squared_errors, theirs.square())
+        for dim in range(1, ours.dim()):
+            others = [other for other in range(ours.dim()) if other != dim]
+            sums = torch.stack([term.sum(others).double() for term in terms])
+            both = (sums, self._columns.get(dim, sums[:, :0]))
+            self._columns[dim] = torch.nn.utils.rnn.pad_sequence([each.T for each in both]).sum(1).T
+
+    @property
+    def count(self) -> int:
+        return len(self._errors)
+
+    @property
+    def columns(self) -> dict[int, Columns]:
+        return {dim: Columns(*sums) for dim, sums in self._columns.items()}
+
+    @property
+    def error(self) -> float:
+        """The root mean square over all examples, as ``size`` and ``spread`` are."""
+        return math.sqrt(self._squared_error / self.count)
+
+    @property
+    def size(self) -> float:
+        return math.sqrt(np.square(self._sizes).mean())
+
+    @property
+    def spread(self) -> float:
+        """How much eager's answer varies between examples. It is 0 for a constant output."""
+        variance = self._squared_distance / max(self.count - 1, 1) / 2
+        if self.is_float:
+            features = self.columns[self.feature_dim]
+            variance = min(variance, float(features.variation.sum() / features.elements.sum().clamp(min=1)))
+        return math.sqrt(variance) if variance > (_ROUNDING * self.size) ** 2 else 0.0
+
+    @property
+    def length_error(self) -> float:
+        """By how much the lengths of the vectors are off, as a share."""
+        return math.sqrt(self._squared_length_error / float(self.columns[self.feature_dim].square.sum()))
+
+    def by_example(self) -> np.ndarray:
+        return self.comparable(np.array(self._errors), np.array(self._sizes))
+
+    def comparable(self, errors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """An example with larger values than usual may have larger errors too."""
+        usual = float(np.median(self._sizes)) or self.size
+        return errors / np.maximum(sizes / usual, 1) if usual else errors
+
+    def place_of(self, number: int) -> str:
+        return self._largest[2] if number == self._largest[1] else f"example {number + 1}"
+
+
+def worst_errors(pair: Pair) -> Tensor:
+    """For each example. Without a batch dimension, an example may hide in any position, so that is the worst one's."""
+    if pair.has_rows or not pair.is_float:
+        return pair.errors
+    return pair.by_position(pair.squared_errors).mean(-1).amax(1).double().sqrt()

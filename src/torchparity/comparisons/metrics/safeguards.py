@@ -1,0 +1,153 @@
+"""The checks that see what a requirement cannot: a wrong scale, a lost column, and one example that is garbage.
+
+Each looks for an error with a structure that rounding does not have, so its limit follows the output's own noise.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from torchparity.comparisons.conclusion import Conclusion, Finding
+from torchparity.comparisons.metrics import spoiling
+from torchparity.comparisons.metrics.errors import Errors
+from torchparity.comparisons.metrics.requirement import Requirement
+from torchparity.results import signature
+
+_SCALE, _LENGTH = 0.05, 0.35  # shares by which the whole output, and the length of each vector, may be off
+_UNSEEN_SPREAD, _SEEN_SPREAD = 0.5, 0.9  # shares of the spread between examples; a constant answer is off by 1
+_COLUMN, _LOST_COLUMN, _COLUMN_OVER_ALL = 0.3, 0.95, 5
+_FEWEST_VALUES, _NEGLIGIBLE, _ROUNDING = 8, 0.01, 1e-6
+_OUTLIER, _GARBAGE, _LEAST_OUTLIER, _FAR_OUTSIDE = 0.5, 1.0, 0.02, 100  # The first three are shares of the spread.
+_FEWEST_INTEGERS = 16  # One label that differs is no outlier.
+_UNREQUIRED, _MOST_UNREQUIRED, _WRONG = 0.1, 0.3, 0.5
+_GROWTH = 1.25  # of a recorded failure
+_OTHER_WAYS = "State what it must meet with a requirement such as 'snr>=20', or leave it out with --output."
+
+
+def concluded(path: str, what: str, is_wrong: bool, reason: str, size: float, advice: str | None = None) -> Conclusion:
+    """A difference, or else a doubt that keeps the output from passing."""
+    differences = {f"{what} of {path}": signature.measured(size, size * _GROWTH)}
+    return Conclusion(path, Finding.DIFFERS if is_wrong else Finding.NOT_CHECKED, reason, advice, differences)
+
+
+def conclusions(path: str, errors: Errors, asked: Sequence[Requirement], seen: Collection[str]) -> Iterator[Conclusion]:
+    """``seen`` are the ways of spoiling this output that make one of its requirements fail."""
+    if not errors.error:
+        return
+    if errors.is_float and errors.size and spoiling.RESCALED not in seen:
+        yield from _scale(path, errors, asked)
+    if not any(each.summary for each in asked):
+        yield from _outlier(path, errors, asked)
+    if errors.spread:
+        yield from _own_answer(path, errors, _SEEN_SPREAD if spoiling.ANOTHER in seen else _UNSEEN_SPREAD)
+    if errors.is_float and errors.size:
+        yield from _columns(path, errors)
+
+
+def _scale(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
+    features = errors.columns[errors.feature_dim]
+    ours, theirs, apart = (float(each.sum()) for each in (features.square, features.got_square, features.error_square))
+    ratio = math.sqrt(theirs / ours)
+    noise = math.sqrt(max(apart / ours - (ratio - 1) ** 2, 0) / ratio) if ratio else 0.0  # what no factor explains
+    unseen = "which the requirements do not measure"
+    if abs(ratio - 1) > _SCALE + min(noise, _LENGTH):
+        reason = f"{path} is {ratio:.3g} times as large as in eager, {unseen}"
+        yield concluded(path, "scale", True, reason, abs(ratio - 1))
+        return
+    # A cosine says how far a vector may move sideways. Its length may change by as much.
+    sideways = [math.sqrt(2 * (1 - each.limit)) for each in asked if each.metric == "cosine"]
+    across = math.sqrt(max(apart / ours - errors.length_error**2, 0))
+    if errors.length_error > max(min([_LENGTH, *sideways]), _SCALE, 2 * across):
+        reason = f"the lengths of the vectors in {path} are off by {errors.length_error:.0%}, {unseen}"
+        yield concluded(path, "scale", True, reason, errors.length_error)
+
+
+def _own_answer(path: str, errors: Errors, limit: float) -> Iterator[Conclusion]:
+    share = errors.error / errors.spread
+    if share > limit:
+        reason = f"{path} is off by {share:.2g} times as much as it varies between examples"
+        reason += ", so it is hardly closer to eager's answer than another example's answer is"
+        advice = "Give data on which the output varies more, or leave it out with --output."
+        is_wrong = errors.error > _NEGLIGIBLE * errors.size
+        yield concluded(path, "error", is_wrong, reason, share, None if is_wrong else advice)
+
+
+def _columns(path: str, errors: Errors) -> Iterator[Conclusion]:
+    """Each index along each dimension at its own scale, since small scores may lie beside large boxes."""
+    for dim, sums in sorted(errors.columns.items(), key=lambda item: item[0] != errors.feature_dim):
+        count = sums.elements.clamp(min=1)
+        error, size, spread = ((each / count).sqrt() for each in (sums.error_square, sums.square, sums.variation))
+        allowed = max(_COLUMN, _COLUMN_OVER_ALL * float((sums.error_square.sum() / sums.variation.sum()).sqrt()))
+        is_off = (error > allowed * spread) & (error > 2 * _NEGLIGIBLE * size) | (error > _LOST_COLUMN * size)
+        stands_out = error > _COLUMN_OVER_ALL * error[sums.elements > 0].quantile(0.75, interpolation="lower")
+        # A column that is rarely other than zero, or holds only rounding noise, has no scale of its own.
+        has_scale = (sums.magnitude**2 >= _FEWEST_VALUES * sums.square) & (size > _ROUNDING * size.max())
+        is_large = (error > _COLUMN * errors.size) & (sums.elements >= _FEWEST_VALUES)
+        is_off &= has_scale | (stands_out & is_large)
+        if errors.are_probabilities:
+            is_off &= error > _NEGLIGIBLE
+        if not is_off.any():
+            continue
+        shares = (error / size.clamp(min=_ROUNDING * errors.size)).where(is_off, 0)
+        index = int(shares.argmax())
+        is_zero = not sums.got_square[index]
+        how = "is all zeros" if is_zero else f"is off by {float(error[index]):.2g}"
+        reason = f"{_slice(path, dim, index, errors)} {how}, where eager's values are about {float(size[index]):.2g}"
+        reason += f" and vary by {float(spread[index]):.2g}; the metrics of the whole output hide that"
+        is_wrong = is_zero or bool(stands_out[index] or shares[index] > _LOST_COLUMN > error.max() / size.max())
+        advice = "If that part does not matter, drop it with Target(postprocess=...)."
+        yield concluded(path, "a column", is_wrong, reason, float(torch.linalg.vector_norm(shares)), advice)
+        return
+
+
+def _slice(path: str, dim: int, index: int, errors: Errors) -> str:
+    return f"column {index} of {path}" if dim == errors.feature_dim else f"index {index} in dimension {dim} of {path}"
+
+
+def outlier_limit(errors: Errors) -> float:
+    """The error beyond which an example is far outside the spread of the others, and is off by enough to matter."""
+    if not errors.is_float and errors.elements < _FEWEST_INTEGERS:
+        return math.inf
+    low, high = np.quantile(errors.by_example(), [0.25, 0.75], method="lower")
+    fence = high * np.clip((high / low) ** 1.5 if low else math.inf, 3, 10)
+    scale = errors.spread or errors.size
+    matters = _OUTLIER * scale
+    if errors.is_float and not errors.are_probabilities:  # Near 0 and 1, a probability hides the usual error.
+        matters = np.clip(_FAR_OUTSIDE * high, _LEAST_OUTLIER * scale, matters)
+    return float(max(fence, matters))
+
+
+def _outlier(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
+    values = errors.by_example()
+    count, worst = int((values > outlier_limit(errors)).sum()), int(values.argmax())
+    if count:
+        reason = f"on {errors.place_of(worst)}, {path} is off by {values[worst]:.2g}, where the usual error is "
+        reason += f"{np.median(values):.2g} and its values are about {errors.size:.2g}. The mean hides "
+        reason += f"{count} of {errors.count:,} examples that are far outside the spread of the others"
+        metric = asked[0] if asked else Requirement("snr", True, 0)
+        advice = f"If that is acceptable, state a limit, as in 'worst({metric.metric}){'><'[not metric.at_least]}=X'."
+        is_wrong = bool(values[worst] > _GARBAGE * (errors.spread or errors.size))
+        total = float(np.linalg.norm(values[values > outlier_limit(errors)]))
+        yield concluded(path, "outliers", is_wrong, reason, total, advice)
+
+
+def is_close(errors: Errors) -> bool:
+    return errors.error <= _UNREQUIRED * (errors.spread or errors.size)
+
+
+def unrequired(path: str, errors: Errors, usual_share: float) -> Iterator[Conclusion]:
+    """An output that no requirement applies to has to be about as close as the others, which are off by that share."""
+    if not errors.error:
+        return
+    if not errors.is_float:
+        reason = f"{path} holds integers, and {errors.error**2:.2%} of them differ from eager's"
+        advice = "If some may differ, add a requirement such as 'agreement>=0.99', or leave it out with --output."
+        yield concluded(path, "integers", True, reason, errors.error**2, advice)
+        return
+    share = errors.error / (errors.spread or errors.size or errors.error)
+    if share > min(max(_UNREQUIRED, 3 * usual_share), _MOST_UNREQUIRED):
+        reason = f"no requirement applies to {path}, and it is off by {share:.0%} of what it varies by"
+        is_wrong = share > _WRONG and errors.error > _NEGLIGIBLE * errors.size
+        yield concluded(path, "error", is_wrong, reason, share, _OTHER_WAYS)

@@ -1,0 +1,135 @@
+"""What a requirement cannot see is checked all the same, and a sound lossy model still passes."""
+
+import pytest
+import torch
+from torch import randn
+
+
+def lossy(output):
+    """About as a file with 8 bits is."""
+    if isinstance(output, dict):
+        return {name: lossy(value) for name, value in output.items()}
+    if not (isinstance(output, torch.Tensor) and output.is_floating_point()):
+        return output
+    noise = randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return output * (1 + 0.003 * noise)
+
+
+def score(x):
+    return (3 * x[:, :1]).sigmoid()
+
+
+def detector(x):
+    return torch.cat([300 + 100 * x[:, :12].view(-1, 3, 4), x[:, 12:15, None].sigmoid()], 2)
+
+
+def classifier(x):
+    return {"logits": 4 * x[:, :5], "boxes": x[:, 5:9], "count": 4, "extra": None, "total": float(x.square().sum())}
+
+
+def with_label(x):
+    return {"features": x, "label": x.argmax(1)}
+
+
+def masked(x):
+    return x.masked_fill(x.roll(1, 1) > 1, -1e9)
+
+
+def changed(name, change):
+    return lambda out, x: out | {name: change(out[name])}
+
+
+def rarely(change):
+    return lambda y, x: torch.where(x[:, :1] == x[:, 0].max().clamp(min=2.5), change(y), y)
+
+
+FAULTS = {
+    "1 - p": (score, lambda y, x: 1 - y, "cosine>=0.999", "misses cosine"),
+    "a score times 50": (lambda x: x[:, 0], lambda y, x: 50 * y, "cosine>=0.999", "misses cosine"),
+    "ranks hide a scale": (score, lambda y, x: 50 * y, "rank_correlation>=0.9", "times as large"),
+    "a vector times 1.1": (torch.tanh, lambda y, x: 1.1 * y, "cosine>=0.98", "1.1 times as large"),
+    "each vector rescaled": (torch.tanh, lambda y, x: y * (1 + x[:, :1].tanh() / 3), "cosine>=0.999", "lengths"),
+    "no scores": (detector, lambda y, x: y * (torch.arange(5) < 4), "snr>=40", "column 4 of out is all zeros"),
+    "negated scores": (detector, lambda y, x: y.where(y > 1, -y), "cosine>=0.999", "column 4 of out is off"),
+    "channels first": (lambda x: detector(x).mT, lambda y, x: y.where(y > 1, 0), "snr>=40", "index 4 in dimension 1"),
+    "a constant answer": (lambda x: 20 + x, lambda y, x: 20 + 0 * y, "cosine>=0.99", "another example's answer"),
+    "rows mixed up": (lambda x: 20 + x, lambda y, x: y.flip(0), "snr>=20", "another example's answer"),
+    "negated neighbours": (torch.tanh, lambda y, x: -y, "recall@5>=0.9", "another example's answer"),
+    "beside masked scores": (masked, lambda y, x: y.where(y < -1e8, -y), "cosine>=0.99", "misses cosine"),
+    "another output": (classifier, changed("boxes", torch.neg), "kl<=0.1", "no requirement applies to out.boxes"),
+    "a Python float": (classifier, changed("total", lambda y: 2 * y), "agreement>=0.9", "out.total"),
+    "a Python integer": (classifier, changed("count", lambda y: 5), "kl<=0.1", "out.count holds integers"),
+    "None": (classifier, changed("extra", lambda y: 1), "cosine>=0.99", "out.extra is int, but NoneType"),
+    "integers": (with_label, changed("label", lambda y: y * 0), "cosine>=0.99", "out.label holds integers"),
+    "one garbage example": (torch.tanh, rarely(torch.neg), "cosine>=0.9", "far outside the spread"),
+    "the worst example": (torch.tanh, rarely(torch.neg), "worst(cosine)>=0.9", "worst(cosine) of out is -1"),
+    "a percentile": (torch.tanh, lambda y, x: y + (x[:, :1] > 1) * 0.1, "p5(snr)>=30", "misses p5(snr)>=30"),
+}
+
+
+@pytest.fixture
+def outcome(check):
+    data = [(randn(32, 16),) for _ in range(8)]
+
+    def run(model, fault, *asked, **options):
+        def backend(x):
+            return fault(lossy(model(x)), x)
+
+        return check(model, *data[0], backend=backend, data=data, require=asked, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_fails_and_its_sound_twin_passes(outcome, name):
+    model, fault, asked, words = FAULTS[name]
+    wrong, sound = outcome(model, fault, asked), outcome(model, lambda y, x: y, asked)
+    assert wrong.status == "fail_accuracy" and words in wrong.detail, wrong.detail
+    assert sound.status == "pass", sound.detail
+
+
+def test_a_doubtful_output_needs_a_requirement_or_is_left_out(outcome):
+    fault = changed("boxes", lambda y: y + 0.2 * y.flip(0))
+    doubtful = outcome(classifier, fault, "kl<=0.1")
+    assert doubtful.status == "inconclusive" and "--output" in doubtful.cause.advice
+    assert outcome(classifier, fault, "kl<=0.1", "snr>=10").status == "pass"
+    assert outcome(classifier, fault, "kl<=0.1", outputs=("logits",)).status == "pass"
+
+
+def test_a_small_column_that_is_off_by_no_more_than_the_others_is_in_doubt(outcome):
+    found = outcome(detector, lambda y, x: y.where(y > 1, 0.5), "cosine>=0.999")
+    assert found.status == "inconclusive" and "column 4 of out is off by 0.2" in found.detail
+
+
+def test_a_requirement_that_sees_nothing_passes_only_what_is_close_anyway(outcome):
+    def flat(x):
+        return x / 100
+
+    assert "could not have failed" in outcome(flat, lambda y, x: y, "kl<=0.01").accuracy.notes[-1]
+    found = outcome(flat, lambda y, x: y + y.flip(0) / 4, "kl<=0.01")
+    assert found.status == "inconclusive" and "could not have failed" in found.detail and "snr" in found.cause.advice
+
+
+def test_a_stated_limit_for_the_worst_example_takes_the_place_of_the_default(outcome):
+    fault = rarely(lambda y: y + 0.4)
+    assert "worst(cosine)>=X" in outcome(torch.tanh, fault, "cosine>=0.9").cause.advice
+    assert outcome(torch.tanh, fault, "cosine>=0.9", "worst(cosine)>=0.7").status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "asked"),
+    [
+        (lambda x: (3 * x).softmax(1) ** 2, lambda y, x: (y * 255).round() / 255, "snr>=25"),
+        (
+            lambda x: (x - 2.5).relu() + x[:, :1].abs() * (torch.arange(16) < 4),
+            lambda y, x: y.round(decimals=2),
+            "snr>=25",
+        ),
+        (torch.tanh, lambda y, x: y + 0.25 * randn(y.shape), "cosine>=0.85"),
+        (lambda x: x[:, :2], lambda y, x: y + 0.05 * randn(y.shape), "agreement>=0.9"),
+    ],
+    ids=["probabilities in 8 bits", "sparse features", "4 bits", "two classes"],
+)
+def test_coarse_rounding_is_no_fault(outcome, model, fault, asked):
+    found = outcome(model, fault, asked)
+    assert found.status == "pass", found.detail
