@@ -37,15 +37,16 @@ class Errors:
         self._errors, self._sizes = array("d"), array("d")
         self._columns: dict[int, Tensor] = {}
         self._first: Tensor | None = None
-        self._largest = (-1.0, 0, "")  # error, with the number and the place of its example
+        self._worst = (-1.0, 0, "")  # error, with the number and the place of its example
         self._squared_error = self._squared_distance = self._squared_length_error = 0.0
         self.feature_dim, self.elements = 1, 0  # of an example
         self.is_float = self.are_probabilities = True
+        self.largest_value = 0.0
 
     def add(self, pair: Pair, places: Sequence[str]) -> None:
         errors = worst_errors(pair)
         worst = int(errors.argmax())
-        self._largest = max(self._largest, (float(errors[worst]), len(self._errors) + worst, places[worst]))
+        self._worst = max(self._worst, (float(errors[worst]), len(self._errors) + worst, places[worst]))
         self._errors.extend(errors.tolist())
         self._sizes.extend(pair.sizes.tolist())
         self._squared_error += float(pair.errors.square().sum())
@@ -53,6 +54,7 @@ class Errors:
         self.is_float, self.elements = pair.is_float, pair.eager[0].numel()
         self.are_probabilities &= pair.are_probabilities
         if pair.is_float:
+            self.largest_value = max(self.largest_value, float(pair.values[0].max()))
             self._add_columns(pair)
             ours, theirs = (side.norm(dim=pair.feature_dim).double() for side in pair.values)
             self._squared_length_error += float((ours - theirs).square().sum())
@@ -119,7 +121,7 @@ class Errors:
         return errors / np.maximum(sizes / usual, 1) if usual else errors
 
     def place_of(self, number: int) -> str:
-        return self._largest[2] if number == self._largest[1] else f"example {number + 1}"
+        return self._worst[2] if number == self._worst[1] else f"example {number + 1}"
 
 
 def worst_errors(pair: Pair) -> Tensor:

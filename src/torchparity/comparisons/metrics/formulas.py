@@ -93,6 +93,7 @@ def _kl(pair: Pair) -> Tensor:
 
 
 def _accuracy_change(pair: Pair) -> Tensor:
+    assert pair.labels is not None
     ours, theirs = ((side[:, 0].argmax(-1) == pair.labels).double() for side in _scores(pair))
     return theirs - ours
 

@@ -60,7 +60,8 @@ class Layout:
         def rolled(_: str, tensor: Tensor) -> Tensor:
             return tensor.roll(1, tensor.shape.index(rows)) if rows in tensor.shape else tensor
 
-        after, found = self._run(inputs.map(rolled)) or {}, {}
+        after = self._run(inputs.map(rolled)) or {}
+        found: dict[str, int] = {}
         for path, before in outputs.items():
             if path not in after or after[path].shape != before.shape:
                 continue

@@ -67,6 +67,9 @@ def _is_wrong(call: _Call, data: Errors) -> bool:
         return bool(errors.sum() >= 3 and errors.mean() > max(0.5, _ALL_ROWS * data.error**2))
     if (errors > max(2 * largest, limit)).any():
         return True
+    most_miss = len(errors) > 1 and call.misses.mean() > 0.5
+    if most_miss and np.median(errors) > 2 * largest and not data.are_probabilities:
+        return True
     stands_out = errors > (_ALL_ROWS if np.median(errors) > _ALL_ROWS * largest else _ONE_ROW) * largest
     if data.are_probabilities:
         return bool((stands_out & call.misses & (errors > _MATTERS * data.spread)).any())

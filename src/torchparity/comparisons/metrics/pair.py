@@ -6,7 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-_FILL, _LARGEST = -1e3, 1e15
+_FILL, _LARGE, _HUGE = -1e4, 1e12, 1e30
+
+
+def _is_moderate(tensor: Tensor) -> bool:
+    least, most = tensor.aminmax()
+    return bool(least > _FILL and most < _LARGE)
 
 
 @dataclass
@@ -40,24 +45,22 @@ class Pair:
     @cached_property
     def counts(self) -> Tensor:
         """The elements that count. A score that both sides have masked with a huge number would drown the others."""
-        if not self.is_float:
+        if not self.is_float or _is_moderate(self.eager):
             return self.real
-        least, most = self.eager.aminmax()
-        if least > _FILL and most < _LARGEST:
-            return self.real
-        is_masked = ~(self.eager.abs() < _LARGEST) & ~(self.got.abs() < _LARGEST)
+        is_masked = ~self.eager.isfinite() | ((self.eager > _HUGE) & (self.got > _HUGE))
         is_least = self.eager == self.eager.nan_to_num(0, 0, 0).min().clamp(max=_FILL)
-        if is_least.count_nonzero() > 1:
-            is_masked |= is_least & (self.got <= self.eager / 2)
-        return self.real & ~is_masked
+        is_fill = (self.eager < -_HUGE) | (is_least & (is_least.count_nonzero() > 1))
+        return self.real & ~is_masked & ~(is_fill & (self.got < _FILL / 2))
 
     @cached_property
     def values(self) -> tuple[Tensor, Tensor]:
         """Eager's and the back end's, with zeros for the elements that do not count."""
-        if not self.is_float:
-            return self.eager * self.real, self.got * self.real
-        ours, theirs = (side.nan_to_num(0).clamp_(-_LARGEST, _LARGEST) for side in (self.eager, self.got))
-        return ours.mul_(self.counts), theirs.mul_(self.counts)
+        ours, theirs = self.eager, self.got
+        if not self.counts.all():
+            ours, theirs = ours.where(self.counts, 0), theirs.where(self.counts, 0)
+        if self.is_float and not (_is_moderate(ours) and _is_moderate(theirs)):  # Their squares could overflow.
+            ours, theirs = (side.double().clamp(-(_HUGE**2), _HUGE**2) for side in (ours, theirs))
+        return ours, theirs
 
     @cached_property
     def real_positions(self) -> Tensor:

@@ -20,6 +20,8 @@ _UNSEEN_SPREAD, _SEEN_SPREAD = 0.5, 0.9  # shares of the spread between examples
 _COLUMN, _LOST_COLUMN, _COLUMN_OVER_ALL = 0.3, 0.95, 5
 _FEWEST_VALUES, _NEGLIGIBLE, _ROUNDING = 8, 0.01, 1e-6
 _OUTLIER, _GARBAGE, _LEAST_OUTLIER, _FAR_OUTSIDE = 0.5, 1.0, 0.02, 100  # The first three are shares of the spread.
+_MANY_WRONG = 30  # times the lower quartile of the errors
+_DECIBELS = 15  # by which the snr of all examples together may miss the limit for their mean
 _FEWEST_INTEGERS = 16  # One label that differs is no outlier.
 _UNREQUIRED, _MOST_UNREQUIRED, _WRONG = 0.1, 0.3, 0.5
 _GROWTH = 1.25  # of a recorded failure
@@ -40,6 +42,7 @@ def conclusions(path: str, errors: Errors, asked: Sequence[Requirement], seen: C
         yield from _scale(path, errors, asked)
     if not any(each.summary for each in asked):
         yield from _outlier(path, errors, asked)
+        yield from _uneven(path, errors, asked)
     if errors.spread:
         yield from _own_answer(path, errors, _SEEN_SPREAD if spoiling.ANOTHER in seen else _UNSEEN_SPREAD)
     if errors.is_float and errors.size:
@@ -87,7 +90,7 @@ def _columns(path: str, errors: Errors) -> Iterator[Conclusion]:
         is_large = (error > _COLUMN * errors.size) & (sums.elements >= _FEWEST_VALUES)
         is_off &= has_scale | (stands_out & is_large)
         if errors.are_probabilities:
-            is_off &= error > _NEGLIGIBLE
+            is_off &= error > _NEGLIGIBLE * errors.largest_value
         if not is_off.any():
             continue
         shares = (error / size.clamp(min=_ROUNDING * errors.size)).where(is_off, 0)
@@ -116,7 +119,8 @@ def outlier_limit(errors: Errors) -> float:
     matters = _OUTLIER * scale
     if errors.is_float and not errors.are_probabilities:  # Near 0 and 1, a probability hides the usual error.
         matters = np.clip(_FAR_OUTSIDE * high, _LEAST_OUTLIER * scale, matters)
-    return float(max(fence, matters))
+    if_many_are_wrong = max(_MANY_WRONG * low, _OUTLIER * scale) if errors.is_float else math.inf
+    return float(min(max(fence, matters), if_many_are_wrong))
 
 
 def _outlier(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
@@ -131,6 +135,16 @@ def _outlier(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterato
         is_wrong = bool(values[worst] > _GARBAGE * (errors.spread or errors.size))
         total = float(np.linalg.norm(values[values > outlier_limit(errors)]))
         yield concluded(path, "outliers", is_wrong, reason, total, advice)
+
+
+def _uneven(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
+    """In a mean of decibels, the examples that are nearly exact make up for any number of bad ones."""
+    together = 20 * math.log10(errors.size / errors.error) if errors.size else -math.inf
+    for each in asked:
+        if each.metric == "snr" and together < each.limit - _DECIBELS:
+            reason = f"the snr of {path} over all examples together is {together:.3g}, so many are far from {each}"
+            advice = "If that is acceptable, state a limit for them, as in 'p5(snr)>=X'."
+            yield concluded(path, "uneven errors", False, reason, errors.error, advice)
 
 
 def is_close(errors: Errors) -> bool:

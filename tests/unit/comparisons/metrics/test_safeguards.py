@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import randn
 
+from torchparity import Axis, Target
+
 
 def lossy(output):
     """About as a file with 8 bits is."""
@@ -62,6 +64,8 @@ FAULTS = {
     "None": (classifier, changed("extra", lambda y: 1), "cosine>=0.99", "out.extra is int, but NoneType"),
     "integers": (with_label, changed("label", lambda y: y * 0), "cosine>=0.99", "out.label holds integers"),
     "one garbage example": (torch.tanh, rarely(torch.neg), "cosine>=0.9", "far outside the spread"),
+    "a third are garbage": (torch.tanh, lambda y, x: y.where(x[:, :1] < 0.4, y.flip(1)), "snr>=25", "far outside"),
+    "huge values": (lambda x: 1e25 * x, lambda y, x: -y, "cosine>=0.9", "misses cosine"),
     "the worst example": (torch.tanh, rarely(torch.neg), "worst(cosine)>=0.9", "worst(cosine) of out is -1"),
     "a percentile": (torch.tanh, lambda y, x: y + (x[:, :1] > 1) * 0.1, "p5(snr)>=30", "misses p5(snr)>=30"),
 }
@@ -108,6 +112,22 @@ def test_a_requirement_that_sees_nothing_passes_only_what_is_close_anyway(outcom
     assert "could not have failed" in outcome(flat, lambda y, x: y, "kl<=0.01").accuracy.notes[-1]
     found = outcome(flat, lambda y, x: y + y.flip(0) / 4, "kl<=0.01")
     assert found.status == "inconclusive" and "could not have failed" in found.detail and "snr" in found.cause.advice
+
+
+def test_exact_examples_do_not_make_up_for_bad_ones(outcome):
+    found = outcome(torch.tanh, lambda y, x: x.tanh() + 0.1 * (x[:, :1] > 0) * x.flip(1), "snr>=50")
+    assert found.status == "inconclusive" and "many are far from snr>=50" in found.detail
+
+
+@pytest.mark.parametrize(("noise", "status"), [(0.06, "pass"), (0.2, "fail_accuracy")])
+def test_another_size_is_held_against_the_data(check, noise, status):
+    def backend(x):
+        return x.tanh() + (noise if len(x) == 40 else 0.06) * randn(x.shape)
+
+    data = [(randn(16, 64),) for _ in range(4)]
+    target = Target(torch.nn.Tanh(), data[0], dynamic_axes=[Axis("batch", {0: 0}, max=40)])
+    found = check(target, backend=backend, data=data, require=("cosine>=0.99",))
+    assert found.status == status and (status == "pass" or "on input 'batch 40'" in found.detail)
 
 
 def test_a_stated_limit_for_the_worst_example_takes_the_place_of_the_default(outcome):
