@@ -11,6 +11,7 @@ from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons import distribution, generation, mismatches
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.choices import boundaries
+from torchparity.comparisons.choices.alternatives import Alternatives
 from torchparity.comparisons.choices.ties import Ties
 from torchparity.comparisons.conclusion import GRADIENTS, Conclusion, Finding
 from torchparity.comparisons.mismatches import Deviations, Mismatches, wrong
@@ -111,7 +112,7 @@ class Elements(Comparison):
     def _at_ties(self, trial: Trial, answer: Answer, got: Observation, deviations: Deviations) -> Deviations:
         compared = mismatches.compared(self.sides, answer)
         compared = {name: each for name, each in compared.items() if not self.sides.own_draws.get(name.path)}
-        ties = Ties(self.reference, trial, compared, got, self.sides.runs_within(_TIES_WORK, 12, 1000))
+        ties = Ties(Alternatives(self.reference, trial, compared, got, self.sides.runs_within(_TIES_WORK, 12, 1000)))
         matching = ties.matching_answer() if ties.exist else None
         if matching is None:
             return deviations
@@ -120,7 +121,9 @@ class Elements(Comparison):
             self.notes["at a tie the back end chose otherwise than eager, and was right for its choice"] = None
             return remaining
         kinds = {deviation.kind for deviation in wrong(remaining).values()}
-        if kinds & {"dtype", "structure", "not finite"} or not ties.are_undecided():
+        if kinds & {"dtype", "structure", "not finite"} or not ties.are_undecided(
+            is_generated=trial.proposal.is_generated
+        ):
             return remaining
         names = ", ".join(list(map(str, wrong(remaining)))[:3])
         reason = f"{names} was not checked on '{trial.name}', where it depends on more ties than can be tried"

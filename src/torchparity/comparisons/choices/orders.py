@@ -88,6 +88,15 @@ class Order:
         indices = indices[:, : self.indices.shape[1]]
         return indices.where(self.allows(indices, widths)[:, None], self.indices)
 
+    def candidates(self, slots: torch.Tensor, widths: torch.Tensor) -> dict[tuple[int, int], list[int]]:
+        """For each of these places in the result, the indices that may stand there, the nearest values first."""
+        found = {}
+        for row, slot in slots.nonzero().tolist():
+            distances = (self.keys[row] - self.keys[row, self.indices[row, slot]]).nan_to_num(0).abs()
+            nearest = distances.argsort(stable=True)
+            found[row, slot] = nearest[distances[nearest] <= 2 * widths[row, nearest].clamp(min=0)].tolist()
+        return found
+
     def swaps(self, row: int, slot: int, widths: torch.Tensor) -> Iterator[torch.Tensor]:
         keys, held = self.keys[row], int(self.indices[row, slot])
         near = ((keys - keys[held]).abs() <= 2 * widths[row]) | (keys == keys[held])
