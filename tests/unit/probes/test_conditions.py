@@ -85,11 +85,18 @@ def test_large_ids_are_tried_beside_lengths_and_larger_ones_on_request(check):
     assert check(bucket, *example, backend=double, search="extreme").status == "fail_accuracy"
 
 
+def test_ids_that_are_hashed_into_a_table_are_no_indices(check):
+    table, ids = nn.Embedding(101, 2), torch.randint(101, (2, 6))
+    outcome = check(lambda ids: table(ids % 101), ids, backend=lambda ids: table((ids.float() % 101).long()))
+    assert outcome.accuracy.failed_input == "arg0 spread as far as 2^31"
+
+
 SMALL_INTEGERS = {
     "lengths": lambda n: (torch.arange(8) < n[:, None]).float(),
     "positions": lambda n: (n[:, None] * torch.tensor([1.0, 0.01])).cos(),
     "repeats": lambda n: torch.arange(4.0).repeat_interleave(n).sum(),
     "classes": lambda n: n.bincount()[:1] + n[0],
+    "indices": lambda n: torch.arange(9.0)[n],
     "exponents": lambda n: 2**n,
     "indices, in a roundabout way": lambda n: torch.arange(99.0)[n * n],
 }

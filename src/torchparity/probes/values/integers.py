@@ -13,7 +13,7 @@ import torch
 from torchparity.calls.flow import ESCAPES, Flow, Labels, name_of, tensors_in
 from torchparity.calls.trial import Proposal
 from torchparity.models.inputs import Calls, Inputs
-from torchparity.probes.base import Probe, in_turns, most_of
+from torchparity.probes.base import Probe, groups, in_turns, most_of
 from torchparity.probes.values import derived, edges
 
 Change = Callable[[torch.Tensor], torch.Tensor]
@@ -25,6 +25,7 @@ _UNIX_TIME = 1_700_000_000
 _TAKE_SMALL_VALUES = ESCAPES | {
     "arange", "linspace", "eye", "zeros", "ones", "empty", "rand", "randn", "randperm", "bincount", "one_hot",
     "embedding", "embedding_bag", "cross_entropy", "nll_loss", "ctc_loss", "interpolate", "sin", "cos", "tan", "polar",
+    "__rpow__", "__rlshift__", "exp2",
 }  # fmt: skip
 # The same for all operands but the first.
 _TAKE_SMALL_LATER = {
@@ -36,11 +37,14 @@ _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "searchso
 
 
 class _OnlyAsNumbers(Flow):
-    """Stops a call before it takes one of these inputs, beyond ``limit``, for an index, a size or a position."""
+    """Stops a call before it takes a large value from these inputs for an index, a size, a length or a position.
 
-    def __init__(self, names: Sequence[str], limit: int) -> None:
+    ``usual`` is the largest of their values in the example.
+    """
+
+    def __init__(self, names: Sequence[str], usual: int) -> None:
         super().__init__()
-        self._names, self._limit = names, limit
+        self._names, self._usual = names, usual
 
     @contextmanager
     def calling(self, inputs: Inputs) -> Iterator[None]:
@@ -49,35 +53,40 @@ class _OnlyAsNumbers(Flow):
             yield
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Labels) -> tuple[Any, Labels]:
-        name = name_of(func)
-        for tensor in self._must_be_small(name, args, kwargs) if labels else ():
-            if self.labels(tensor) and not tensor.is_complex() and (tensor.double().abs() > self._limit).any():
-                raise ValueError(f"{name} is not meant for such values")
+        name, operands = name_of(func), tensors_in([*args, *kwargs.values()])
+        if labels:
+            for tensor in _must_be_small(name, args, kwargs):
+                # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
+                self._require_at_most(tensor, _LARGEST_INDEX if tensor.is_cpu else self._usual)
+        if labels and name.strip("_") in _COMPARISONS:
+            for end in filter(None, map(self._end_of_range, operands)):
+                for tensor in operands:  # What is compared with a range of positions is a length or a position.
+                    self._require_at_most(tensor, max(end, self._usual))
         return func(*args, **kwargs), labels
 
-    def _must_be_small(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        operands = tensors_in([*args, *kwargs.values()])
-        if (
-            name in _TAKE_SMALL_VALUES
-            or name == "__rpow__"
-            or (name == "repeat_interleave" and len(args) + len(kwargs) == 1)
-        ):
-            return operands
-        if name in _TAKE_SMALL_LATER:
-            return tensors_in([*args[1:], *kwargs.values()])
-        if name == "__setitem__":
-            return tensors_in(args[1])
-        if name.startswith(("index_", "gather", "scatter")):
-            return tensors_in([*args[2:3], kwargs.get("index")])
-        is_measured = name.strip("_") in _COMPARISONS and any(map(self._counts_places, operands))
-        return operands if is_measured else []
+    def _require_at_most(self, tensor: torch.Tensor, limit: float) -> None:
+        if self.labels(tensor) and not tensor.is_complex() and (tensor.cpu().double().abs() > limit).any():
+            raise ValueError("the model is not meant for such values")
 
-    def _counts_places(self, tensor: torch.Tensor) -> bool:
-        """Like ``arange``. What is compared with it is a length or a position."""
+    def _end_of_range(self, tensor: torch.Tensor) -> float | None:
+        """For a tensor like ``arange``."""
         if self.labels(tensor) or tensor.is_complex():
-            return False
-        places = tensor.double().unique()
-        return len(places) > 1 and bool((places.diff() == 1).all())
+            return None
+        places = tensor.cpu().double().unique()
+        return float(places[-1]) + 1 if len(places) > 1 and (places.diff() == 1).all() else None
+
+
+def _must_be_small(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    has_only_counts = name == "repeat_interleave" and len(args) + len(kwargs) == 1
+    if name in _TAKE_SMALL_VALUES or has_only_counts:
+        return tensors_in([*args, *kwargs.values()])
+    if name in _TAKE_SMALL_LATER:
+        return tensors_in([*args[1:], *kwargs.values()])
+    if name == "__setitem__":
+        return tensors_in(args[1])
+    if name.startswith(("index_", "gather", "scatter")):
+        return tensors_in([*args[2:3], kwargs.get("index")])
+    return []
 
 
 def _spread(values: torch.Tensor, low: int, high: int, seed: int) -> torch.Tensor:
@@ -126,30 +135,30 @@ class IntegerRanges(Probe):
         return in_turns(self._proposals(_NARROW, narrow), self._proposals(_WIDE, wide))
 
     def _proposals(self, dtypes: Sequence[torch.dtype], changes: Mapping[str, Change]) -> Iterator[Proposal]:
-        watch = self.profile.watch
         is_scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in self.loaded.module.modules())
         if dtypes != _NARROW and (is_scripted or self.profile.lost_track):
             return  # Out of sight, a huge value may become the length of a loop.
         tensors = {
             name: tensor
             for name, tensor in edges.dense(self.example).items()
-            if tensor.dtype in dtypes and name not in watch.indices and not self._is_flags(name, tensor)
+            if tensor.dtype in dtypes and not self._is_flags(name, tensor)
         }
         if not tensors:
             return
         largest = max(int(tensor.long().abs().max()) for tensor in tensors.values())
-        limit = largest if dtypes == _NARROW else _LARGEST_INDEX
         first = next(iter(changes.values()))
 
         def are_numbers(names: Sequence[str]) -> bool:
             calls = Calls.single(self._changed(names, first))
-            return self.reference.try_eager(calls, _OnlyAsNumbers(names, limit))[0] is not None
+            return self.reference.try_eager(calls, _OnlyAsNumbers(names, largest))[0] is not None
 
-        names = most_of(list(tensors), are_numbers)
-        subject = " and ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} other inputs"
-        for how, change in changes.items() if names else ():
-            make = functools.partial(self._changed, names, change)
-            yield Proposal(f"{subject} {how}", make, is_typical=False, extreme=self.level == "extreme")
+        numbers = most_of(list(tensors), are_numbers)
+        # Together first. Then each alone, since a divisor that grows with its dividend leaves the result small.
+        for names in [numbers, *filter(are_numbers, groups(numbers))] if len(numbers) > 1 else groups(numbers):
+            subject = " and ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} other inputs"
+            for how, change in changes.items():
+                make = functools.partial(self._changed, names, change)
+                yield Proposal(f"{subject} {how}", make, is_typical=False, extreme=self.level == "extreme")
 
     def _is_flags(self, name: str, tensor: torch.Tensor) -> bool:
         values = tensor.long()
