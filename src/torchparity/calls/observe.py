@@ -1,7 +1,7 @@
 """A sequence of calls of a model, and everything about it that can be compared."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,8 +76,7 @@ def observe(
 
 
 def call_once(function: Callable[..., Any], loaded: LoadedModel, given: Inputs, monitor: Monitor | None = None) -> Any:
-    padding = unnested(loaded) if function is loaded.module else nullcontext()
-    with loaded.autocast(), padding, monitor.calling(given) if monitor else nullcontext():
+    with loaded.autocast(), monitor.calling(given) if monitor else nullcontext():
         return function(*given.args, **given.kwargs)
 
 
@@ -134,25 +133,6 @@ def _observe(
                     seen.record(call_once(function, loaded, given, monitor), Kind.OUTPUT_AFTER_STEP, call)
     seen.overwritten = {name for name, leaf in returned.items() if _has_changed(leaf, seen.values[name])}
     return seen
-
-
-def nesting_encoders(loaded: LoadedModel) -> list[torch.nn.TransformerEncoder]:
-    """Given a padding mask and no gradients, these return zeros at padded positions, but only in eager."""
-    layers = () if loaded.training else loaded.module.modules()
-    encoders = [layer for layer in layers if isinstance(layer, torch.nn.TransformerEncoder)]
-    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
-
-
-@contextmanager
-def unnested(loaded: LoadedModel) -> Iterator[None]:
-    encoders = nesting_encoders(loaded)
-    try:
-        for encoder in encoders:
-            encoder.use_nested_tensor = False
-        yield
-    finally:
-        for encoder in encoders:
-            encoder.use_nested_tensor = True
 
 
 def fresh(inputs: Inputs, grad_inputs: frozenset[str]) -> tuple[Inputs, dict[str, torch.Tensor]]:

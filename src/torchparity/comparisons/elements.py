@@ -8,7 +8,7 @@ from typing import Any
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind
 from torchparity.calls.trial import Proposal, Trial
-from torchparity.comparisons import distribution, generation, mismatches
+from torchparity.comparisons import distribution, generation, mismatches, padding
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.choices import boundaries
 from torchparity.comparisons.choices.alternatives import Alternatives
@@ -83,6 +83,12 @@ class Elements(Comparison):
 
     def _second_look(self, trial: Trial, answer: Answer, got: Observation, deviations: Deviations) -> Deviations:
         """More than one answer may be right. Finding the others costs eager runs, so only a mismatch pays for that."""
+        mended = padding.without_padding(self.reference, trial, got)
+        if mended:
+            got, deviations = mended, self._deviations(answer, mended)
+            if not wrong(deviations):
+                self.notes[padding.NOTE] = None
+                return deviations
         if cached := generation.answer_with_cache(self.reference, answer):
             self.notes[f"on '{trial.name}' the reference is eager with its cache, because {generation.RESCALED}"] = None
             answer, deviations = cached, self._deviations(cached, got)

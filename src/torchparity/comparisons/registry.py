@@ -8,6 +8,7 @@ COMPARISONS = {
     "elements": "elements:Elements",
     "memory": "memory:Memory",
     "gradients": "gradients:Gradients",
+    "padding": "padding:Padding",
     "distribution": "distribution:Distribution",
     "metrics": "metrics.comparison:Metrics",
     "tokens": "generation:Tokens",

@@ -3,7 +3,7 @@
 import torch
 
 from torchparity.calls import chunks
-from torchparity.calls.observe import Observation, nesting_encoders, observe
+from torchparity.calls.observe import Observation, observe
 from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common.errors import UsageError, describe, unknown
 from torchparity.comparisons.reference import determinism, randomness
@@ -31,7 +31,6 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
             raise CaseFailed(Status.EAGER_TWO_RUNS_DIFFER, Stage.EAGER, detail)
         if reference.random_state and not loaded.training:
             randomness.find_random_outputs(reference, first)
-        _note_nested_tensors(reference, first)
     outputs = {name.path: value for name, value in first.values.items() if name.kind == Kind.OUTPUT}
     reference.example_output, reference.output_paths = first.output, list(outputs)
     reference.tensor_paths = [path for path, value in outputs.items() if isinstance(value, torch.Tensor | float)]
@@ -73,15 +72,6 @@ def _first_run(reference: Reference) -> Observation:
     reference.random_state = None if after == devices.random_state(loaded.device) else after
     reference.changed = next(iter(first.changes), [])
     return first
-
-
-def _note_nested_tensors(reference: Reference, first: Observation) -> None:
-    loaded = reference.loaded
-    if nesting_encoders(loaded):
-        nested = reference.observe(loaded.module.__call__, loaded.example)  # Unlike the module, left as it is.
-        if determinism.difference(first, nested, loaded.precision):
-            why = "with them it returns zeros at padded positions, which no export or compilation does"
-            reference.notes.append(f"eager's TransformerEncoder ran without nested tensors: {why}")
 
 
 def _total_size(tensor: torch.Tensor) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchparity.calls import state
-from torchparity.calls.observe import unnested
+from torchparity.calls.flow import Monitor
 from torchparity.check.pipeline import SharedModel
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.hardware import devices
@@ -65,12 +65,7 @@ class Part:
         """The conditions of an eager call, with the module put back afterwards."""
         devices.seed(self.setting.seed)
         setting = self.setting
-        with (
-            state.restored(self.module),
-            torch.set_grad_enabled(setting.training),
-            setting.autocast(),
-            unnested(setting),
-        ):
+        with state.restored(self.module), torch.set_grad_enabled(setting.training), setting.autocast():
             yield
 
 
@@ -130,6 +125,8 @@ def outermost_calls(
         return after(module, counts[id(module)] - 1)
 
     with ExitStack() as hooks:
+        if any(isinstance(module, torch.nn.TransformerEncoder) for module in parent.modules()):
+            hooks.enter_context(Monitor())  # Its layers then get plain tensors, and not nested ones.
         for module in parent.modules():
             if module is not parent and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))

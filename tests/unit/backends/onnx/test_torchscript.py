@@ -15,7 +15,7 @@ def test_torchs_own_encoder_passes_with_a_padding_mask(check, backend):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
     padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
     outcome = check(Target(model, (randn(2, 5, 8),), padding), backend=backend)
-    assert outcome.status == "pass" and "without nested tensors" in outcome.accuracy.notes[0]
+    assert outcome.status == "pass" and "at padded positions only" in outcome.accuracy.notes[0]
     assert model.use_nested_tensor and torch.backends.mha.get_fastpath_enabled()
 
 
