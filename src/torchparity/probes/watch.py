@@ -71,6 +71,7 @@ class Watch(Flow):
         self.choices: dict[Place, tuple[int, list[int]]] = {}  # how many there are, and those that never came first
         self.margin: torch.Tensor | None = None
         self.direct_thresholds: dict[str, set[float]] = {}  # numbers that an input itself is compared with
+        self.special_ids: dict[str, set[int]] = {}  # whole numbers that an input itself is tested for, as for padding
         self.indices: dict[str, IndexUse] = {}
         self.selectors: set[str] = set()  # boolean inputs that select rows
         self.attention_masks: set[str] = set()
@@ -204,7 +205,10 @@ class Watch(Flow):
 
     def _note_masks(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         masks = []
-        if name == "scaled_dot_product_attention":
+        if name.strip("_") in ("eq", "ne", "gt") and len(args) == 2 and type(args[1]) is int:
+            for direct in (each for each, tensor in self._inputs.items() if tensor is args[0]):
+                self.special_ids.setdefault(direct, set()).add(args[1])
+        elif name == "scaled_dot_product_attention":
             masks = [*args[3:4], kwargs.get("attn_mask")]
         elif name == "multi_head_attention_forward":
             masks = [kwargs.get("attn_mask"), kwargs.get("key_padding_mask")]

@@ -49,3 +49,17 @@ def test_the_other_positions_of_a_padded_input_are_still_compared(check):
     model = Encoder(lambda y: y)
     outcome = check(model, *example(), backend=lambda x, padding: model(x, torch.zeros_like(padding)))
     assert outcome.status == "fail_accuracy" and "depends on padding" not in outcome.detail
+
+
+class FromTokens(Encoder):
+    def __init__(self, then):
+        super().__init__(then)
+        self.table = nn.Embedding(50, 8)
+
+    def forward(self, ids):
+        return super().forward(self.table(ids), ids == 1)
+
+
+def test_a_mask_that_the_model_makes_from_its_tokens_gets_padding(check):
+    outcome = check(FromTokens(lambda y: y.sum(1)), torch.randint(2, 50, (2, 6)), backend=TRACED)
+    assert outcome.accuracy.failed_input == "ids with its last sample padded with 1"

@@ -1,6 +1,7 @@
 """Edge cases of the example's values, one input at a time. Those that find the most come first."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -70,7 +71,8 @@ def ordinary(example: Inputs, watch: Watch, seed: int) -> Iterator[Proposal]:
         elif tensor.dtype == torch.bool:
             changes = _selections(tensor)
         elif name in watch.indices:
-            changes = _indices(tensor, watch.indices[name], seed)
+            padded = _padded_ids(tensor, watch.special_ids.get(name, set()))
+            changes = itertools.chain(padded, _indices(tensor, watch.indices[name], seed))
         else:
             changes = iter(()) if tensor.is_complex() else _counts(tensor)
         by_input.append(proposals_for(example, name, changes))
@@ -170,6 +172,14 @@ def _selections(flags: torch.Tensor) -> Iterator[Change]:
     yield "all true", lambda: torch.ones_like(flags)
     yield "true in one place", lambda: with_flat(torch.zeros_like(flags), -1, True)
     yield "inverted", lambda: ~flags
+
+
+def _padded_ids(ids: torch.Tensor, special: set[int]) -> Iterator[Change]:
+    """For a model that makes its own mask from the tokens."""
+    if ids.dim() == 2 and ids.shape[1] > 1:
+        end = (-1, slice(-max(1, ids.shape[1] // 3), None))
+        for token in sorted(special):
+            yield f"with its last sample padded with {token}", functools.partial(with_value, ids, end, token)
 
 
 def _indices(ids: torch.Tensor, use: IndexUse, seed: int) -> Iterator[Change]:
