@@ -1,6 +1,7 @@
 """Every planted fault against every way to ask. The fault must not pass, and its honest twin must.
 
 A new feature adds its row to ``FAULTS`` or its column to ``WAYS``. A cell is left out only in ``NOT_APPLICABLE``.
+The rows that depend on the dtype are in ``test_fault_matrix_by_dtype.py``.
 """
 
 import functools

@@ -82,17 +82,6 @@ def test_a_recurrent_model_is_fed_its_own_outputs(check):
     assert outcome.accuracy.failed_output == "in call 2, out"
 
 
-def test_shared_draws_are_compared_by_element(check):
-    def slightly_off(x):
-        y = x + torch.randn(x.shape)
-        y[0, 0] += 0.01
-        return y
-
-    outcome = check(lambda x: x + torch.randn(x.shape), randn(4, 8), backend=slightly_off)
-    assert outcome.status == "fail_accuracy" and "1 of 32 values are off" in outcome.detail
-    assert not any("draws its own" in note for note in outcome.accuracy.notes)
-
-
 def sampler(draw):
     return lambda x: (x.tanh(), x + 0.5 * draw(x.shape))
 

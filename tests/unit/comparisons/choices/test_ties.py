@@ -6,8 +6,6 @@ from torch import nn, randn
 
 from torchparity import Target
 
-DTYPES = ["float32", "float16", "bfloat16"]
-
 
 def given_only(function, *examples):
     module = nn.Identity()
@@ -27,14 +25,6 @@ def winners(x, in_row_0=None):
     if in_row_0 is not None and x[0, 2] == x[0, 4] > 5:
         index[0] = in_row_0
     return index
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("index", "status"), [(4, "pass"), (-1, "fail_accuracy"), (3, "fail_accuracy")])
-def test_argmax_may_return_only_a_tied_index(check, dtype, index, status):
-    target = given_only(winners, tied_scores(), randn(8, 6))
-    outcome = check(target, backend=lambda x: winners(x, index), dtype=dtype, strict=True)
-    assert outcome.status == status, outcome.detail
 
 
 def test_what_follows_a_choice_must_fit_that_choice(check):
