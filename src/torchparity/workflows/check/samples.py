@@ -42,8 +42,10 @@ def attribute(whole: Outcome, samples: Samples, check: Callable[[Built], Outcome
     broken = {indices[0]: outcome for indices, outcome in parts if outcome.status == Status.FAIL_TO_RUN}
     if not wrong and not broken:
         return replace(whole, detail=f"only with the samples together: {whole.detail}")
-    first, causes = [*wrong, *broken.values()][0], [outcome.cause for _, outcome in parts if outcome.cause]
+    first = [*wrong, *broken.values()][0]
     assert first.cause
+    # A sample such as an empty tensor proves nothing on its own, which is no failure of the whole.
+    causes = [outcome.cause for _, outcome in parts if outcome.cause and outcome.status != Status.INCONCLUSIVE]
     differences = {name: kind for cause in causes for name, kind in cause.differences.items()}
     errors = sorted(
         {error for cause in causes for error in cause.errors} - set(first.cause.errors[:1] if not wrong else [])
