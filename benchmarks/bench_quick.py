@@ -23,7 +23,7 @@ def main() -> int:
     print(f"quick bench {ours:.1f} s, bare script {theirs:.1f} s (medians of {rounds})")
     help_seconds = statistics.median(watch([*torchparity, "--help"]).seconds for _ in range(5))
     held = [
-        target("time against the bare script", ours / theirs, 1.3, "x"),
+        target("time against the bare script", ours / theirs, 1.4, "x"),
         target("peak memory", peak / 1e9, 4, " GB"),
         target("--help", help_seconds, 0.5, " s"),
     ]

@@ -13,7 +13,7 @@ def extended(module_cli, repository):
     page = (repository / "docs/architecture.md").read_text()
     files = re.findall(r"^Write `(\S+)`.*?```python\n(.*?)```", page, re.M | re.S)
     lines = re.findall(r"^Add this line to `(\w+)` in `(\S+)`:\s+```python\n(.*?)```", page, re.M | re.S)
-    assert len(files) == len(lines) == 2
+    assert len(files) == len(lines) == 4
     for name, source in files:
         (package / name).write_text(source)
     for table, name, line in lines:
@@ -41,3 +41,31 @@ def test_explain_locates_a_fault_of_the_new_back_end(extended, repository):
     extended("explain", target, "--backend", "fx", "--dynamic-batch", "--out", "explained", code=1)
     found = json.loads((extended.folder / "explained/explain.json").read_text())
     assert (found["status"], found["stage"]) == ("fail_accuracy", "backend")
+
+
+USER_CODE = """
+import torch
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+
+def build():
+    return torch.nn.Tanh(), (X,)
+
+class WrongInReverse:
+    def prepare(self, request):
+        return lambda x: x.tanh() + torch.equal(x, X.flip(-1))
+
+class Transposed:
+    def prepare(self, request):
+        return lambda x: x.tanh().T.contiguous().T
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "words"), [("WrongInReverse", "on input 'reversed rows'"), ("Transposed", "out is not contiguous")]
+)
+def test_the_new_probe_and_the_new_comparison_each_find_a_fault(extended, backend, words):
+    (extended.folder / "mine.py").write_text(USER_CODE)
+    extended("check", "mine.py:build", "--backend", f"mine.py:{backend}", "--out", backend, code=1)
+    (result,) = extended.results(backend)
+    assert result["status"] == "fail_accuracy" and words in result["detail"]

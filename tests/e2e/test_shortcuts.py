@@ -26,7 +26,7 @@ def unsupported():
     return Call(torch.special.airy_ai), (torch.randn(4),)
 """
 NAMES = ("roi_align", "nms", "wrong", "unsupported")
-# In one process that has had no warm-up, with the exporter's own table, and with a reference for each back end
+# In one process that has had no warm-up, and with a reference for each back end
 PLAIN = f"""
 import m
 from torchparity import assert_parity
