@@ -6,7 +6,6 @@ import os
 import runpy
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 from unittest import mock
