@@ -27,7 +27,8 @@ FUSIONS = {
 @pytest.mark.parametrize("name", FUSIONS)
 def test_fusion_gives_one_kernel(parity, name):
     kernels()
-    parity(FUSIONS[name], randn(8, 32), randn(8, 32), options={"fx_graph_cache": False})
+    # The search would have further kernels built, for other strides.
+    parity(FUSIONS[name], randn(8, 32), randn(8, 32), search="off", options={"fx_graph_cache": False})
     assert kernels() == 1
 
 
