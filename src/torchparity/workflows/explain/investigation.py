@@ -103,7 +103,7 @@ class Investigation:
         if reference.state:
             self._record(f"the model keeps state between calls, in {', '.join(reference.state[:6])}")
         del self._model
-        return Part(WHOLE, loaded.module, inputs, loaded)
+        return Part(WHOLE, loaded.module, inputs, loaded, loss_on=failing[0].loss_on if failing else None)
 
     def _failing_step(self, whole: Outcome) -> tuple[Part, Outcome]:
         """The first call of a graph that fails by itself, given eager's cache."""

@@ -16,7 +16,7 @@ from torchparity.comparisons.reference.reference import Reference
 from torchparity.hardware import devices
 from torchparity.models import tree
 from torchparity.models.dynamic import BoundAxis
-from torchparity.models.inputs import Inputs
+from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Axis
 from torchparity.results.failure import CaseFailed, Steps
@@ -33,11 +33,14 @@ class Part:
     setting: LoadedModel  # for the device, precision, mode and seed
     origins: Sequence[int] = ()  # for each input, which of its parent's it came from
     occurrence: int = 0  # among the parent's calls of this module
+    loss_on: str | None = None  # the output whose loss alone shows the fault
 
     @cached_property
     def loaded(self) -> LoadedModel:
         example, *more = self.inputs
         fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
+        if self.loss_on:
+            fixed["sequences"] = {f"a loss on {self.loss_on} alone": Calls((example,), loss_on=self.loss_on)}
         fixed |= {"search": "off", "saved_input": None, "valid": None, "feedback": None}
         fixed |= {"generation": None, "data": None, "requirements": (), "outputs": (), "left_out": (), "notes": ()}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]

@@ -91,6 +91,12 @@ def test_an_export_error_is_put_down_to_the_line_that_raised_it(explain, reposit
     assert found.reproducer
 
 
+def test_a_fault_of_a_loss_on_one_output_keeps_that_loss(explain, repository):
+    model = f"{repository}/tests/faults/conditions/embeddings_with_distances.py:build"
+    found = explain(model, "aot_eager", training=True)
+    assert (found.status, found.stage, found.direction) == ("fail_accuracy", "aot_autograd", "backward")
+
+
 def test_a_wrong_layer_that_does_no_harm_is_passed_over(explain):
     layer = """
     class Layer(nn.Module):
