@@ -16,7 +16,7 @@ from torch import nn
 import decoders
 from torchparity import Axis, Target, assert_parity
 from torchparity.backends import registry, user
-from torchparity.check.pipeline import run_check
+from torchparity.check.pipeline import SharedModel, load, run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.transformers import generation
@@ -24,7 +24,7 @@ from torchparity.results import gate
 from torchparity.results.expectations import Expectations
 from torchparity.results.record import Case
 
-LARGEST_BATCH, EXAMPLES = 20, 400
+LARGEST_BATCH, EXAMPLES, DATA_BATCH = 8, 400, 200
 OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of several", "wrong at one size"
 PADDING, LATER_CALL = "wrong under padding", "wrong on a later call"
 RARE, MISSING = "wrong for one example in a hundred", "a missing output"
@@ -130,15 +130,26 @@ def twin(folder, *faults):
     return user.adopt(Twin(*faults))
 
 
-@dataclass(frozen=True)
+_MODELS = {}
+
+
+def shared(key, build, backend, options):
+    """Eager answers each input once for a whole column."""
+    model = SharedModel(lambda: load(build(), backend, options))
+    return _MODELS.setdefault((key, type(backend), options), model)
+
+
+@dataclass(frozen=True, eq=False)
 class Check:
     backend: object = twin
     has_data: bool = False
     options: dict = field(default_factory=dict)
 
     def outcome(self, folder, row, *faults):
-        options = CaseOptions(**self.options, data=data_file(folder) if self.has_data else None)
-        return run_check(target(row), self.backend(folder, *faults), options, Workspace(folder / "out"))
+        data, backend = data_file(folder) if self.has_data else None, self.backend(folder, *faults)
+        options = CaseOptions(**self.options, data=data, data_batch_size=DATA_BATCH)
+        model = shared(row == LATER_CALL, lambda: target(row), backend, options)
+        return run_check(model, backend, options, Workspace(folder / "out"))
 
     def complaint(self, folder, row, fault):
         """Empty for a pass."""
@@ -164,6 +175,11 @@ class Assertion:
         return ""
 
 
+@functools.cache
+def known_outcome(check, folder, row, fault):
+    return check.outcome(folder, row, fault)
+
+
 @dataclass(frozen=True)
 class WithExpectations:
     """A lesser failure has been recorded. The planted fault comes on top of it."""
@@ -173,7 +189,7 @@ class WithExpectations:
 
     def complaint(self, folder, row, fault):
         case = Case(experiment="check", model="net", backend="twin")
-        recorded = self.check.outcome(folder, row, self.known).result(case)
+        recorded = known_outcome(self.check, folder, row if row == LATER_CALL else None, self.known).result(case)
         assert recorded.status == "fail_accuracy"
         now = self.check.outcome(folder, row, self.known, fault).result(case)
         return gate.surprise(now, Expectations().row_for(recorded, None)) or ""
@@ -206,8 +222,9 @@ class Generate:
 
     def complaint(self, folder, row, fault):
         options = CaseOptions(generate=True, max_new_tokens=3, require=self.require)
-        built = generation.build(decoder(), "user", options)
-        outcome = run_check(built, decoder_file(folder, fault), options, Workspace(folder / "out"))
+        backend = decoder_file(folder, fault)
+        model = shared("decoder", lambda: generation.build(decoder(), "user", options), backend, options)
+        outcome = run_check(model, backend, options, Workspace(folder / "out"))
         assert outcome.status in ("pass", "fail_accuracy", "inconclusive"), outcome.detail
         return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
 

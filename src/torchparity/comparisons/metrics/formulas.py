@@ -106,21 +106,19 @@ def _log_perplexity_ratio(pair: Pair) -> Tensor:
 
 
 def standard_ranks(scores: Tensor) -> Tensor:
-    """Along the last dimension, with a mean of 0 and a variance of 1. Equal scores share their rank."""
+    """Along the last dimension, with a mean of 0 and a variance of 1. Equal scores share a rank, and NaN gets 0."""
     from scipy.stats import rankdata
 
-    ranks = torch.from_numpy(rankdata(scores.numpy(), axis=-1))
-    centred = ranks - ranks.mean(-1, keepdim=True)
-    return (centred / centred.square().mean(-1, keepdim=True).sqrt()).nan_to_num(0)
+    ranks = torch.from_numpy(rankdata(scores.numpy(), axis=-1, nan_policy="omit")).double()
+    centred = ranks - ranks.nanmean(-1, keepdim=True)
+    return (centred / centred.square().nanmean(-1, keepdim=True).sqrt()).nan_to_num(0)
 
 
 def _rank_correlation(pair: Pair) -> Tensor:
     """Spearman's, among the scores of each example."""
-    correlations = []
-    for ours, theirs, counts in zip(*pair.values, pair.counts.expand(pair.eager.shape), strict=True):
-        first, second = standard_ranks(ours[counts]), standard_ranks(theirs[counts])
-        correlations.append(1.0 if first.equal(second) else float((first * second).mean()))
-    return torch.tensor(correlations, dtype=torch.float64)
+    ours, theirs = (standard_ranks(side.where(pair.counts, math.nan).flatten(1)) for side in pair.values)
+    correlations = pair.mean(ours * theirs)
+    return correlations.where((ours != theirs).any(1), 1.0)
 
 
 _FORMULAS: dict[str, Callable[[Pair], Tensor]] = {
