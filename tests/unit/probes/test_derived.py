@@ -64,6 +64,37 @@ def test_a_tensor_that_is_passed_twice_is_also_drawn_apart(check):
     assert check(lambda a, b: a - 2 * b, x, x, backend=lambda a, b: -b).accuracy.failed_input == "drawn apart"
 
 
+@pytest.mark.parametrize(
+    ("name", "dummy"),
+    [
+        ("mask", torch.ones(2, 4, dtype=torch.long)),
+        ("value", torch.ones(2, 4, dtype=torch.bool)),
+        ("value", torch.zeros(2, 4, dtype=torch.long)),
+        ("value", torch.tensor([6, 4, 2])),
+    ],
+)
+def test_a_repeated_mask_or_dummy_is_told_apart_too(check, name, dummy):
+    target = Target(Steered(lambda x, other: x + 2.5 * other), (dummy,), {name: dummy})
+    assert check(target, strict=True).status == "pass"
+    outcome = check(target, backend=lambda x, **_: 3.5 * x)
+    assert outcome.status == "fail_accuracy" and f"passes one tensor as both x and {name}" in outcome.detail
+
+
+def test_a_repeat_that_cannot_be_told_apart_is_listed(check):
+    causal = torch.ones(4, 4).tril()
+    model = Steered(lambda x, masks: x + masks[0] * masks[1])
+    outcome = check(Target(model, (randn(4, 4),), {"mask": (causal, causal)}))
+    assert outcome.status == "pass" and "no input told the two apart" in outcome.accuracy.unchecked[0]
+
+
+@pytest.mark.parametrize("search", ["normal", "extreme"])
+def test_bin_edges_stay_sorted(check, search):
+    edges, values = torch.tensor([-1.0, 0.0, 1.0, 2.5]), randn(5)
+    target = Target(Steered(torch.searchsorted), (edges, values), valid=lambda x, y: x.isfinite().all() & y.isfinite())
+    assert check(target, backend=lambda x, y: (x < y[:, None]).sum(1), search=search).status == "pass"
+    assert check(target, backend=lambda x, y: (x.abs() < y[:, None]).sum(1), search=search).status == "fail_accuracy"
+
+
 def test_probes_outside_the_domain_are_dropped(check):
     def picky(x):
         assert x.max() < 5

@@ -8,6 +8,7 @@ import torch
 
 from torchparity.calls import state
 from torchparity.calls.trial import Proposal
+from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.reference import determinism
 from torchparity.comparisons.reference.reference import INVALID
 from torchparity.models.inputs import Inputs
@@ -40,6 +41,10 @@ class Derived(Probe):
             yield from nearby(example, seed)
         if self.reference.separable:
             yield "drawn apart", apart(example, seed)
+        for name in self._never_apart():
+            for label, inputs in _nudged_apart(example, name):
+                if name in self._never_apart():
+                    yield label, inputs
         for names in groups(self._unvaried()):
             for label, inputs in nudges(example, names, last_resort=False):
                 if set(names) & set(self._unvaried()):
@@ -63,6 +68,27 @@ class Derived(Probe):
             if tensor.numel() and all(state.identical(tensor, other.get(name, tensor)) for other in others)
         ]
 
+    def _never_apart(self) -> list[str]:
+        """The repeats that have had the values of their first on every input so far."""
+        tensors = self.example.tensors()
+        first = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        tried = [trial.inputs.tensors() for trial in self.reference.trials]
+        pairs = ((name, first[id(tensors[name])]) for name in self.reference.separable if tensors[name].numel())
+        return [
+            name
+            for name, twin in pairs
+            if all(state.identical(each[name], each[twin]) for each in tried if name in each and twin in each)
+        ]
+
+    def conclusions(self) -> Iterator[Conclusion]:
+        is_exported_as_given = self.loaded.weights == "user" and not self.reach.recompiles
+        for name in self._never_apart() if is_exported_as_given else ():
+            reason = (
+                f"{name} is the very tensor of another input, and no input told the two apart, so an export that "
+                "reads only one of them would go unseen"
+            )
+            yield Conclusion("the search", Finding.LEFT_OUT, reason)
+
     def _has_moved_an_output(self) -> bool:
         first, *others = (replace(trial) for trial in self.reference.trials if not trial.proposal.sizes)
         return any(determinism.difference(first.eager, other.eager, self.loaded.precision) for other in others)
@@ -76,7 +102,7 @@ def derive(example: Inputs, seed: int) -> Iterator[tuple[str, Inputs]]:
         return inputs.substitute(lambda name, tensor: masks.get(name, tensor))
 
     negated = example.map_values(lambda t: -t if _is_real(t) else t)
-    yield "negated", but_masks(negated.map(lambda _, t: t if _is_real(t) else _shuffled(t, generator)))
+    yield "negated", but_masks(negated.map(lambda _, t: _in_old_order(t) if _is_real(t) else _shuffled(t, generator)))
     yield "redrawn", example.map(lambda name, t: _padded(t) if name in masks else _redrawn(t, generator))
     yield SCALED, but_masks(example.map_values(lambda t: t * SCALE if _is_real(t) else t))
 
@@ -105,6 +131,15 @@ def apart(example: Inputs, seed: int) -> Inputs:
     """A tensor that is passed twice gets other values the second time."""
     generator, again = torch.Generator().manual_seed(seed), example.repeats()
     return example.substitute(lambda name, t: _redrawn(t, generator) if name in again and not is_mask(name, t) else t)
+
+
+def _nudged_apart(example: Inputs, name: str) -> Iterator[tuple[str, Inputs]]:
+    """For a repeat that a new draw leaves as it is: a mask, a dummy of ones, or sorted lengths."""
+    tensor = example.tensors()[name]
+    is_all_ones = tensor.layout == torch.strided and bool((tensor == 1).all())
+    padded = [("padded", _padded(tensor))] if is_all_ones or is_mask(name, tensor) else []
+    for how, changed in [*padded, *_nudges(name, tensor, last_resort=False)]:
+        yield f"{name} alone {how}", example.with_leaves({name: changed})
 
 
 def nudges(example: Inputs, names: Sequence[str], *, last_resort: bool) -> Iterator[tuple[str, Inputs]]:
@@ -174,6 +209,14 @@ def is_ordered(tensor: torch.Tensor) -> bool:
         return False
     earlier, later = tensor[..., :-1], tensor[..., 1:]
     return bool((earlier <= later).all() or (earlier >= later).all())
+
+
+def _in_old_order(negated: torch.Tensor) -> torch.Tensor:
+    """Negation has turned rising values into falling ones. Short rows, as of boxes, may be in order by chance."""
+    if negated.dim() > 1 and negated.shape[-1] <= 4:
+        return negated
+    is_sorted = negated.layout == torch.strided and is_ordered(negated) and negated.unique().numel() > 1
+    return laid_out(negated.flip(-1), negated) if is_sorted else negated
 
 
 def _shuffled(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
