@@ -109,6 +109,20 @@ def test_integers_that_the_model_takes_for_small_stay_small(check, name):
     assert outcome.status == "pass" and max(largest) < 100
 
 
+@pytest.mark.parametrize("area", [torch.mul, lambda h, w: torch.stack([h, w]).prod(0), lambda h, w: h**2 + w**2])
+def test_products_of_inputs_pass_32_bits_only_in_the_extreme_search(check, area):
+    sides = torch.tensor([30, 480, 64]), torch.tensor([640, 20, 48])
+    assert check(area, *sides, backend=lambda h, w: area(h, w).int().long()).status == "pass"
+    outcome = check(area, *sides, backend=lambda h, w: area(h, w).int().long(), search="extreme")
+    assert outcome.status == "fail_accuracy" and "as far as 2^41" in outcome.detail
+
+
+def test_a_time_that_is_multiplied_by_a_mask_is_still_made_large(check):
+    times, keep = torch.tensor([30, 480, 64]), torch.tensor([1, 0, 1])
+    outcome = check(torch.mul, times, keep, backend=lambda times, keep: (times.float() * keep).long())
+    assert outcome.status == "fail_accuracy" and "as far as 2^31" in outcome.detail
+
+
 def test_the_extreme_search_keeps_offsets_sorted(check):
     table, given = randn(10, 3), []
 

@@ -4,6 +4,7 @@ Whether an input is rather an index, a length or a position shows in what eager 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,43 +35,55 @@ _TAKE_SMALL_LATER = {
     "__lshift__", "__rshift__", "bitwise_left_shift", "bitwise_right_shift",
 }  # fmt: skip
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "less", "greater", "searchsorted", "bucketize"}
+_PRODUCTS, _POWERS = {"mul", "multiply", "matmul"}, {"prod", "square", "pow"}
 
 
 class _OnlyAsNumbers(Flow):
     """Stops a call before it takes a large value from these inputs for an index, a size, a length or a position.
 
-    ``usual`` is the largest of their values in the example.
+    ``usual`` is the largest of their values in the example. Unlike times and ids, widths and coordinates are multiplied
+    with each other, so ``largest_product`` stops those.
     """
 
-    def __init__(self, names: Sequence[str], usual: int) -> None:
+    def __init__(self, names: Sequence[str], usual: int, largest_product: float) -> None:
         super().__init__()
-        self._names, self._usual = names, usual
+        self._names, self._usual, self._largest_product = frozenset(names), usual, largest_product
 
     @contextmanager
     def calling(self, inputs: Inputs) -> Iterator[None]:
-        self.add([inputs.tensors()[name] for name in self._names], frozenset(self._names))
+        for name, tensor in inputs.tensors().items():
+            self.add(tensor, frozenset([name]))
         with self:
             yield
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: Labels) -> tuple[Any, Labels]:
         name, operands = name_of(func), tensors_in([*args, *kwargs.values()])
-        if labels:
+        is_changed = bool(labels & self._names)
+        if is_changed:
             for tensor in _must_be_small(name, args, kwargs):
                 # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
                 self._require_at_most(tensor, _LARGEST_INDEX if tensor.is_cpu else self._usual)
-        if labels and name.strip("_") in _COMPARISONS:
+        if is_changed and name.strip("_") in _COMPARISONS:
             for end in filter(None, map(self._end_of_range, operands)):
                 for tensor in operands:  # What is compared with a range of positions is a length or a position.
                     self._require_at_most(tensor, max(end, self._usual))
-        return func(*args, **kwargs), labels
+        result = func(*args, **kwargs)
+        is_product = name.strip("_") in _PRODUCTS and len(operands) == 2 and all(map(self.labels, operands))
+        if is_changed and (is_product or name.strip("_") in _POWERS) and getattr(result, "dtype", None) == torch.int64:
+            self.add(result, labels)
+            self._require_at_most(result, self._largest_product)
+        return result, labels
+
+    def _is_changed(self, tensor: torch.Tensor) -> bool:
+        return bool(self.labels(tensor) & self._names)
 
     def _require_at_most(self, tensor: torch.Tensor, limit: float) -> None:
-        if self.labels(tensor) and not tensor.is_complex() and (tensor.cpu().double().abs() > limit).any():
+        if self._is_changed(tensor) and not tensor.is_complex() and (tensor.cpu().double().abs() > limit).any():
             raise ValueError("the model is not meant for such values")
 
     def _end_of_range(self, tensor: torch.Tensor) -> float | None:
         """For a tensor like ``arange``."""
-        if self.labels(tensor) or tensor.is_complex():
+        if self._is_changed(tensor) or tensor.is_complex():
             return None
         places = tensor.cpu().double().unique()
         return float(places[-1]) + 1 if len(places) > 1 and (places.diff() == 1).all() else None
@@ -150,7 +163,8 @@ class IntegerRanges(Probe):
 
         def are_numbers(names: Sequence[str]) -> bool:
             calls = Calls.single(self._changed(names, first))
-            return self.reference.try_eager(calls, _OnlyAsNumbers(names, largest))[0] is not None
+            monitor = _OnlyAsNumbers(names, largest, math.inf if self.level == "extreme" else 2**31)
+            return self.reference.try_eager(calls, monitor)[0] is not None
 
         numbers = most_of(list(tensors), are_numbers)
         # Together first. Then each alone, since a divisor that grows with its dividend leaves the result small.
