@@ -19,7 +19,7 @@ ESCAPES = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__", "item", "tolist", "numpy"}
     | {"equal", "allclose", "is_nonzero"}
 )
-_NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
+NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -38,7 +38,7 @@ def name_of(func: Any) -> str:
 def model_frame() -> FrameType | None:
     """The innermost frame of the model's own code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_MODEL):
+    while frame and frame.f_code.co_filename.startswith(NOT_THE_MODEL):
         frame = frame.f_back
     return frame
 

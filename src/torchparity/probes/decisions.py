@@ -91,7 +91,8 @@ class Decisions(Probe):
         runs = self.profile.runs_within(_FORCING_WORK / len(lines), _FEWEST_RUNS, _MOST_RUNS)
         for places in lines:
             lies = list(forcing.other_sides(self._undecided[places[0]]))
-            if any(eager.changes_the_answer(places, lie) for lie in lies[:runs]):
+            matters = any(eager.changes_the_answer(places, lie) for lie in lies[:runs])
+            if matters or eager.acts_on_a_selection(places[0]):
                 if not self._is_ruled_out(eager, places):
                     yield self._lacking(places[0])
             elif len(lies) > runs:
@@ -111,6 +112,13 @@ class Decisions(Probe):
         reason = f"no input took the other side of the decision at {_shown(place)}, where eager gives another answer"
         if self.reach.frozen_lines is None:
             return Conclusion(_ITEM, Finding.LEFT_OUT, f"{reason}; the back end may have frozen it")
+        if not isinstance(self._undecided[place].value, bool):
+            reason = f"Python reads a number at {_shown(place)}, and eager gives another answer for some other numbers"
+            advice = (
+                "Keep the number in a tensor, and write any decision on it with torch.where or torch.cond. If the "
+                f"frozen number is right for all your inputs, say so with Target(fixed_decisions=[{place.source!r}])."
+            )
+            return Conclusion(_ITEM, Finding.NOT_CHECKED, f"{reason}; the export froze it", advice)
         advice = (
             "Write the decision with torch.where or torch.cond, so that the graph has both sides. If none of your "
             f"inputs takes the other side, say so with Target(fixed_decisions=[{place.source!r}])."

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
-from torchparity.calls.flow import ESCAPES, Flow, Labels, model_frame, name_of, tensors_in
+from torchparity.calls.flow import ESCAPES, NOT_THE_MODEL, Flow, Labels, model_frame, name_of, tensors_in
 from torchparity.common.files import near
 from torchparity.models.inputs import Inputs
 
@@ -220,13 +220,19 @@ class Watch(Flow):
 
 
 def _numbers_in(frame: FrameType) -> list[float]:
-    """Those that a function names: literals, variables, and attributes of its layer and of that layer's config."""
+    """Those that a function names: literals, variables, and attributes of its layer and of that layer's config.
+
+    The keys of a table count too, and so do the literals of a function that it calls.
+    """
     code, layer = frame.f_code, frame.f_locals.get("self")
     found: list[Any] = [*code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)]
     for holder in (layer, getattr(layer, "config", None)):
         found += map((vars(type(holder)) | getattr(holder, "__dict__", {})).get, code.co_names)
     for each in list(found):
-        if isinstance(each, tuple | list | set | frozenset) and len(each) <= _MOST_NUMBERS:
+        if isinstance(each, FunctionType) and not each.__code__.co_filename.startswith(NOT_THE_MODEL):
+            found += each.__code__.co_consts
+    for each in list(found):
+        if isinstance(each, tuple | list | set | frozenset | dict) and len(each) <= _MOST_NUMBERS:
             found += each
     numbers = dict.fromkeys(each for each in found if type(each) in (int, float) and abs(each) < 2**31)
     return sorted(numbers, key=lambda number: number in (-1, 0, 1, 2))[:_MOST_NUMBERS]  # Those are mostly indices.

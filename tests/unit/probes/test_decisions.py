@@ -28,10 +28,16 @@ def target(condition, **more):
     return Target(Decides(condition), (torch.randint(100, (1, 6)), randn(6, 4)), **more)
 
 
-SPECIAL = 31_007
+def is_special(number):
+    return number == 31_009
+
+
+SPECIAL, NAMES = 31_007, {31_008: "end"}
 REACHABLE = {
     "item": lambda ids, x: ids[0, -1].item() == 777,
     "a named id": lambda ids, x: int(ids[0, 0]) == SPECIAL,
+    "a table": lambda ids, x: NAMES.get(ids[0, 0].item()),
+    "a function": lambda ids, x: is_special(ids[0, 0].item()),
     "a list": lambda ids, x: ids[0].tolist()[2] in (40_001, 40_002),
     "in": lambda ids, x: 45_678 in ids,
     "numpy": lambda ids, x: x.detach().numpy().max() > 2000,
@@ -43,6 +49,8 @@ UNREACHABLE = {
     "item": lambda ids, x: (ids * 2).sum().item() == 777,
     "numpy": lambda ids, x: x.sigmoid().detach().numpy().max() > 2,
     "in": lambda ids, x: 777 in ids * 2,
+    "two conditions": lambda ids, x: bool(ids[0, 0] == 4711 and ids[0, 1] == 913),
+    "a spread": lambda ids, x: x.sigmoid().detach().numpy().std() > 5000,
     "equal": lambda ids, x: torch.equal(ids, ids + 1),
     "allclose": lambda ids, x: torch.allclose(x.sigmoid(), x.sigmoid() + 1),
 }
@@ -85,9 +93,45 @@ def logs(x):
     return x.sin()
 
 
-@pytest.mark.parametrize("model", [raises, clamps, logs])
+def replaces_nan(x):
+    missing = ~x.isfinite()
+    if missing.any():
+        x = x.masked_fill(missing, 0)
+    return x.sin()
+
+
+def warns_of_a_selection(x):
+    rare = x.sigmoid() > 2
+    if rare.any():
+        repr(rare)
+    return x.masked_fill(rare, 0)
+
+
+@pytest.mark.parametrize("model", [raises, clamps, logs, replaces_nan, warns_of_a_selection])
 def test_a_side_that_raises_or_gives_the_same_answer_is_harmless(check, model):
     assert check(model, randn(8), backend=TRACED, strict=True).status == "pass"
+
+
+@pytest.mark.parametrize("is_any", [torch.any, torch.sum])
+def test_a_branch_that_acts_only_on_what_was_selected_is_not_harmless(check, is_any):
+    def model(ids, x):
+        rare = ids * 2 + 1 == 100_513
+        if is_any(rare):
+            x = x.masked_fill(rare, 0)
+        return x.sin()
+
+    outcome = check(model, torch.randint(100, (8,)), randn(8), backend=TRACED)
+    assert outcome.status == "inconclusive" and "`if is_any(rare):`" in outcome.detail
+
+
+@pytest.mark.parametrize(("longest", "status"), [(5, "inconclusive"), (3, "fail_accuracy")])
+def test_a_frozen_length_is_called_a_number_and_no_decision(check, longest, status):
+    def model(x, lengths):
+        masked = x * (torch.arange(5) < lengths[:, None])
+        return masked[:, : lengths.max().item()].sum(1)
+
+    outcome = check(model, randn(2, 5), torch.tensor([longest, 2]), backend=TRACED)
+    assert outcome.status == status and ("Python reads a number at" in outcome.detail) == (status == "inconclusive")
 
 
 def test_it_is_only_listed_where_the_back_end_is_not_known_to_freeze(check):
