@@ -6,7 +6,7 @@ holds for any distribution, and the false-alarm rate is shared among all the tes
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,9 @@ class Distribution(Comparison):
             self._trials.append(trial)
 
     def conclusions(self) -> Iterator[Conclusion]:
+        return self.on(self._trials)
+
+    def on(self, trials: Sequence[Trial]) -> Iterator[Conclusion]:
         sides, reference = self.sides, self.reference
         paths = sorted(path for path, is_own in sides.own_draws.items() if is_own)
         if sides.backend and sides.backend.has_default:
@@ -62,7 +65,7 @@ class Distribution(Comparison):
             reason = "the compiler's own random kernels were not checked, since the model is too large to sample often"
             yield Conclusion("the random kernels", Finding.LEFT_OUT, reason)
             return
-        work, trials = (_DRAWS_WORK / 4, self._trials[:1]) if self.loaded.training else (_DRAWS_WORK, self._trials)
+        work, trials = (_DRAWS_WORK / 4, trials[:1]) if self.loaded.training else (_DRAWS_WORK, trials)
         count, found = sides.runs_within(work, FEWEST_DRAWS, MOST_DRAWS), Mismatches(sides)
         for trial in trials:
             with sides.steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):

@@ -15,6 +15,7 @@ from torchparity.comparisons.choices.alternatives import Alternatives
 from torchparity.comparisons.choices.ties import Ties
 from torchparity.comparisons.conclusion import GRADIENTS, Conclusion, Finding
 from torchparity.comparisons.mismatches import Deviations, Mismatches, wrong
+from torchparity.comparisons.random_branches import RandomBranches
 from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Answer
 from torchparity.comparisons.reference.tolerance import Deviation
@@ -30,6 +31,7 @@ class Elements(Comparison):
     def __init__(self, sides: Sides) -> None:
         super().__init__(sides)
         self._mismatches, self._sensitivity = Mismatches(sides), Sensitivity(sides)
+        self._random_branches = RandomBranches(sides)
         self._undecided: list[Conclusion] = []
         self._worst = 0.0
         self._step_errors: dict[str, list[float]] = {}  # for each input of several calls
@@ -62,7 +64,7 @@ class Elements(Comparison):
             answer = answers.of(self.reference, trial)
         self.sides.steps.enter(Stage.COMPARE)
         self._sensitivity.add(trial, answer)
-        deviations = self._deviations(answer, got)
+        deviations = self._random_branches.without_other_draws(trial, self._deviations(answer, got))
         is_new = any(name not in known for name in wrong(deviations))
         if is_new:
             deviations = self._second_look(trial, answer, got, deviations)
@@ -149,6 +151,8 @@ class Elements(Comparison):
         yield from self._mismatches.conclusions()
         yield from self._sensitivity.conclusions()
         yield from self._undecided
+        yield from self._random_branches.conclusions()
+        self.notes |= self._random_branches.notes
         for name in self._sensitivity.example:
             if name.kind in (Kind.OUTPUT, Kind.GRADIENT) and name not in self._mismatches.kinds:
                 yield Conclusion(name.path if name.kind == Kind.OUTPUT else GRADIENTS, Finding.HELD)
