@@ -29,7 +29,8 @@ OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of seve
 PADDING, LATER_CALL = "wrong under padding", "wrong on a later call"
 RARE, MISSING = "wrong for one example in a hundred", "a missing output"
 RESCALED, COLUMN = "a rescaled output", "one zeroed column"
-FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING, RESCALED, COLUMN]
+PAST_EXP = "wrong past the range of exp"
+FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING, RESCALED, COLUMN, PAST_EXP]
 SLIGHT, GENERATED = "slightly wrong", "wrong only on a generated input"
 
 
@@ -53,6 +54,8 @@ class Net(nn.Module):
             logits = torch.where(torch.ones_like(mask[:, 0]).sum() == LARGEST_BATCH, -logits, logits)
         if RARE in self.faults:
             logits = torch.where(x[:, 0, :1] > 2.33, -logits, logits)
+        if PAST_EXP in self.faults:
+            logits = logits + (x[:, 0].exp().log1p() - nn.functional.softplus(x[:, 0])).sum(1, keepdim=True).round()
         if RESCALED in self.faults:
             logits = logits * 3
         if COLUMN in self.faults:
@@ -261,6 +264,9 @@ NOT_APPLICABLE = {
     **{(ONE_OUTPUT, way): "a decoder's only output is its logits" for way in GENERATING},
     **{(MISSING, way): "a decoder without logits is refused before the run" for way in GENERATING},
     **{(RARE, way): "the built-in prompts are fewer than a hundred" for way in GENERATING},
+    **{(PAST_EXP, way): "requirements are judged on real values alone" for way in WAYS if "--require" in way},
+    **{(PAST_EXP, way): "a decoder takes only tokens" for way in GENERATING},
+    **{(PAST_EXP, way): "the user has turned the search off" for way in WAYS if "--search off" in way},
     (PADDING, "--search off"): "the user has turned the search off, and gives no padded input",
     (RARE, "--search off"): "the user has turned the search off, and gives no such example",
 }
