@@ -8,7 +8,8 @@ from torchparity.common.tables import column_name
 
 TEXTS = (
     "sentence1 sentence2", "text1 text2", "premise hypothesis", "question1 question2", "question context",
-    "question sentence", "query passage", "text", "sentence", "prompt", "review", "content", "question", "input",
+    "question sentence", "question passage", "query passage",
+    "text", "sentence", "prompt", "review", "content", "question", "input",
 )  # fmt: skip
 LABELS = ("label", "labels")
 

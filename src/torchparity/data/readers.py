@@ -1,6 +1,7 @@
 """The files of ``--data``, read one example at a time. An example that cannot be read is an error that names it."""
 
 import functools
+import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
@@ -45,8 +46,7 @@ class Source:
         if suffix in (".npz", ".safetensors"):
             return _arrays(self)
         if suffix in (".txt", ".text", ""):
-            lines = enumerate(map(str.strip, text.lines(self.path, self.encoding)), 1)
-            return (Example(f"{self.path}, line {number}", line) for number, line in lines if line)
+            return _lines(self)
         raise UsageError(
             f"--data cannot read {self.path}: it takes .txt, .csv, .tsv, .jsonl, .parquet, .npz, .safetensors, "
             "a folder of images or WAV files, or file.py:function"
@@ -76,6 +76,19 @@ class Source:
 
     def _texts(self) -> Iterator[str]:
         return (cell for example in self.examples() for cell in _cells(example) if isinstance(cell, str))
+
+
+def _lines(source: Source) -> Iterator[Example]:
+    """Spreadsheets also save a table as .txt, and its rows are not texts."""
+    advice = "a .txt file holds one text a line. If it is a table, call it .csv or .tsv"
+    if source.columns or source.label_column:
+        raise UsageError(f"{source.path} has no columns to choose from: {advice}")
+    for number, line in enumerate(map(str.strip, text.lines(source.path, source.encoding)), 1):
+        cells = re.split("[\t,;|]", line) if number == 1 else []
+        if len(cells) > 1 and Columns().count_known(cells) >= (1 if "\t" in line else 2):
+            raise UsageError(f"{source.path}, line 1 looks like a header, but {advice}")
+        if line:
+            yield Example(f"{source.path}, line {number}", line)
 
 
 def _as_text(example: Example) -> Example:
@@ -135,6 +148,8 @@ def _arrays(source: Source) -> Iterator[Example]:
                 if own is not None and len(own.reshape(-1)) != 1:
                     source.notes[f"{source.path}: {label} is not one class for each example, and was left out"] = None
                     own = None
+                if isinstance(own, np.ndarray | np.generic) and own.dtype.kind == "S":
+                    own = np.array(own.item().decode())
                 yield Example(f"{source.path}, row {number}", values, None if own is None or own != own else own.item())
     except UsageError:
         raise

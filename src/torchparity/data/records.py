@@ -34,6 +34,9 @@ def examples(path: Path, columns: Columns, encoding: str | None, notes: dict[str
     if not names:
         return
     inputs, label = columns.choose(names, str(path))
+    unused = [name for name in names if name and name not in (*inputs, label)]
+    if unused and not columns.inputs:
+        notes[f"{path}: the input was taken from {listed(inputs)}, and {listed(unused)} left out"] = None
     for where, record in records:
         for name in inputs:
             if record.get(name) is None or (record[name] == "" and not columns.may_be_empty):
@@ -105,6 +108,11 @@ def _json(path: Path, encoding: str | None) -> _Records:
     whole = text.read(path, encoding) if path.suffix.lower() == ".json" else ""
     whole = re.sub(r"(?m)^[ \t]*(#|//).*", "", whole)
     is_list = whole.lstrip().startswith("[")
+    if _holds_columns(whole):
+        raise UsageError(
+            f"{path} is one object with {listed(list(json.loads(whole)))}, not a list of examples; "
+            "save a list of objects, as pandas does with to_json(orient='records')"
+        )
     for line, piece in enumerate([whole] if is_list else text.lines(path, encoding), 1):
         if not piece.strip() or piece.lstrip().startswith(("#", "//")):
             continue
@@ -118,6 +126,16 @@ def _json(path: Path, encoding: str | None) -> _Records:
         for number, record in enumerate(value, 1) if is_list else [(line, value)]:
             where = f"{path}, {'example' if is_list else 'line'} {number}"
             yield where, record if isinstance(record, dict) else {"text": record}
+
+
+def _holds_columns(whole: str) -> bool:
+    """Such a file would be read as a single example."""
+    if not whole.lstrip().startswith("{"):
+        return False
+    try:
+        return any(isinstance(value, list | dict) for value in json.loads(whole).values())
+    except (ValueError, RecursionError):  # It has a value on each line.
+        return False
 
 
 def _parquet(path: Path) -> _Records:

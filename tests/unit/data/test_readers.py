@@ -77,6 +77,9 @@ def test_a_folder_holds_images_or_sounds_under_their_labels(tmp_path):
         ("a.jsonl", b'[{"text": "a"}]', "line 1 is a list of examples"),
         ("a.csv", b'input\n1\n"12,000"\n', "line 3: '12,000' may be 12 or 12000"),
         ("a.txt", b"\n", "has no examples"),
+        ("a.txt", b"sentence\tlabel\nfine\t1\n", "line 1 looks like a header"),
+        ("a.json", b'{"text": ["a", "b"], "label": [0, 1]}', "is one object with 'text', 'label'"),
+        ("a.json", b'{"text": {"0": "a", "1": "b"}}', "orient='records'"),
         ("a.npz", b"no zip", "cannot read"),
         ("a.parquet", b"no parquet", "cannot read"),
         ("a.xlsx", b"", "it takes .txt"),
@@ -168,6 +171,25 @@ def test_an_uncertain_table_is_refused(tmp_path, text, columns, words):
 def test_an_empty_label_is_none(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert read(tmp_path / name) == [("#a", None), ("b", "1")]
+
+
+def test_a_text_file_has_no_columns(tmp_path):
+    (tmp_path / "a.txt").write_text("question, or not\nb")
+    assert read(tmp_path / "a.txt") == [("question, or not", None), ("b", None)]
+    with pytest.raises(UsageError, match="has no columns to choose from"):
+        read(tmp_path / "a.txt", columns=["b"])
+
+
+def test_columns_that_are_left_out_are_named(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer,label\na,b,1")
+    source = Source(tmp_path / "a.csv")
+    source.check()
+    assert "the input was taken from 'question', and 'answer' left out" in "".join(source.notes)
+
+
+def test_labels_that_are_stored_as_bytes_are_texts(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((1, 2)), label=np.array([b"cat"]))
+    assert read(tmp_path / "a.npz")[0][1] == "cat"
 
 
 def test_files_that_are_left_out_are_counted(tmp_path):
