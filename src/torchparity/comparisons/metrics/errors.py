@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from torchparity.comparisons.metrics.pair import Pair
 
 _ROUNDING = 1e-6
+_MOST_KEPT, _KEPT_OF_AN_EXAMPLE = 2**16, 256  # values
+_GROUPS, _FEWEST_IN_A_GROUP = 16, 8
 
 
 class Columns(NamedTuple):
@@ -31,10 +34,13 @@ class Columns(NamedTuple):
 
 
 class Errors:
-    """It keeps two numbers for each example, a few for each column, and eager's answer for one example."""
+    """It keeps a few numbers for each example and each column, a sample of values, and one answer of eager's."""
 
     def __init__(self) -> None:
-        self._errors, self._sizes = array("d"), array("d")
+        self._errors, self._sizes, self._got_sizes = array("d"), array("d"), array("d")
+        self._sample = array("d")  # values of eager's, each followed by its error
+        # For each value of an integer output, the examples that have it, and those where the back end has it too.
+        self.classes, self.kept_classes = Counter[int](), Counter[int]()
         self._columns: dict[int, Tensor] = {}
         self._first: Tensor | None = None
         self._worst = (-1.0, 0, "")  # error, with the number and the place of its example
@@ -53,11 +59,31 @@ class Errors:
         self._add_distances(pair)
         self.is_float, self.elements = pair.is_float, pair.eager[0].numel()
         self.are_probabilities &= pair.are_probabilities
+        self._add_columns(pair)
         if pair.is_float:
             self.largest_value = max(self.largest_value, float(pair.values[0].max()))
-            self._add_columns(pair)
+            self._got_sizes.extend(pair.mean(pair.values[1].square()).sqrt().tolist())
+            self._add_sample(pair)
             ours, theirs = (side.norm(dim=pair.feature_dim).double() for side in pair.values)
             self._squared_length_error += float((ours - theirs).square().sum())
+        else:
+            self._add_classes(pair)
+
+    def _add_sample(self, pair: Pair) -> None:
+        if len(self._sample) >= 2 * _MOST_KEPT:
+            return
+        count, most = pair.eager.numel(), _KEPT_OF_AN_EXAMPLE * len(pair.eager)
+        places = torch.from_numpy(np.random.default_rng(self.count).choice(count, min(count, most), replace=False))
+        places = places[pair.counts.expand(pair.eager.shape).take(places)]
+        ours, theirs = (side.take(places) for side in pair.values)
+        self._sample.extend(torch.stack([ours, theirs - ours], 1).flatten().tolist())
+
+    def _add_classes(self, pair: Pair) -> None:
+        if len(self.classes) >= _MOST_KEPT:
+            return
+        for ours, theirs, counts in zip(pair.eager, pair.got, pair.counts.expand(pair.eager.shape), strict=True):
+            self.classes.update(ours[counts].unique().tolist())
+            self.kept_classes.update(ours[counts & (ours == theirs)].unique().tolist())
 
     def _add_distances(self, pair: Pair) -> None:
         """From the first example's answer, at the places that both have."""
@@ -111,6 +137,22 @@ class Errors:
     def length_error(self) -> float:
         """By how much the lengths of the vectors are off, as a share."""
         return math.sqrt(self._squared_length_error / float(self.columns[self.feature_dim].square.sum()))
+
+    def systematic_share(self, *, with_shift: bool) -> float:
+        """How much of the squared error is settled by eager's value alone, as that of a shift or of clipping is."""
+        values, errors = np.array(self._sample).reshape(-1, 2).T
+        count = min(_GROUPS, len(values) // _FEWEST_IN_A_GROUP)
+        if not (count and errors.any()):
+            return 0.0
+        groups = np.array_split(errors[values.argsort()], count)
+        noise = sum(group.var() * len(group) for group in groups) / (len(errors) - count)
+        total = np.square(errors).mean()
+        return max(float(((total if with_shift else errors.var()) - noise) / total), 0.0)
+
+    def factors(self) -> np.ndarray:
+        """For each example, how many times as large as eager's answer it is."""
+        ours = np.array(self._sizes)
+        return np.divide(self._got_sizes, ours, out=np.ones_like(ours), where=ours > 0)
 
     def by_example(self) -> np.ndarray:
         return self.comparable(np.array(self._errors), np.array(self._sizes))

@@ -16,6 +16,7 @@ from torchparity.comparisons.metrics import safeguards
 from torchparity.comparisons.metrics.errors import Errors, worst_errors
 from torchparity.comparisons.metrics.pair import Pair
 
+_MANY_LABELS = 16
 _KEPT = 4  # calls of each origin
 _ALL_ROWS, _ONE_ROW = 4, 10  # times the largest error on the data
 _MATTERS, _WITHOUT_DATA = 0.05, 0.3  # shares of the output's spread, and of its size
@@ -63,8 +64,9 @@ def _is_wrong(call: _Call, data: Errors) -> bool:
         return bool((call.errors > _WITHOUT_DATA * call.sizes).any())
     errors, largest = data.comparable(call.errors, call.sizes), data.by_example().max()
     limit = safeguards.outlier_limit(data)
-    if limit == math.inf:  # One label may differ by chance, but most of a batch may not.
-        return bool(errors.sum() >= 3 and errors.mean() > max(0.5, _ALL_ROWS * data.error**2))
+    if limit == math.inf:  # One label may differ by chance, but a large part of a batch may not.
+        share = 0.2 if errors.sum() >= _MANY_LABELS else 0.5
+        return bool(errors.sum() >= 3 and errors.mean() > max(share, _ALL_ROWS * data.error**2))
     if (errors > max(2 * largest, limit)).any():
         return True
     most_miss = len(errors) > 1 and call.misses.mean() > 0.5

@@ -90,10 +90,10 @@ class Output:
     def of_safeguards(self, usual_share: float) -> Iterator[Conclusion]:
         """``usual_share`` is that by which the outputs with a requirement are off."""
         if self.errors.count:
-            seen = {how for asked in self.asked for how in self._spoiling.seen_by(asked)}
+            seen = {asked: self._spoiling.seen_by(asked) for asked in self.asked}
             if not self.asked:
                 yield from safeguards.unrequired(self.path, self.errors, usual_share)
-            yield from safeguards.conclusions(self.path, self.errors, self.asked, seen)
+            yield from safeguards.conclusions(self.path, self.errors, seen)
         yield from self._others.conclusions(self.path, self.errors, must_be_equal=not (self.asked or self.is_float))
 
 

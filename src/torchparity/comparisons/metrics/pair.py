@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-_FILL, _LARGE, _HUGE = -1e4, 1e12, 1e30
+_FILL, _TINY, _LARGE, _HUGE = -1e4, 1e-12, 1e12, 1e30
 
 
 def _is_moderate(tensor: Tensor) -> bool:
     least, most = tensor.aminmax()
-    return bool(least > _FILL and most < _LARGE)
+    return bool(least > _FILL and most < _LARGE and not 0 < max(most, -least) < _TINY)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Pair:
         ours, theirs = self.eager, self.got
         if not self.counts.all():
             ours, theirs = ours.where(self.counts, 0), theirs.where(self.counts, 0)
-        if self.is_float and not (_is_moderate(ours) and _is_moderate(theirs)):  # Their squares could overflow.
+        if self.is_float and not (_is_moderate(ours) and _is_moderate(theirs)):  # Their squares could leave the range.
             ours, theirs = (side.double().clamp(-(_HUGE**2), _HUGE**2) for side in (ours, theirs))
         return ours, theirs
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchparity.common.errors import UsageError, unknown
 
@@ -101,7 +101,26 @@ def parse(text: str) -> Requirement:
     if outcome is not None:
         verb = "fail" if outcome else "pass"
         raise UsageError(f"{requirement} could never {verb}: {requirement.metric} lies from {low} to {high}")
+    _check_direction(requirement)
     return requirement
+
+
+def _check_direction(asked: Requirement) -> None:
+    """A bound on the wrong side is met by a wrong file."""
+    perfect = math.inf if asked.metric == "snr" else traits(asked.metric).perfect
+    is_reversed = asked.at_least == (asked.metric in LOWER_IS_BETTER)
+    if perfect is not None and is_reversed and not asked.holds(perfect):
+        turned = replace(asked, at_least=not asked.at_least)
+        raise UsageError(f"{asked} asks for a bad result, and eager itself would miss it. Did you mean {turned}?")
+    if asked.quantile is None:
+        return
+    bounded = 1 - asked.quantile if asked.at_least else asked.quantile
+    if bounded < 0.5:
+        turned = replace(asked, summary=f"p{100 * (1 - asked.quantile):g}")
+        raise UsageError(
+            f"{asked} bounds only the best {100 * bounded:g}% of the examples; "
+            f"to bound {100 * (1 - bounded):g}% of them, write {turned}"
+        )
 
 
 def users_metrics(texts: Iterable[str]) -> list[str]:

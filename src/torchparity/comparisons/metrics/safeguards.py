@@ -4,20 +4,23 @@ Each looks for an error with a structure that rounding does not have, so its lim
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from torchparity.comparisons.conclusion import Conclusion, Finding
-from torchparity.comparisons.metrics import spoiling
-from torchparity.comparisons.metrics.errors import Errors
+from torchparity.comparisons.metrics import requirement, spoiling
+from torchparity.comparisons.metrics.errors import Columns, Errors
 from torchparity.comparisons.metrics.requirement import Requirement
 from torchparity.results import signature
 
 _SCALE, _LENGTH = 0.05, 0.35  # shares by which the whole output, and the length of each vector, may be off
 _UNSEEN_SPREAD, _SEEN_SPREAD = 0.5, 0.9  # shares of the spread between examples; a constant answer is off by 1
 _COLUMN, _LOST_COLUMN, _COLUMN_OVER_ALL = 0.3, 0.95, 5
+_SYSTEMATIC, _MOSTLY = 0.2, 0.6  # shares of the spread, and of the squared error
+_EXAMPLE_FACTOR = 2  # by which one example may be larger or smaller
+_BY_CHANCE = 1e-6
 _FEWEST_VALUES, _NEGLIGIBLE, _ROUNDING = 8, 0.01, 1e-6
 _OUTLIER, _GARBAGE, _LEAST_OUTLIER, _FAR_OUTSIDE = 0.5, 1.0, 0.02, 100  # The first three are shares of the spread.
 _MANY_WRONG = 30  # times the lower quartile of the errors
@@ -25,6 +28,7 @@ _DECIBELS = 15  # by which the snr of all examples together may miss the limit f
 _FEWEST_INTEGERS = 16  # One label that differs is no outlier.
 _UNREQUIRED, _MOST_UNREQUIRED, _WRONG = 0.1, 0.3, 0.5
 _GROWTH = 1.25  # of a recorded failure
+_DROP_IT = "If that part does not matter, drop it with Target(postprocess=...)."
 _OTHER_WAYS = "State what it must meet with a requirement such as 'snr>=20', or leave it out with --output."
 
 
@@ -34,19 +38,28 @@ def concluded(path: str, what: str, is_wrong: bool, reason: str, size: float, ad
     return Conclusion(path, Finding.DIFFERS if is_wrong else Finding.NOT_CHECKED, reason, advice, differences)
 
 
-def conclusions(path: str, errors: Errors, asked: Sequence[Requirement], seen: Collection[str]) -> Iterator[Conclusion]:
-    """``seen`` are the ways of spoiling this output that make one of its requirements fail."""
+def conclusions(path: str, errors: Errors, seen_by: Mapping[Requirement, Collection[str]]) -> Iterator[Conclusion]:
+    """``seen_by`` has each requirement of this output, with the ways of spoiling it that make that fail."""
     if not errors.error:
         return
+    asked, seen = list(seen_by), {how for ways in seen_by.values() for how in ways}
     if errors.is_float and errors.size and spoiling.RESCALED not in seen:
         yield from _scale(path, errors, asked)
-    if not any(each.summary for each in asked):
+    summaries = [each for each in asked if each.summary]
+    if not summaries:
         yield from _outlier(path, errors, asked)
         yield from _uneven(path, errors, asked)
+    elif all(each.summary == requirement.WORST and spoiling.RESCALED not in seen_by[each] for each in summaries):
+        yield from _rescaled_example(path, errors)
     if errors.spread:
         yield from _own_answer(path, errors, _SEEN_SPREAD if spoiling.ANOTHER in seen else _UNSEEN_SPREAD)
     if errors.is_float and errors.size:
         yield from _columns(path, errors)
+    if errors.is_float and errors.spread and asked and spoiling.SHIFTED not in seen:
+        yield from _systematic(path, errors, asked)
+    if not errors.is_float and asked:
+        yield from _lost_class(path, errors)
+        yield from _integer_columns(path, errors)
 
 
 def _scale(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
@@ -67,6 +80,69 @@ def _scale(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[
         yield concluded(path, "scale", True, reason, errors.length_error)
 
 
+def _rescaled_example(path: str, errors: Errors) -> Iterator[Conclusion]:
+    """A limit for the worst example does not take the place of this, if its metric is blind to scale."""
+    if not errors.is_float or errors.elements <= 2:  # So few values may all be near zero.
+        return
+    factors, values = errors.factors(), errors.by_example()
+    is_off = (np.maximum(factors, 1) > _EXAMPLE_FACTOR * np.minimum(factors, 1)) & (values > outlier_limit(errors))
+    if is_off.any():
+        worst = int((values * is_off).argmax())
+        reason = f"on {errors.place_of(worst)}, {path} is {factors[worst]:.2g} times as large as in eager, "
+        reason += "which the limit for the worst example does not measure"
+        advice = "If that is acceptable, state a limit that sees it, as in 'worst(snr)>=X'."
+        yield concluded(path, "outliers", False, reason, float(np.linalg.norm(values[is_off])), advice)
+
+
+def _systematic(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
+    """Rounding moves equal values in different directions. A lost bias or a wrong activation moves them all alike."""
+    metrics = {each.metric for each in asked}
+    if metrics & {"kl", "perplexity_ratio"}:  # They see all that changes the probabilities.
+        return
+    are_classes = all(requirement.traits(each).reads_scores and each != "rank_correlation" for each in metrics)
+    share = errors.systematic_share(with_shift=not are_classes)  # A shift of all logits changes no class.
+    part = errors.error * math.sqrt(share)
+    if share > _MOSTLY and part > max(_SYSTEMATIC * errors.spread, _NEGLIGIBLE * errors.size):
+        reason = f"{path} is shifted, clipped or bent by {part / errors.spread:.0%} of what it varies by: "
+        reason += "its error follows from eager's value, which the requirements do not measure"
+        decibels = 20 * math.log10(errors.size / errors.error)
+        advice = f"If that is acceptable, require an snr that sees it; it is now about {decibels:.0f}."
+        yield concluded(path, "systematic error", False, reason, part / errors.spread, advice)
+
+
+def _lost_class(path: str, errors: Errors) -> Iterator[Conclusion]:
+    """A rare class can vanish while nearly all values agree."""
+    lost = [(count, value) for value, count in errors.classes.items() if not errors.kept_classes[value]]
+    count, value = max(lost, default=(0, 0))
+    if count >= _FEWEST_VALUES and (errors.error**2) ** count < _BY_CHANCE:
+        reason = f"{path} is never {value} where eager's is, which is on {count:,} examples; the agreement of the "
+        reason += "other values hides that"
+        advice = "If that value does not matter, map it to another with Target(postprocess=...)."
+        yield concluded(path, "lost classes", True, reason, sum(each >= _FEWEST_VALUES for each, _ in lost), advice)
+
+
+def _integer_columns(path: str, errors: Errors) -> Iterator[Conclusion]:
+    for dim, sums in errors.columns.items():
+        shares = (sums.error_square / sums.elements).where(sums.elements >= _FEWEST_VALUES, 0)
+        index = int(shares.argmax())
+        if shares[index] > max(_WRONG, _COLUMN_OVER_ALL * _usual(shares[sums.elements > 0])):
+            reason = f"{_slice(path, dim, index, errors)} differs from eager's at {float(shares[index]):.0%} of its "
+            reason += "values; the agreement of the whole output hides that"
+            yield concluded(path, "a column", True, reason, float(shares[shares > _WRONG].sum()), _DROP_IT)
+            return
+
+
+def _usual(values: torch.Tensor) -> float:
+    return float(values.quantile(0.75, interpolation="lower")) if len(values) else math.inf
+
+
+def _usual_share(sums: Columns) -> float:
+    """The error of the columns as a share of their spread. A few wrong columns must not raise their own limit."""
+    varies = sums.variation > _ROUNDING * sums.square
+    together = float((sums.error_square.sum() / sums.variation.sum()).nan_to_num(0, 1e30))
+    return math.sqrt(min(together, _usual(sums.error_square[varies] / sums.variation[varies])))
+
+
 def _own_answer(path: str, errors: Errors, limit: float) -> Iterator[Conclusion]:
     share = errors.error / errors.spread
     if share > limit:
@@ -82,9 +158,9 @@ def _columns(path: str, errors: Errors) -> Iterator[Conclusion]:
     for dim, sums in sorted(errors.columns.items(), key=lambda item: item[0] != errors.feature_dim):
         count = sums.elements.clamp(min=1)
         error, size, spread = ((each / count).sqrt() for each in (sums.error_square, sums.square, sums.variation))
-        allowed = max(_COLUMN, _COLUMN_OVER_ALL * float((sums.error_square.sum() / sums.variation.sum()).sqrt()))
+        stands_out = error > _COLUMN_OVER_ALL * _usual(error[sums.elements > 0])
+        allowed = torch.where(stands_out, _COLUMN / 2, _COLUMN).clamp(min=_COLUMN_OVER_ALL * _usual_share(sums))
         is_off = (error > allowed * spread) & (error > 2 * _NEGLIGIBLE * size) | (error > _LOST_COLUMN * size)
-        stands_out = error > _COLUMN_OVER_ALL * error[sums.elements > 0].quantile(0.75, interpolation="lower")
         # A column that is rarely other than zero, or holds only rounding noise, has no scale of its own.
         has_scale = (sums.magnitude**2 >= _FEWEST_VALUES * sums.square) & (size > _ROUNDING * size.max())
         is_large = (error > _COLUMN * errors.size) & (sums.elements >= _FEWEST_VALUES)
@@ -100,8 +176,7 @@ def _columns(path: str, errors: Errors) -> Iterator[Conclusion]:
         reason = f"{_slice(path, dim, index, errors)} {how}, where eager's values are about {float(size[index]):.2g}"
         reason += f" and vary by {float(spread[index]):.2g}; the metrics of the whole output hide that"
         is_wrong = is_zero or bool(stands_out[index] or shares[index] > _LOST_COLUMN > error.max() / size.max())
-        advice = "If that part does not matter, drop it with Target(postprocess=...)."
-        yield concluded(path, "a column", is_wrong, reason, float(torch.linalg.vector_norm(shares)), advice)
+        yield concluded(path, "a column", is_wrong, reason, float(torch.linalg.vector_norm(shares)), _DROP_IT)
         return
 
 

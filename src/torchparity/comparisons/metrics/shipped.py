@@ -2,9 +2,10 @@
 
 import inspect
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,6 +58,12 @@ def _postprocessed(function: Callable[..., Any], output: Any, inputs: Inputs) ->
         raise UsageError(f"the target's postprocess raised {describe(error)}") from None
     seen = Observation()
     seen.record(_with_tensors(result), Kind.OUTPUT, 1)
+    for name, value in seen.values.items():
+        if not isinstance(value, Tensor | int | float | complex | None):
+            raise UsageError(
+                f"the target's postprocess returned a {type(value).__name__} as {name.path}, which cannot be "
+                "compared; return tensors, arrays, numbers, or lists of numbers or texts"
+            )
     return {name.path: value for name, value in seen.values.items()}
 
 
@@ -71,6 +78,8 @@ def _takes_inputs(function: Callable[..., Any]) -> bool:
 
 def _with_tensors(node: Any) -> Any:
     """A list of numbers or texts, such as a label for each example, is one output. A text counts as its checksum."""
+    if isinstance(node, np.generic) or (isinstance(node, np.ndarray) and node.dtype.kind in "UO"):
+        node = node.tolist()
     if isinstance(node, str):
         return zlib.crc32(node.encode(errors="replace"))
     if isinstance(node, dict):
@@ -78,5 +87,15 @@ def _with_tensors(node: Any) -> Any:
     if type(node) not in (list, tuple):
         return node
     items = [_with_tensors(item) for item in node]
-    is_flat = isinstance(node, list) and all(isinstance(item, int | float) for item in items)
-    return torch.tensor(items) if is_flat else items
+    if isinstance(node, tuple):
+        return items
+    if _are_numbers(items):
+        return torch.tensor(items)
+    # A dict for each example, such as its label and its score, gives an output for each key.
+    if all(isinstance(item, dict) and item.keys() == items[0].keys() and _are_numbers(item.values()) for item in items):
+        return {key: torch.tensor([item[key] for item in items]) for key in items[0]}
+    return items
+
+
+def _are_numbers(items: Iterable[Any]) -> bool:
+    return all(isinstance(item, int | float) for item in items)

@@ -15,7 +15,9 @@ from torchparity.comparisons.metrics.series import Series
 from torchparity.comparisons.metrics.summary import Summary
 
 ANOTHER, NEGATED, RESCALED, ZEROED = "another example's answer", "negated", "rescaled", "one column zeroed"
+SHIFTED = "shifted"
 _FACTOR = 1.5
+_SHIFT = 0.35  # of the distance between two examples, which is about half of what the output varies by
 _MOST_EXAMPLES, _MOST_ELEMENTS, _FEWEST_EXAMPLES = 512, 2**22, 8
 
 
@@ -25,6 +27,8 @@ def _spoiled(pair: Pair, first: Tensor) -> Iterator[tuple[str, Tensor]]:
         for dim, size in enumerate(pair.eager.shape):
             first = first.index_select(dim, torch.arange(size) % first.shape[dim])
         yield ANOTHER, first
+        if pair.is_float:
+            yield SHIFTED, pair.eager + _SHIFT * replace(pair, got=first).errors.square().mean().sqrt().item()
     if not pair.is_float:
         yield NEGATED, ~pair.eager
         return

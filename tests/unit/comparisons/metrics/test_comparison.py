@@ -90,6 +90,10 @@ def test_a_requirement_that_could_not_fail_is_no_pass(check):
         ("cosine>=98", "never pass"),
         ("cosin>=.9", "'cosine'"),
         ("kl", "takes"),
+        ("cosine<=0.99", "Did you mean cosine>=0.99"),
+        ("kl>=0.01", "Did you mean kl<=0.01"),
+        ("p95(cosine)>=0.99", r"only the best 5% .* write p5\(cosine\)>=0.99"),
+        ("p1(kl)<=0.1", r"write p99\(kl\)<=0.1"),
         ("median(kl)<=1", "percentile"),
     ):
         with pytest.raises(UsageError, match=words):

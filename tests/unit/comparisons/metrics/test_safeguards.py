@@ -1,5 +1,6 @@
 """What a requirement cannot see is checked all the same, and a sound lossy model still passes."""
 
+import numpy as np
 import pytest
 import torch
 from torch import randn
@@ -37,6 +38,14 @@ def masked(x):
     return x.masked_fill(x.roll(1, 1) > 1, -1e9)
 
 
+def forecast(x):
+    return 50 + 5 * x
+
+
+def with_rare_class(x):
+    return x[:, :3].argmax(1).where(x[:, 3] < 1.6, 3)
+
+
 def changed(name, change):
     return lambda out, x: out | {name: change(out[name])}
 
@@ -66,6 +75,12 @@ FAULTS = {
     "one garbage example": (torch.tanh, rarely(torch.neg), "cosine>=0.9", "far outside the spread"),
     "a third are garbage": (torch.tanh, lambda y, x: y.where(x[:, :1] < 0.4, y.flip(1)), "snr>=25", "far outside"),
     "huge values": (lambda x: 1e25 * x, lambda y, x: -y, "cosine>=0.9", "misses cosine"),
+    "tiny values": (lambda x: 1e-25 * x, lambda y, x: -y, "snr>=20", "misses snr"),
+    "one constant column": (forecast, lambda y, x: y.where(torch.arange(16) != 3, 50), "cosine>=0.999", "column 3"),
+    "two columns swapped": (forecast, lambda y, x: y[:, [1, 0, *range(2, 16)]], "snr>=20", "of the whole output hide"),
+    "shifted boxes": (detector, lambda y, x: y + 25 * (torch.arange(5) == 0), "cosine>=0.999", "column 0 of out"),
+    "a lost class": (with_rare_class, lambda y, x: y % 3, "agreement>=0.85", "out is never 3"),
+    "a wrong flag": (lambda x: x > 0, lambda y, x: y ^ (torch.arange(16) == 5), "agreement>=0.9", "column 5 of out"),
     "the worst example": (torch.tanh, rarely(torch.neg), "worst(cosine)>=0.9", "worst(cosine) of out is -1"),
     "a percentile": (torch.tanh, lambda y, x: y + (x[:, :1] > 1) * 0.1, "p5(snr)>=30", "misses p5(snr)>=30"),
 }
@@ -90,6 +105,61 @@ def test_a_fault_fails_and_its_sound_twin_passes(outcome, name):
     wrong, sound = outcome(model, fault, asked), outcome(model, lambda y, x: y, asked)
     assert wrong.status == "fail_accuracy" and words in wrong.detail, wrong.detail
     assert sound.status == "pass", sound.detail
+
+
+@pytest.mark.parametrize(
+    ("model", "fault", "asked", "words"),
+    [
+        (forecast, lambda y, x: y + 2, "cosine>=0.999", "shifted, clipped or bent"),
+        (score, lambda y, x: y**2, "rank_correlation>=0.9", "shifted, clipped or bent"),
+        (lambda x: 4 * x, lambda y, x: y.relu(), "agreement>=0.9", "shifted, clipped or bent"),
+        (torch.tanh, rarely(lambda y: y / 100), "worst(cosine)>=0.99", "0.01 times as large"),
+    ],
+    ids=["a lost bias", "squared scores", "an extra activation", "one example rescaled"],
+)
+def test_an_error_that_the_metric_cannot_see_is_in_doubt(outcome, model, fault, asked, words):
+    wrong, sound = outcome(model, fault, asked), outcome(model, lambda y, x: y, asked)
+    assert wrong.status == "inconclusive" and words in wrong.detail and "snr" in wrong.cause.advice, wrong.detail
+    assert sound.status == "pass", sound.detail
+
+
+def test_a_shift_passes_where_it_changes_no_class_or_is_within_a_limit_that_sees_it(outcome):
+    assert outcome(lambda x: 4 * x, lambda y, x: y + 1, "agreement>=0.9").status == "pass"
+    assert outcome(forecast, lambda y, x: y + 1.3, "snr>=30").status == "pass"
+
+
+def test_the_labels_of_the_last_rows_of_a_large_batch_count(check):
+    def backend(x):
+        return x.argmax(1).where(torch.arange(len(x)) < 64, 0)
+
+    data = [(randn(32, 16),) for _ in range(4)]
+    target = Target(torch.nn.Identity(), data[0], dynamic_axes=[Axis("batch", {0: 0}, max=100)])
+    target.module.forward = lambda x: x.argmax(1)
+    found = check(target, backend=backend, data=data, require=("agreement>=0.9",))
+    assert found.status == "fail_accuracy" and "on input 'batch 100'" in found.detail
+
+
+@pytest.mark.parametrize(
+    "postprocess",
+    [
+        lambda y: np.array(list("abcd"))[y.argmax(1).numpy()],
+        lambda y: list(y.numpy().argmax(1)),
+        lambda y: [{"label": f"class {row.argmax()}"} for row in y],
+    ],
+    ids=["an array of texts", "a list of NumPy's numbers", "a dict for each example"],
+)
+def test_what_a_postprocess_returns_is_judged_for_each_example(check, postprocess):
+    data = [(randn(32, 4),) for _ in range(2)]
+    target, options = Target(torch.nn.Tanh(), data[0], postprocess=postprocess), {"require": ("agreement>=0.9",)}
+    wrong = check(target, backend=torch.neg, data=data, **options)
+    assert wrong.status == "fail_accuracy" and "on 64 examples, which misses agreement" in wrong.detail
+    assert check(target, backend=torch.tanh, data=data, **options).status == "pass"
+
+
+def test_a_postprocess_may_not_return_what_cannot_be_compared(check):
+    target = Target(torch.nn.Tanh(), (randn(8, 4),), postprocess=lambda y: (y, {int(y.argmax())}))
+    found = check(target, data=[target.args], require=("cosine>=0.9",))
+    assert found.status == "model_fail_to_load" and "returned a set as out[1]" in found.detail
 
 
 def test_a_doubtful_output_needs_a_requirement_or_is_left_out(outcome):
