@@ -16,6 +16,7 @@ from torchparity.calls import state, training
 from torchparity.calls.observe import Observation, call_once, fresh, observe
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
 from torchparity.calls.trial import Trial
+from torchparity.comparisons import suspects
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.mismatches import Mismatches
@@ -27,7 +28,9 @@ from torchparity.models import tree
 from torchparity.models.inputs import Inputs
 from torchparity.results.record import Stage, Status
 
-FALSE_ALARM_RATE = 1e-6  # for one input
+FALSE_ALARM_RATE = 2e-6  # for all inputs together
+_TYPICAL_INPUTS = 2
+_RATE_FOR_ONE_INPUT = FALSE_ALARM_RATE / (_TYPICAL_INPUTS + suspects.MOST)
 FEWEST_DRAWS, MOST_DRAWS = 128, 2000
 _DRAWS_WORK = 3e8  # in the units of `Watch.work`
 _MOST_TRAINING_WORK = 3e9  # for the fewest draws. A larger model is not compiled a second time.
@@ -42,13 +45,17 @@ class Distribution(Comparison):
     def __init__(self, sides: Sides) -> None:
         super().__init__(sides)
         self._trials: list[Trial] = []
+        self._suspects = suspects.Suspects(sides.reference)
 
     def add(self, trial: Trial, got: Observation) -> None:
-        if trial.is_thorough and trial.proposal.is_typical and len(trial.calls.inputs) == 1 and len(self._trials) < 2:
+        is_typical = trial.is_thorough and trial.proposal.is_typical and len(trial.calls.inputs) == 1
+        if is_typical and len(self._trials) < _TYPICAL_INPUTS:
             self._trials.append(trial)
+        else:
+            self._suspects.add(trial, got, [path for path, is_own in self.sides.own_draws.items() if is_own])
 
     def conclusions(self) -> Iterator[Conclusion]:
-        return self.on(self._trials)
+        return self.on([*self._trials, *self._suspects.trials])
 
     def on(self, trials: Sequence[Trial]) -> Iterator[Conclusion]:
         sides, reference = self.sides, self.reference
@@ -80,7 +87,7 @@ class Distribution(Comparison):
         yield from found.conclusions()
         self.notes[
             f"the back end draws its own random numbers, so {', '.join(paths[:6])} was compared by its "
-            f"distribution over {count} draws, with a false-alarm rate below {2 * FALSE_ALARM_RATE:g}"
+            f"distribution over {count} draws, with a false-alarm rate below {FALSE_ALARM_RATE:g}"
         ] = None
 
 
@@ -213,7 +220,7 @@ def compare(
             tests.append((other, f"its correlation with {one}", (first * second).mean(1), 0.01))
     for name, what, values, slack in tests:
         ours, theirs = values.chunk(2)
-        ratio = _distance(ours, theirs, slack) / math.sqrt(math.log(2 * len(tests) / FALSE_ALARM_RATE) / len(ours))
+        ratio = _distance(ours, theirs, slack) / math.sqrt(math.log(2 * len(tests) / _RATE_FOR_ONE_INPUT) / len(ours))
         if ratio > max(1, found[name].ratio if name in found else 1):
             figures = f"{theirs.mean():.3g} ± {theirs.std():.2g}, but {ours.mean():.3g} ± {ours.std():.2g} in eager"
             message = f" has another distribution over {len(ours)} draws: {what} is {figures}"
