@@ -37,7 +37,7 @@ class _Forced(Watch):
         if self._filled and name in _COUNTS and self._is_empty_selection(args):
             args[0].fill_(True)
         result, labels = super().run(func, args, kwargs, labels)
-        return result, labels | _NOT_FINITE if name in _TESTS_OF_FINITENESS else labels
+        return result, labels | _NOT_FINITE if _tests_finiteness(name, args) else labels
 
     def _is_empty_selection(self, args: tuple[Any, ...]) -> bool:
         frame = model_frame()
@@ -47,6 +47,13 @@ class _Forced(Watch):
 
     def told(self, place: Place, value: Any, read: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
         return self._lies[place](value, read, tensor) if place in self._lies else value
+
+
+def _tests_finiteness(name: str, args: tuple[Any, ...]) -> bool:
+    """Also as in `x != x` and `x == math.inf`."""
+    if name.strip("_") in ("eq", "ne") and len(args) == 2:
+        return args[0] is args[1] or (isinstance(args[1], float) and not math.isfinite(args[1]))
+    return name in _TESTS_OF_FINITENESS
 
 
 def _filled_with(number: float) -> Lie:

@@ -117,6 +117,18 @@ def test_products_of_inputs_pass_32_bits_only_in_the_extreme_search(check, area)
     assert outcome.status == "fail_accuracy" and "as far as 2^41" in outcome.detail
 
 
+def test_lengths_that_are_only_passed_on_are_made_large_only_in_the_extreme_search(check):
+    class Halves(torch.nn.Module):
+        def forward(self, x_lens):
+            return x_lens // 2
+
+    def through_float(x_lens):
+        return (x_lens.float() // 2).long()
+
+    assert check(Halves(), torch.tensor([30, 480]), backend=through_float).status == "pass"
+    assert check(Halves(), torch.tensor([30, 480]), backend=through_float, search="extreme").status == "fail_accuracy"
+
+
 def test_a_time_that_is_multiplied_by_a_mask_is_still_made_large(check):
     times, keep = torch.tensor([30, 480, 64]), torch.tensor([1, 0, 1])
     outcome = check(torch.mul, times, keep, backend=lambda times, keep: (times.float() * keep).long())

@@ -100,6 +100,16 @@ def replaces_nan(x):
     return x.sin()
 
 
+def replaces_unequal(x):
+    missing = x != x
+    return (x.masked_fill(missing, 0) if missing.any() else x).sin()
+
+
+def replaces_infinity(x):
+    infinite = x == torch.inf
+    return (x.masked_fill(infinite, 0) if infinite.any() else x).sin()
+
+
 def warns_of_a_selection(x):
     rare = x.sigmoid() > 2
     if rare.any():
@@ -107,7 +117,9 @@ def warns_of_a_selection(x):
     return x.masked_fill(rare, 0)
 
 
-@pytest.mark.parametrize("model", [raises, clamps, logs, replaces_nan, warns_of_a_selection])
+@pytest.mark.parametrize(
+    "model", [raises, clamps, logs, replaces_nan, replaces_unequal, replaces_infinity, warns_of_a_selection]
+)
 def test_a_side_that_raises_or_gives_the_same_answer_is_harmless(check, model):
     assert check(model, randn(8), backend=TRACED, strict=True).status == "pass"
 

@@ -80,6 +80,14 @@ def test_a_repeated_mask_or_dummy_is_told_apart_too(check, name, dummy):
     assert outcome.status == "fail_accuracy" and f"passes one tensor as both x and {name}" in outcome.detail
 
 
+def test_tokens_that_are_read_from_their_mask_are_caught(check):
+    ones, table = torch.ones(2, 4, dtype=torch.long), randn(9)
+    target = Target(Steered(lambda ids, mask: table[ids] * mask), (ones,), {"mask": ones})
+    assert check(target).status == "pass"
+    outcome = check(target, backend=lambda _, mask: table[mask] * mask)
+    assert outcome.status == "fail_accuracy" and "passes one tensor as both x and mask" in outcome.detail
+
+
 def test_a_repeat_that_cannot_be_told_apart_is_listed(check):
     causal = torch.ones(4, 4).tril()
     model = Steered(lambda x, masks: x + masks[0] * masks[1])

@@ -41,9 +41,11 @@ class Derived(Probe):
             yield from nearby(example, seed)
         if self.reference.separable:
             yield "drawn apart", apart(example, seed)
-        for name in self._never_apart():
+        # Each of the two in turn, since a change of a mask hides that the tokens were read from it.
+        for name in dict.fromkeys(itertools.chain(*self._never_apart().items())):
+            known = len(self.reference.trials)
             for label, inputs in _nudged_apart(example, name):
-                if name in self._never_apart():
+                if len(self.reference.trials) == known:
                     yield label, inputs
         for names in groups(self._unvaried()):
             for label, inputs in nudges(example, names, last_resort=False):
@@ -68,17 +70,17 @@ class Derived(Probe):
             if tensor.numel() and all(state.identical(tensor, other.get(name, tensor)) for other in others)
         ]
 
-    def _never_apart(self) -> list[str]:
-        """The repeats that have had the values of their first on every input so far."""
+    def _never_apart(self) -> dict[str, str]:
+        """The repeats that have had the values of their first on every input so far, each with that first."""
         tensors = self.example.tensors()
         first = {id(tensor): name for name, tensor in reversed(tensors.items())}
         tried = [trial.inputs.tensors() for trial in self.reference.trials]
         pairs = ((name, first[id(tensors[name])]) for name in self.reference.separable if tensors[name].numel())
-        return [
-            name
+        return {
+            name: twin
             for name, twin in pairs
             if all(state.identical(each[name], each[twin]) for each in tried if name in each and twin in each)
-        ]
+        }
 
     def conclusions(self) -> Iterator[Conclusion]:
         is_exported_as_given = self.loaded.weights == "user" and not self.reach.recompiles

@@ -5,6 +5,7 @@ Whether an input is rather an index, a length or a position shows in what eager 
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from torchparity.probes.values import derived, edges
 Change = Callable[[torch.Tensor], torch.Tensor]
 _NARROW, _WIDE = (torch.uint8, torch.int8, torch.int16, torch.uint16), (torch.int32, torch.int64)
 _LARGEST_INDEX = 2**22
+_LENGTHS = re.compile(r"(?<![a-z])(len|length)s?(?![a-z])", re.IGNORECASE)  # as in `x_lens`
 _UNIX_TIME = 1_700_000_000
 
 # Operators that take a size, a count or a class from a tensor's values, and those that take a position as an angle.
@@ -154,7 +156,7 @@ class IntegerRanges(Probe):
         tensors = {
             name: tensor
             for name, tensor in edges.dense(self.example).items()
-            if tensor.dtype in dtypes and not self._is_flags(name, tensor)
+            if tensor.dtype in dtypes and not self._is_flags(name, tensor) and not self._is_lengths(name)
         }
         if not tensors:
             return
@@ -173,6 +175,10 @@ class IntegerRanges(Probe):
             for how, change in changes.items():
                 make = functools.partial(self._changed, names, change)
                 yield Proposal(f"{subject} {how}", make, is_typical=False, extreme=self.level == "extreme")
+
+    def _is_lengths(self, name: str) -> bool:
+        """A model may only work out the lengths of its outputs from them, which shows nothing in what eager does."""
+        return self.level != "extreme" and bool(_LENGTHS.search(name))
 
     def _is_flags(self, name: str, tensor: torch.Tensor) -> bool:
         values = tensor.long()
