@@ -15,6 +15,7 @@ from torchparity.comparisons.metrics.pair import Pair
 _ROUNDING = 1e-6
 _MOST_KEPT, _KEPT_OF_AN_EXAMPLE = 2**16, 256  # values
 _GROUPS, _FEWEST_IN_A_GROUP = 16, 8
+_GARBAGE, _FAR_OUTSIDE = 0.9, 20  # times a position's own size, and times the usual error of its example
 
 
 class Columns(NamedTuple):
@@ -26,6 +27,7 @@ class Columns(NamedTuple):
     square: Tensor
     error_square: Tensor
     got_square: Tensor
+    error_total: Tensor
 
     @property
     def variation(self) -> Tensor:
@@ -48,6 +50,7 @@ class Errors:
         self.feature_dim, self.elements = 1, 0  # of an example
         self.is_float = self.are_probabilities = True
         self.largest_value = 0.0
+        self.garbage_positions, self.first_garbage = 0, ""  # their number, and the place of the first
 
     def add(self, pair: Pair, places: Sequence[str]) -> None:
         errors = worst_errors(pair)
@@ -64,10 +67,24 @@ class Errors:
             self.largest_value = max(self.largest_value, float(pair.values[0].max()))
             self._got_sizes.extend(pair.mean(pair.values[1].square()).sqrt().tolist())
             self._add_sample(pair)
+            self._add_positions(pair, places)
             ours, theirs = (side.norm(dim=pair.feature_dim).double() for side in pair.values)
             self._squared_length_error += float((ours - theirs).square().sum())
         else:
             self._add_classes(pair)
+
+    def _add_positions(self, pair: Pair, places: Sequence[str]) -> None:
+        """One wrong token hardly shows in the error of a long text. A probability may flip in a sound model."""
+        if min(pair.positions, pair.width) < _FEWEST_IN_A_GROUP or pair.are_probabilities:
+            return
+        squares = (pair.squared_errors, pair.values[0].square())
+        errors, sizes = (each.mean(pair.feature_dim).flatten(1).sqrt() for each in squares)
+        usual = errors.where(pair.real_positions, math.nan).nanmedian(1, keepdim=True).values
+        is_garbage = (errors > _GARBAGE * sizes.maximum(pair.sizes[:, None])) & (errors > _FAR_OUTSIDE * usual)
+        if is_garbage.any() and not self.garbage_positions:
+            row, position = is_garbage.nonzero()[0].tolist()
+            self.first_garbage = f"position {position} of {places[row]}"
+        self.garbage_positions += int(is_garbage.sum())
 
     def _add_sample(self, pair: Pair) -> None:
         if len(self._sample) >= 2 * _MOST_KEPT:
@@ -100,7 +117,8 @@ class Errors:
     def _add_columns(self, pair: Pair) -> None:
         ours, theirs = pair.values
         self.feature_dim = pair.feature_dim % ours.dim()
-        terms = (pair.counts.expand(ours.shape), ours, ours.abs(), ours.square(), pair.squared_errors, theirs.square())
+        terms = [pair.counts.expand(ours.shape), ours, ours.abs(), ours.square()]
+        terms += [pair.squared_errors, theirs.square(), theirs - ours]
         for dim in range(1, ours.dim()):
             others = [other for other in range(ours.dim()) if other != dim]
             sums = torch.stack([term.sum(others).double() for term in terms])
@@ -148,6 +166,14 @@ class Errors:
         noise = sum(group.var() * len(group) for group in groups) / (len(errors) - count)
         total = np.square(errors).mean()
         return max(float(((total if with_shift else errors.var()) - noise) / total), 0.0)
+
+    def bias_share(self, *, with_shift: bool) -> float:
+        """How much of the squared error is a constant for each column."""
+        sums = self.columns[self.feature_dim]
+        explained = (sums.error_total.square() / sums.elements.clamp(min=1)).sum()
+        if not with_shift:
+            explained -= sums.error_total.sum().square() / sums.elements.sum()
+        return float(explained / sums.error_square.sum())
 
     def factors(self) -> np.ndarray:
         """For each example, how many times as large as eager's answer it is."""

@@ -19,15 +19,17 @@ _SCALE, _LENGTH = 0.05, 0.35  # shares by which the whole output, and the length
 _UNSEEN_SPREAD, _SEEN_SPREAD = 0.5, 0.9  # shares of the spread between examples; a constant answer is off by 1
 _COLUMN, _LOST_COLUMN, _COLUMN_OVER_ALL = 0.3, 0.95, 5
 _SYSTEMATIC, _MOSTLY = 0.2, 0.6  # shares of the spread, and of the squared error
+_ONLY_BIAS = 0.95  # of the squared error. Rounded weights cause a bias too, but never without noise.
 _EXAMPLE_FACTOR = 2  # by which one example may be larger or smaller
 _BY_CHANCE = 1e-6
 _FEWEST_VALUES, _NEGLIGIBLE, _ROUNDING = 8, 0.01, 1e-6
 _OUTLIER, _GARBAGE, _LEAST_OUTLIER, _FAR_OUTSIDE = 0.5, 1.0, 0.02, 100  # The first three are shares of the spread.
 _MANY_WRONG = 30  # times the lower quartile of the errors
 _DECIBELS = 15  # by which the snr of all examples together may miss the limit for their mean
-_FEWEST_INTEGERS = 16  # One label that differs is no outlier.
+_FEWEST_INTEGERS, _FEWEST_FLIPS = 16, 4  # One label that differs is no outlier.
 _UNREQUIRED, _MOST_UNREQUIRED, _WRONG = 0.1, 0.3, 0.5
 _GROWTH = 1.25  # of a recorded failure
+_WORST_SNR = "If that is acceptable, state a limit that sees it, as in 'worst(snr)>=X'."
 _DROP_IT = "If that part does not matter, drop it with Target(postprocess=...)."
 _OTHER_WAYS = "State what it must meet with a requirement such as 'snr>=20', or leave it out with --output."
 
@@ -51,6 +53,10 @@ def conclusions(path: str, errors: Errors, seen_by: Mapping[Requirement, Collect
         yield from _uneven(path, errors, asked)
     elif all(each.summary == requirement.WORST and spoiling.RESCALED not in seen_by[each] for each in summaries):
         yield from _rescaled_example(path, errors)
+    if errors.garbage_positions and not any(spoiling.RESCALED in seen_by[each] for each in summaries):
+        reason = f"at {errors.garbage_positions:,} position(s), {path} is off by as much as its own values and far "
+        reason += f"more than elsewhere, first at {errors.first_garbage}. The mean over the positions hides that"
+        yield concluded(path, "positions", False, reason, errors.garbage_positions, _WORST_SNR)
     if errors.spread:
         yield from _own_answer(path, errors, _SEEN_SPREAD if spoiling.ANOTHER in seen else _UNSEEN_SPREAD)
     if errors.is_float and errors.size:
@@ -90,8 +96,7 @@ def _rescaled_example(path: str, errors: Errors) -> Iterator[Conclusion]:
         worst = int((values * is_off).argmax())
         reason = f"on {errors.place_of(worst)}, {path} is {factors[worst]:.2g} times as large as in eager, "
         reason += "which the limit for the worst example does not measure"
-        advice = "If that is acceptable, state a limit that sees it, as in 'worst(snr)>=X'."
-        yield concluded(path, "outliers", False, reason, float(np.linalg.norm(values[is_off])), advice)
+        yield concluded(path, "outliers", False, reason, float(np.linalg.norm(values[is_off])), _WORST_SNR)
 
 
 def _systematic(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iterator[Conclusion]:
@@ -101,10 +106,13 @@ def _systematic(path: str, errors: Errors, asked: Sequence[Requirement]) -> Iter
         return
     are_classes = all(requirement.traits(each).reads_scores and each != "rank_correlation" for each in metrics)
     share = errors.systematic_share(with_shift=not are_classes)  # A shift of all logits changes no class.
+    bias = errors.bias_share(with_shift=not are_classes)
+    if bias > _ONLY_BIAS and errors.count >= _FEWEST_VALUES:
+        share = max(share, bias)
     part = errors.error * math.sqrt(share)
     if share > _MOSTLY and part > max(_SYSTEMATIC * errors.spread, _NEGLIGIBLE * errors.size):
         reason = f"{path} is shifted, clipped or bent by {part / errors.spread:.0%} of what it varies by: "
-        reason += "its error follows from eager's value, which the requirements do not measure"
+        reason += "its error follows from eager's value or the column, which the requirements do not measure"
         decibels = 20 * math.log10(errors.size / errors.error)
         advice = f"If that is acceptable, require an snr that sees it; it is now about {decibels:.0f}."
         yield concluded(path, "systematic error", False, reason, part / errors.spread, advice)
@@ -194,6 +202,8 @@ def outlier_limit(errors: Errors) -> float:
     matters = _OUTLIER * scale
     if errors.is_float and not errors.are_probabilities:  # Near 0 and 1, a probability hides the usual error.
         matters = np.clip(_FAR_OUTSIDE * high, _LEAST_OUTLIER * scale, matters)
+    if not errors.is_float:  # Where few labels are set, one that flips is large against the spread.
+        matters = max(matters, math.sqrt((_FEWEST_FLIPS - 0.5) / errors.elements))
     if_many_are_wrong = max(_MANY_WRONG * low, _OUTLIER * scale) if errors.is_float else math.inf
     return float(min(max(fence, matters), if_many_are_wrong))
 

@@ -42,6 +42,10 @@ def forecast(x):
     return 50 + 5 * x
 
 
+def tokens(x):
+    return (x[..., None] + 2 * x[:, None]).tanh() * 2
+
+
 def with_rare_class(x):
     return x[:, :3].argmax(1).where(x[:, 3] < 1.6, 3)
 
@@ -114,8 +118,17 @@ def test_a_fault_fails_and_its_sound_twin_passes(outcome, name):
         (score, lambda y, x: y**2, "rank_correlation>=0.9", "shifted, clipped or bent"),
         (lambda x: 4 * x, lambda y, x: y.relu(), "agreement>=0.9", "shifted, clipped or bent"),
         (torch.tanh, rarely(lambda y: y / 100), "worst(cosine)>=0.99", "0.01 times as large"),
+        (forecast, lambda y, x: y + 2 * (-1) ** torch.arange(16), "cosine>=0.999", "shifted, clipped or bent"),
+        (tokens, lambda y, x: y.where(x[..., None] < 2.4, 0), "worst(cosine)>=0.7", "mean over the positions hides"),
     ],
-    ids=["a lost bias", "squared scores", "an extra activation", "one example rescaled"],
+    ids=[
+        "a lost bias",
+        "squared scores",
+        "an extra activation",
+        "one example rescaled",
+        "a bias for each column",
+        "a few tokens",
+    ],
 )
 def test_an_error_that_the_metric_cannot_see_is_in_doubt(outcome, model, fault, asked, words):
     wrong, sound = outcome(model, fault, asked), outcome(model, lambda y, x: y, asked)
@@ -126,6 +139,15 @@ def test_an_error_that_the_metric_cannot_see_is_in_doubt(outcome, model, fault, 
 def test_a_shift_passes_where_it_changes_no_class_or_is_within_a_limit_that_sees_it(outcome):
     assert outcome(lambda x: 4 * x, lambda y, x: y + 1, "agreement>=0.9").status == "pass"
     assert outcome(forecast, lambda y, x: y + 1.3, "snr>=30").status == "pass"
+
+
+def test_a_few_flags_that_flip_are_no_outlier_but_a_row_of_them_is(outcome):
+    def flags(x):
+        return x > 1.5
+
+    assert outcome(flags, lambda y, x: flags(x + 0.01 * x.flip(1)), "agreement>=0.98").status == "pass"
+    found = outcome(flags, rarely(torch.logical_not), "agreement>=0.9")
+    assert found.status == "fail_accuracy" and "far outside the spread" in found.detail
 
 
 def test_the_labels_of_the_last_rows_of_a_large_batch_count(check):
