@@ -29,6 +29,7 @@ class Decisions(Probe):
         super().__init__(profile, reach)
         self._invalid: list[Proposal] = []
         self._watched = 0
+        self._eager = forcing.Forcing(profile)
 
     def fewest(self) -> int:
         return 2 if self.profile.watch.decisions else 0
@@ -73,8 +74,14 @@ class Decisions(Probe):
         if not waiting or not trial.proposal.has_new_values or self._watched >= _MOST_WATCHED:
             return
         self._watched += 1
-        for place, text in self.profile.decisions_on(trial).items():
-            if place in waiting and waiting[place].text != text:
+        reads = self.profile.decisions_on(trial)
+        asks_further = bool(reads.keys() - self.profile.watch.decisions.keys())
+        for place, text in reads.items():
+            if place not in waiting or waiting[place].text == text:
+                continue
+            # In `if a and b`, an input that meets only the first condition has not taken the branch.
+            is_halfway = asks_further and isinstance(waiting[place].value, bool) and self._eager.only_leads_on(place)
+            if not is_halfway:
                 del self._undecided[place]
 
     def missed(self, proposal: Proposal, why: str) -> None:
@@ -85,7 +92,7 @@ class Decisions(Probe):
         if self.profile.lost_track:
             reason = f"the search could not follow the model to its end: {self.profile.lost_track}"
             yield Conclusion("the search", Finding.LEFT_OUT, reason)
-        lines, eager = self._by_line(), forcing.Forcing(self.profile)
+        lines, eager = self._by_line(), self._eager
         if not lines:
             return
         runs = self.profile.runs_within(_FORCING_WORK / len(lines), _FEWEST_RUNS, _MOST_RUNS)

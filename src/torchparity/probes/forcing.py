@@ -93,10 +93,10 @@ class Forcing:
         self._profile, self._reference, self._loaded = profile, profile.reference, profile.loaded
         self._usual: Observation | None = None
 
-    def changes_the_answer(self, places: Collection[Place], lie: Lie) -> bool:
+    def changes_the_answer(self, places: Collection[Place], lie: Lie, most_nested: int = _MOST_NESTED) -> bool:
         """On the example. A side that raises gives no answer that the export could get wrong."""
         lies = dict.fromkeys(places, lie)
-        for _ in range(_MOST_NESTED):
+        for _ in range(most_nested):
             watch = self._watch(lies)
             forced = self._run(self._loaded.example, watch)
             if forced is None:
@@ -110,6 +110,10 @@ class Forcing:
                 return False
             lies[new[0]] = _opposite
         return False
+
+    def only_leads_on(self, place: Place) -> bool:
+        """Whether the other side of this truth value leaves the answer to the decisions after it."""
+        return not self.changes_the_answer([place], _opposite, most_nested=1)
 
     def acts_on_a_selection(self, place: Place) -> bool:
         """As in `if rare.any(): x[rare] = 0`, where the other side does nothing as long as nothing is selected."""

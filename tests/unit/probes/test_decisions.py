@@ -146,6 +146,17 @@ def test_a_frozen_length_is_called_a_number_and_no_decision(check, longest, stat
     assert outcome.status == status and ("Python reads a number at" in outcome.detail) == (status == "inconclusive")
 
 
+@pytest.mark.parametrize(("sign", "status"), [(-1, "inconclusive"), (1, "pass")])
+def test_an_input_that_meets_one_of_two_conditions_settles_nothing(check, sign, status):
+    def model(x, ids):
+        if ids[0] == 4711 and ids[1] == 913:
+            return sign * x.sin()
+        return x.sin()
+
+    outcome = check(model, randn(8), torch.tensor([3, 4]), backend=TRACED)
+    assert outcome.status == status and (status == "pass" or "ids[1] == 913" in outcome.detail)
+
+
 def test_it_is_only_listed_where_the_back_end_is_not_known_to_freeze(check):
     outcome = check(target(UNREACHABLE["a tensor"]))
     assert outcome.status == "pass" and "the back end may have frozen it" in outcome.accuracy.unchecked[0]
