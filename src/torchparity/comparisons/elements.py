@@ -25,6 +25,8 @@ from torchparity.results.record import Stage, Status
 
 _MOST_CURVES, _MOST_LISTED = 8, 32
 _TIES_WORK = 1e9  # in the units of `Watch.work`
+_FEWEST_TIE_RUNS, _MOST_TIE_RUNS = 24, 600
+_SEARCH_TIE_RUNS = 240  # for all generated inputs together
 
 
 class Elements(Comparison):
@@ -35,7 +37,8 @@ class Elements(Comparison):
         self._undecided: list[Conclusion] = []
         self._worst = 0.0
         self._step_errors: dict[str, list[float]] = {}  # for each input of several calls
-        self._widened_sensitivity = 0.0
+        self._widened_sensitivity = self._widened_part = 0.0
+        self._tie_runs_left = _SEARCH_TIE_RUNS
 
     @classmethod
     def applies(cls, loaded: LoadedModel) -> bool:
@@ -113,15 +116,22 @@ class Elements(Comparison):
         deviations = self._deviations(widened, got)
         if not wrong(deviations):
             self.notes["values on a quantisation boundary were allowed to round either way"] = None
-            spread = [each.sensitivity for each in widened.values.values() if each.rms_limit is not None]
-            self._widened_sensitivity = max([self._widened_sensitivity, *(s for s in spread if s < 1)])
+            for each in widened.values.values():
+                if each.rms_limit is not None and each.sensitivity < 1:
+                    self._widened_sensitivity = max(self._widened_sensitivity, each.sensitivity)
+                    self._widened_part = max(self._widened_part, each.least_sensitive_part()[1])
         return deviations
 
     def _at_ties(self, trial: Trial, answer: Answer, got: Observation, deviations: Deviations) -> Deviations:
         compared = mismatches.compared(self.sides, answer)
         compared = {name: each for name, each in compared.items() if not self.sides.own_draws.get(name.path)}
-        ties = Ties(Alternatives(self.reference, trial, compared, got, self.sides.runs_within(_TIES_WORK, 12, 1000)))
+        most = max(self._tie_runs_left // 2, _FEWEST_TIE_RUNS) if trial.proposal.is_generated else _MOST_TIE_RUNS
+        budget = self.sides.runs_within(_TIES_WORK, _FEWEST_TIE_RUNS, most)
+        alternatives = Alternatives(self.reference, trial, compared, got, budget)
+        ties = Ties(alternatives)
         matching = ties.matching_answer() if ties.exist else None
+        if trial.proposal.is_generated:
+            self._tie_runs_left -= budget - alternatives.budget
         if matching is None:
             return deviations
         remaining = self._deviations(matching, got)
@@ -169,7 +179,7 @@ class Elements(Comparison):
             "outputs": len(compared),
             "blind_outputs": [str(name) for name in compared if name not in sensitive][:_MOST_LISTED],
             "sensitivity": None if sensitivity is None else max(sensitivity, self._widened_sensitivity),
-            **self._sensitivity.least_sensitive_part(by_value),
+            **self._sensitivity.least_sensitive_part(by_value, self._widened_part),
             "gradient_sensitivity": statistics.median(gradients) if gradients else None,
             "worst_error": self._worst if self._worst < float("inf") else None,
             "precision": str(example.precision).removeprefix("torch."),

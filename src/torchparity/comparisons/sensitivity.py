@@ -81,14 +81,14 @@ class Sensitivity:
         constants = {name: value.sensitivity for name, value in self.example.items() if value.sensitivity < 1}
         return zeros | constants | found
 
-    def least_sensitive_part(self, names: Collection[Quantity]) -> dict[str, object]:
+    def least_sensitive_part(self, names: Collection[Quantity], at_least: float) -> dict[str, object]:
         """Fields of the result's ``Accuracy``: the row or column that is the least sensitive at its own scale."""
         best = ((name, self._best.get(name)) for name in names if name.kind == Kind.OUTPUT)
         parts = [(str(name), *expected.least_sensitive_part()) for name, expected in best if expected]
         if not parts:
             return {}
         name, index, sensitivity = max(parts, key=lambda part: part[2])
-        return {"least_sensitive_part": name + index, "part_sensitivity": sensitivity}
+        return {"least_sensitive_part": name + index, "part_sensitivity": max(sensitivity, at_least)}
 
     def conclusions(self) -> Iterator[Conclusion]:
         sensitive = self.of_sensitive()

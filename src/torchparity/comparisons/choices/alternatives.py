@@ -12,7 +12,7 @@ from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Quantity
 from torchparity.calls.trial import Trial
 from torchparity.comparisons.choices import candidates
-from torchparity.comparisons.choices.candidates import Flip
+from torchparity.comparisons.choices.flips import Flips
 from torchparity.comparisons.choices.orders import Order
 from torchparity.comparisons.choices.sites import Site
 from torchparity.comparisons.reference import answers
@@ -27,7 +27,7 @@ Rule = Callable[[Order, torch.Tensor], torch.Tensor]  # From an order and its wi
 class Choices:
     indices: Mapping[int, torch.Tensor] = field(default_factory=dict)  # for some of the orders, by number
     rule: Rule | None = None  # for the other orders
-    flips: tuple[Flip, ...] = ()
+    flips: tuple[Flips, ...] = ()
     is_admissible: bool = True  # Without this the indices are taken as they are, only to see what each one gives.
 
 
@@ -54,6 +54,7 @@ class Alternatives:
         runs = Runs(reference, trial.calls)
         found = candidates.find(reference, trial, runs)
         self.widths, self.flips = found.widths, found.flips
+        self.exact = Choices(found.exact_indices, flips=tuple(each for each in found.exact_flips if len(each)))
         self.tied_orders = [n for n, widths in self.widths.items() if _has_ties(runs.recording.sites[n], widths)]
 
     def answer(self, choices: Choices) -> Answer:
@@ -61,8 +62,8 @@ class Alternatives:
 
     def chooser(self, choices: Choices) -> Callable[[int, Site], torch.Tensor]:
         flips = defaultdict(list)
-        for flip in choices.flips:
-            flips[flip.site].append(flip)
+        for each in choices.flips:
+            flips[each.site].append(each)
 
         def choose(number: int, site: Site) -> torch.Tensor:
             order, widths = Order.of(site) if number in self.widths else None, self.widths.get(number)
@@ -72,12 +73,8 @@ class Alternatives:
                     indices = choices.rule(order, widths) if choices.rule else order.indices
                 return order.as_choice(order.admitted(indices, widths) if choices.is_admissible else indices)
             choice = site.choice
-            for flip in flips.get(number, ()):
-                if flip.element < 0:
-                    return flip.value
-                if flip.element < choice.numel():
-                    choice = choice.contiguous().clone() if choice is site.choice else choice
-                    choice.view(-1)[flip.element] = flip.value
+            for each in flips.get(number, ()):
+                choice = each.applied_to(choice)
             return choice
 
         return choose

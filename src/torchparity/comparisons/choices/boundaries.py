@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchparity.calls.flow import Flow, Labels, name_of
+from torchparity.comparisons.reference import slices
 from torchparity.comparisons.reference.noise import is_round
 from torchparity.comparisons.reference.reference import Answer, Reference
 from torchparity.comparisons.reference.tolerance import Expected, as_tensor, margin
@@ -18,6 +19,7 @@ from torchparity.comparisons.reference.tolerance import Expected, as_tensor, mar
 # up in integers, and rounds the bias to do so.
 _WIDTH = 1 / 64
 _RANDOM_RUNS = 6
+_SLICE_MARGIN = 8  # A slice has few elements, so its own jumps show less of what could happen.
 _QUANTISED = "quantised"
 
 
@@ -120,4 +122,7 @@ def _widened(expected: Expected, eager: torch.Tensor, jumps: torch.Tensor, by_el
     step, rms = float(largest.max()), float(jumps.square().mean(1).max().sqrt())
     tiers = [tier._replace(allowed=tier.allowed + 2 * step) for tier in expected.tiers]
     limit = 2 * rms + expected.tiers[-1].allowed
-    return replace(expected, centre=eager.to(expected.centre.dtype), tiers=tiers, slices={}, rms_limit=limit)
+    by_slice, own = {}, slices.largest_along(largest.view(eager.shape))
+    for dim, allowed in expected.slices.items():  # A slice that no run has moved may yet move as far as any other.
+        by_slice[dim] = (allowed + _SLICE_MARGIN * own[dim].where(own[dim] > 0, step)).clamp(max=tiers[0].allowed)
+    return replace(expected, centre=eager.to(expected.centre.dtype), tiers=tiers, slices=by_slice, rms_limit=limit)

@@ -17,7 +17,8 @@ from torchparity.calls.operators import Arguments, OperatorMonitor, is_plain
 _WITH_INDICES = frozenset({"topk", "sort", "max", "min", "kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"})
 _POOLS = frozenset({"max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"})
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "sgn", "floor_divide", "heaviside", "histc"})
-_STEPS |= {"frac", "remainder", "fmod", "threshold", "hardshrink", "gt", "ge", "lt", "le", "eq", "ne"}
+SLOPED = ("frac", "remainder", "fmod", "threshold", "hardshrink")  # They are not constant between their jumps.
+_STEPS |= {*SLOPED, "gt", "ge", "lt", "le", "eq", "ne"}
 _MAKES_NO_CHOICE = ("_like", "_mask", "_sizes", "_offsets")
 
 
@@ -124,7 +125,7 @@ def has_jumped(site: Site, old: Site) -> torch.Tensor:
     """Where an operator's own choice is not the recorded one. Both have the same shape."""
     if not _has_slope(site, old):
         return (site.choice != old.choice) & ~(site.choice.isnan() & old.choice.isnan())
-    if site.name not in ("frac", "remainder", "fmod", "threshold", "hardshrink"):
+    if site.name not in SLOPED:
         return (site.choice - old.choice).abs() > 0
     rounding = 64 * torch.finfo(site.choice.dtype).eps * old.keys.abs() * (site.choice.element_size() > 2)
     return (site.choice - old.choice).abs() > 4 * (site.keys - old.keys).abs() + rounding

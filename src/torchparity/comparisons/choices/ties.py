@@ -10,7 +10,7 @@ import torch
 
 from torchparity.comparisons.choices import orders, undecided
 from torchparity.comparisons.choices.alternatives import Alternatives, Choices, Run
-from torchparity.comparisons.choices.candidates import Flip
+from torchparity.comparisons.choices.flips import Flips
 from torchparity.comparisons.choices.orders import Order
 from torchparity.comparisons.reference.reference import Answer
 
@@ -20,7 +20,7 @@ class Ties:
 
     def __init__(self, alternatives: Alternatives) -> None:
         self._alternatives, self._widths, self._flips = alternatives, alternatives.widths, alternatives.flips
-        self._first_tie = min([*alternatives.tied_orders, *(flip.site for flip in self._flips)], default=-1)
+        self._first_tie = min([*alternatives.tied_orders, *(each.site for each in self._flips)], default=-1)
         self.exist = self._first_tie >= 0
         self._is_inadmissible = False  # The back end has returned indices that no tie allows.
 
@@ -44,12 +44,15 @@ class Ties:
         read = self._returned_indices(eager)
         for rule in (None, orders.first_wins, orders.last_wins) if self._alternatives.tied_orders else ():
             self._try(Choices(read, rule))
+        exact = self._alternatives.exact
+        self._try(replace(exact, indices={**exact.indices, **read}))
         for number in (number for number in self._alternatives.tied_orders if number not in read):
             self._match_slots(number)
-        self._flip_where_wrong()
+        for flips in self._flips:
+            self._flip_where_wrong(flips)
         is_closer = True
         while is_closer:
-            is_closer = self._flip_some([flip for flip in self._flips if not _is_among(flip, self._best.choices.flips)])
+            is_closer = self._flip_some([each for each in map(self._not_yet_made, self._flips) if each])
             is_closer |= self._swap_some([number for number in self._widths if number not in read])
         return self._alternatives.answer(self._best.choices)
 
@@ -90,27 +93,43 @@ class Ties:
             found, is_open = indices.where(is_matched, found), is_open & ~is_matched
         self._try(replace(choices, indices={**choices.indices, number: found}))
 
-    def _flip_where_wrong(self) -> None:
-        """Where an output has an element for each element of a choice, all the flips can be tried at once."""
-        for number in dict.fromkeys(flip.site for flip in self._flips):
-            own = [flip for flip in self._flips if flip.site == number and flip.element >= 0]
-            for name in list(self._best.wrong) if number < len(self._best.sites) else ():
-                for latest_first in (own, own[::-1]):  # An element may have a flip to each side.
-                    wrong, choices = self._best.wrong[name].reshape(-1), self._best.choices
-                    if len(wrong) != self._best.sites[number].choice.numel():
-                        continue
-                    if flips := [flip for flip in latest_first if wrong[flip.element]]:
-                        self._try(replace(choices, flips=(*choices.flips, *flips)))
+    def _not_yet_made(self, flips: Flips) -> Flips | None:
+        sites = self._best.sites
+        return flips.missing_from(sites[flips.site].choice) if flips.site < len(sites) else None
 
-    def _flip_some(self, flips: Sequence[Flip]) -> bool:
+    def _with(self, *flips: Flips) -> Choices:
+        return replace(self._best.choices, flips=(*self._best.choices.flips, *flips))
+
+    def _mended_by(self, flips: Flips) -> torch.Tensor:
+        """For each element that is wrong so far, whether these flips make it right."""
+        wrong, run = self._best.wrong, self._alternatives.run(self._with(flips))
+        still = {name: run.wrong.get(name, mask) if run else mask for name, mask in wrong.items()}
+        return torch.cat([~(still[name] if still[name].shape == m.shape else m)[m] for name, m in wrong.items()])
+
+    def _flip_where_wrong(self, flips: Flips) -> None:
+        """Where each wrong element follows from one flip, as in a mask or an image, a few runs tell from which.
+
+        Each run makes the flips whose number has one bit set, so the runs that mend an element spell its flip's number.
+        """
+        bits = (len(flips) - 1).bit_length()
+        if self._is_over() or not 0 < bits < self._alternatives.budget:
+            return
+        is_mended = self._mended_by(flips)
+        if not is_mended.any():
+            return
+        numbers, spelt = torch.arange(len(flips)), torch.zeros(len(is_mended), dtype=torch.long)
+        for bit in range(bits):
+            spelt |= self._mended_by(flips[(numbers >> bit) % 2 == 1]).long() << bit
+        self._try(self._with(flips[torch.isin(numbers, spelt[is_mended])]))
+
+    def _flip_some(self, flips: Sequence[Flips]) -> bool:
         """By halving, which soon drops the flips that touch no wrong element."""
         best = self._best
         if not flips or self._is_over():
             return False
-        choices = replace(best.choices, flips=(*best.choices.flips, *flips))
-        if len(flips) == 1:
-            return self._try(choices)
-        run = self._alternatives.run(choices)
+        if sum(map(len, flips)) == 1:
+            return self._try(self._with(*flips))
+        run = self._alternatives.run(self._with(*flips))
         if run and not run.distance[0]:
             self._best = run
             return True
@@ -118,6 +137,8 @@ class Ties:
             (self._alternatives.moved(best, run, name) & wrong).any() for name, wrong in best.wrong.items()
         ):
             return False
+        if len(flips) == 1:
+            flips = [flips[0][: len(flips[0]) // 2], flips[0][len(flips[0]) // 2 :]]
         middle = len(flips) // 2
         return self._flip_some(flips[:middle]) | self._flip_some(flips[middle:])
 
@@ -154,7 +175,3 @@ def _wrong_slots(order: Order, run: Run) -> torch.Tensor:
         if mask.shape[: len(shape)] == shape:
             wrong |= mask.reshape(*shape, -1).any(-1)
     return order.as_indices(wrong)
-
-
-def _is_among(flip: Flip, flips: Sequence[Flip]) -> bool:
-    return any(flip is other for other in flips)

@@ -1,7 +1,6 @@
 """Where ties allow too many answers to try them all: whether the back end's answer could be one of them."""
 
 import functools
-import random
 
 import torch
 
@@ -18,9 +17,10 @@ _RANGE = 4  # times the farthest that the random runs have moved an output
 def could_be_admissible(alternatives: Alternatives, closest: Run) -> bool:
     """By runs with choices at random. ``closest`` is the run that the search for a match ended with."""
     is_finished, flips = alternatives.budget > 0, alternatives.flips
-    generator, rng, runs = torch.Generator().manual_seed(0), random.Random(0), []
-    for _ in range(_RANDOM_RUNS):
-        some = tuple(rng.sample(flips, rng.randint(0, len(flips))))
+    generator, runs = torch.Generator().manual_seed(0), []
+    for number in range(1, _RANDOM_RUNS + 1):
+        picks = [torch.rand(len(each), generator=generator) < number / (_RANDOM_RUNS + 1) for each in flips]
+        some = tuple(each[picked] for each, picked in zip(flips, picks, strict=True) if picked.any())
         if run := alternatives.run(Choices(rule=functools.partial(orders.at_random, generator), flips=some)):
             runs.append(run)
     wrong = [name for name, mask in closest.wrong.items() if mask.any()]

@@ -49,7 +49,8 @@ class InFloat64(Replay):
         whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
         self._twins[storage] = tensor.dtype, whole.to(self._place, _wide(tensor.dtype), copy=True)
 
-    def _widened(self, value: Any) -> Any:
+    def widened(self, value: Any) -> Any:
+        """An operator's argument, as its call in float64 gets it."""
         if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
             return _wide(value)
         if not isinstance(value, torch.Tensor):
@@ -82,7 +83,7 @@ class InFloat64(Replay):
                 self._give_twin(tensor)
         is_twinned = any(self._twin(tensor) is not None for tensor in operands)
         # An operator may write to more than it declares, as batch norm does, so its operands are read first.
-        wide = tree_map(self._widened, (args, kwargs)) if written or "batch_norm" in name_of(func) else None
+        wide = tree_map(self.widened, (args, kwargs)) if written or "batch_norm" in name_of(func) else None
         drawn = devices.torch_random_state(self._device) if torch.Tag.nondeterministic_seeded in func.tags else None  # type: ignore[attr-defined]
         result = func(*args, **kwargs)
         results = tensors_in(result)
@@ -92,7 +93,7 @@ class InFloat64(Replay):
             self._follow(written)
             return result
         try:
-            exact = _call_in_float64(func, *(wide or tree_map(self._widened, (args, kwargs))))
+            exact = _call_in_float64(func, *(wide or tree_map(self.widened, (args, kwargs))))
         except (RuntimeError, TypeError, NotImplementedError):
             self.lacking[name_of(func)] = None
             self._follow(written)

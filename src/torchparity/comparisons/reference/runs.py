@@ -37,10 +37,13 @@ class Runs:
             self._problem = describe(error, 120)
             return None
 
+    def followed_by(self, monitor: Monitor) -> Observation | None:
+        return self._observe(self._calls, monitor) if self.recorded else None
+
     def in_float64(self) -> Observation | None:
         reference = self._reference
         monitor = InFloat64(self.recording.sites, self._loaded.device)
-        exact = self._observe(self._calls, monitor) if self.recorded and reference.has_float64 else None
+        exact = self.followed_by(monitor) if reference.has_float64 else None
         if exact is None and not reference.answers:
             reference.has_float64 = False
             reference.notes.append(f"the model does not run in float64 ({self._problem}), so eager is the reference")

@@ -78,3 +78,33 @@ def test_too_many_ties_are_reported_as_not_checked_and_garbage_still_fails(check
     honest = check(model, randn(1, 200), backend=lambda x: model(x, 0))
     assert honest.status == "pass" and "depends on more ties than can be tried" in honest.accuracy.unchecked[0]
     assert check(model, randn(1, 200), backend=lambda x: model(x, 1e6)).status == "fail_accuracy"
+
+
+def as_bytes(scores):
+    return (scores * 255).to(torch.uint8).permute(0, 2, 3, 1)
+
+
+def peaks(scores):
+    return scores * (nn.functional.max_pool2d(scores, 3, 1, 1) == scores)
+
+
+AFTER_A_SIGMOID = {
+    "a mask": (lambda scores: scores > 0.5, lambda scores: scores > 0.52),
+    "an image of bytes": (as_bytes, lambda scores: as_bytes(scores * 0.98)),
+    "peaks": (peaks, lambda scores: peaks(scores) * (scores < scores.max())),
+    "rounded codes": (lambda s: (s * 3.5).round().cumsum(1), lambda s: (s * 3.5).floor().cumsum(1)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", AFTER_A_SIGMOID)
+def test_many_values_on_boundaries_may_each_fall_on_either_side(check, name, dtype):
+    """The inputs make the scores ordinary, nearly equal and saturated."""
+    torch.manual_seed(0)
+    (right, wrong), layer, x = AFTER_A_SIGMOID[name], nn.Conv2d(3, 3, 3, padding=1), randn(1, 3, 24, 24)
+    target = given_only(lambda x: right(layer(x).sigmoid()), x, x * 1e-6, x * 1e-4, x * 10, x - 120)
+    target.module.layer = layer
+    outcome = check(target, backend="torchscript-onnx", dtype=dtype)
+    assert outcome.status == "pass", outcome.detail
+    outcome = check(target, backend=lambda x: wrong(layer(x).sigmoid()), dtype=dtype)
+    assert (outcome.status, outcome.accuracy.failed_input) == ("fail_accuracy", "example")

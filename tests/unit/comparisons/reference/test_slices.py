@@ -101,3 +101,16 @@ def test_the_reference_never_replaces_a_weight(check):
     exact.load_state_dict(model.state_dict())
     outcome = check(model, randn(4, 8), backend=exact)
     assert (outcome.status, outcome.accuracy.reference, len(seen)) == ("pass", "float64", 1)
+
+
+def test_after_quantisers_scores_are_still_judged_apart_from_boxes(check):
+    first, second = nn.Linear(16, 64), nn.Linear(64, 5)
+
+    def quantised(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.03, 0, -128, 127)
+
+    def model(x, score=1):
+        return second(quantised(first(quantised(x)))).sigmoid() * torch.tensor([640, 640, 640, 640, score])
+
+    outcome = check(model, randn(64, 16), backend=lambda x: model(x, 0), search="off")
+    assert outcome.status == "fail_accuracy" and "at the scale of that row or column" in outcome.detail
