@@ -72,7 +72,8 @@ class BackendCalls:
         workspace, is_example = self.workspace, trial.name == EXAMPLE
         compiling = self.backend.compiles_when_called and is_example
         stage, context = Stage.COMPILE if compiling else Stage.RUN, "" if is_example else f"on input '{trial.name}'"
-        is_users_own = not trial.proposal.is_generated or trial.proposal.sizes
+        is_users_own = not trial.proposal.is_generated or bool(trial.proposal.sizes)
+        is_users_own &= not self.reference.loaded.samples  # Those of an operator are ours, packed into one function.
         counting = self.recompiles.counting() if self.backend.compiles_when_called and is_users_own else nullcontext()
         try:
             with workspace.steps.attempt(stage, Status.FAIL_TO_RUN, context), self.running() as call, counting:

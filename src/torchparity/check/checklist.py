@@ -27,7 +27,7 @@ class Checklist:
         if finding == Finding.NOT_CHECKED:
             concluded = {each.item for each in self.conclusions}
             forgotten = [item for item in self.items if item not in concluded]
-            found += [Conclusion(item, finding, f"{item} was not checked") for item in forgotten]
+            found += [Conclusion(item, finding, f"nothing in this check covered {item}") for item in forgotten]
         return found
 
     @property

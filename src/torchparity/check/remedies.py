@@ -65,7 +65,9 @@ def save_input(outcome: Outcome, trial: Trial, workspace: Workspace, remedy: str
         file = near(saved.save(workspace.saved_inputs(), trial.name, trial.calls).absolute())
         outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
         words += f", and saved it as {file}"
-    how = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...), or turn the search off"
+    how = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...)"
+    if not (trial.proposal.sizes or trial.proposal.is_real):
+        how += ", or turn the search off"
     if trial.calls.loss_on:
         remedy = "If your loss does not need the other outputs, return them detached"
     remedy = remedy or f"If the model never gets such an input, {how}"

@@ -15,6 +15,7 @@ from torchparity.data.readers import Source
 from torchparity.models import names
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.decoding import TOKENS
 from torchparity.models.examples import Batch, Example, Fit
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
@@ -136,8 +137,10 @@ class Data:
 
     def _inputs(self, made: Any) -> Inputs:
         loaded = self._loaded
-        if isinstance(made, Mapping):
-            made = Inputs((), dict(made), ()) if loaded.generation else loaded.example.override(made)
+        if loaded.generation and not isinstance(made, Inputs):
+            made = Inputs((), _prompt(made, loaded.example), ())
+        elif isinstance(made, Mapping):
+            made = loaded.example.override(made)
         elif not isinstance(made, Inputs):
             made = Inputs.of(
                 loaded.module, tuple(made) if isinstance(made, tuple | list) else (made,), loaded.example.kwargs
@@ -201,3 +204,14 @@ def attach(
     if built.preprocess and fits:
         loaded = replace(loaded, example=first, more_inputs=[] if shapes else loaded.more_inputs)
     return replace(loaded, data=data)
+
+
+def _prompt(made: Any, example: Inputs) -> dict[str, Any]:
+    """By name. Token ids that come without a mask have no padding."""
+    if not isinstance(made, Mapping):
+        names = [name for name in example.kwargs if name != TOKENS]
+        made = dict(zip(names, made if isinstance(made, tuple | list) else [made], strict=False))
+    prompt = dict(made)
+    if "attention_mask" in example.kwargs and "input_ids" in prompt:
+        prompt.setdefault("attention_mask", torch.ones_like(prompt["input_ids"]))
+    return prompt

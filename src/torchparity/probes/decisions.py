@@ -25,6 +25,8 @@ _FROZEN_SILENTLY = ("__contains__", "__array__", "equal", "allclose", "is_nonzer
 
 
 class Decisions(Probe):
+    level = "off"  # It then proposes nothing, and only lists the branches that a graph lacks.
+
     def __init__(self, profile: Profile, reach: Reach) -> None:
         super().__init__(profile, reach)
         self._invalid: list[Proposal] = []
@@ -32,12 +34,14 @@ class Decisions(Probe):
         self._eager = forcing.Forcing(profile)
 
     def fewest(self) -> int:
-        return 2 if self.profile.watch.decisions else 0
+        return 2 if self.loaded.search != "off" and self.profile.watch.decisions else 0
 
     def budget(self) -> float:
         return 0.6
 
     def proposals(self) -> Iterator[Proposal]:
+        if self.loaded.search == "off":
+            return iter(())
         watch, self._watched = self.profile.watch, 0
         lines = (self._undecided[places[0]] for places in self._by_line())
         numbers = in_turns(*(steering.at_numbers(self.example, watch, read) for read in lines))
@@ -51,7 +55,7 @@ class Decisions(Probe):
     @functools.cached_property
     def _undecided(self) -> dict[Place, Read]:
         """The decisions that the back end may have frozen, and that have gone only one way so far."""
-        if self.reach.follows_decisions:
+        if self.reach.follows_decisions or self.loaded.samples:
             return {}
         return {place: read for place, read in self.profile.watch.decisions.items() if self._may_matter(place, read)}
 
@@ -89,7 +93,7 @@ class Decisions(Probe):
             self._invalid.append(proposal)
 
     def conclusions(self) -> Iterator[Conclusion]:
-        if self.profile.lost_track:
+        if self.loaded.search != "off" and self.profile.lost_track:
             reason = f"the search could not follow the model to its end: {self.profile.lost_track}"
             yield Conclusion("the search", Finding.LEFT_OUT, reason)
         lines, eager = self._by_line(), self._eager
@@ -130,7 +134,8 @@ class Decisions(Probe):
             "Write the decision with torch.where or torch.cond, so that the graph has both sides. If none of your "
             f"inputs takes the other side, say so with Target(fixed_decisions=[{place.source!r}])."
         )
-        return Conclusion(_ITEM, Finding.NOT_CHECKED, f"{reason}; the export froze it, and lacks that branch", advice)
+        finding = Finding.LEFT_OUT if self.loaded.search == "off" else Finding.NOT_CHECKED
+        return Conclusion(_ITEM, finding, f"{reason}; the export froze it, and lacks that branch", advice)
 
 
 def _shown(place: Place) -> str:

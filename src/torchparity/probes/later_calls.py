@@ -33,6 +33,12 @@ def _in_a_row(reference: Reference, count: int) -> Calls:
     return Calls(taking_turns(pool, count), reference.loaded.feedback)
 
 
+def many(probe: Probe) -> int:
+    """A compiler builds a graph for each value of a counter."""
+    most = 6 if probe.reach.recompiles and probe.reference.state else _MOST_CALLS
+    return probe.profile.runs_within(_MANY_CALLS_WORK, 6, most)
+
+
 class LaterCalls(Probe):
     """It also finds out which of the things that a call changes are state."""
 
@@ -83,9 +89,7 @@ class ManyCalls(Probe):
 
     def proposals(self) -> Iterator[Proposal]:
         if self.reference.state or self.loaded.feedback:
-            # A compiler builds a graph for each value of a counter.
-            most = 6 if self.reach.recompiles and self.reference.state else _MOST_CALLS
-            count = self.profile.runs_within(_MANY_CALLS_WORK, 6, most)
+            count = many(self)
             yield Proposal(f"{count} calls in a row", lambda: _in_a_row(self.reference, count), calls=count)
 
 

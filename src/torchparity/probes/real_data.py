@@ -32,8 +32,9 @@ class RealData(Probe):
         if self._proposed == 1:  # The one batch may be the example itself.
             yield Proposal("the data with its rows in reverse order", lambda: _reversed(first[0]), is_real=True)
         if self.reference.state or self.loaded.feedback:
-            calls = Calls(later_calls.taking_turns(first, _BATCHES_IN_A_ROW), self.loaded.feedback)
-            yield Proposal(f"{_BATCHES_IN_A_ROW} batches of the data in a row", lambda: calls, is_real=True)
+            count = later_calls.many(self) if self.reference.state else _BATCHES_IN_A_ROW
+            calls = Calls(later_calls.taking_turns(first, count), self.loaded.feedback)
+            yield Proposal(f"{count} batches of the data in a row", lambda: calls, is_real=True)
 
     def saw(self, trial: Trial) -> None:
         self._ran += trial.proposal.batch is not None

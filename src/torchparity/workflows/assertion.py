@@ -64,7 +64,7 @@ def assert_parity(
         onnx: Existing ONNX files to check, in place of the default back ends.
         data: Real inputs: what ``--data`` takes, or inputs like ``more_inputs``, or a function that gives them.
         require: For a lossy model, what ``--require`` takes, such as ``"cosine>=0.98"``.
-        output: The outputs that the requirements are about.
+        output: The outputs that the requirements are about, and that a file must have.
 
     Returns:
         What was measured, by back end or file. With data, ``quality.metrics`` holds each metric's ``name``,
@@ -93,6 +93,8 @@ def assert_parity(
         options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
         options = replace(options, search=choose("search", search, SEARCH_LEVELS), strict=strict)
         options = replace(options, data=data, require=tuple(_listed(require)), outputs=tuple(_listed(output)))
+        if options.require and training:
+            raise UsageError("require judges a model's outputs in inference, so training does not apply")
         for name in requirement.users_metrics(options.require):
             names.check(name, "metric")
         if isinstance(data, str | Path) and not Path(data).exists() and ":" not in str(data):

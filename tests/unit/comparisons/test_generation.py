@@ -1,6 +1,7 @@
 """Generation with a cache, on exports of our own and on existing files."""
 
 import pytest
+import torch
 
 import decoders
 import onnx
@@ -110,3 +111,10 @@ def test_a_missing_or_unknown_file_or_input_is_named(tmp_path):
         with pytest.raises(UsageError, match=words):
             layout.find(folder)
         (folder / remove).unlink()
+
+
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: (ids,), lambda ids: {"input_ids": ids}])
+def test_prompts_may_be_given_as_token_ids_without_a_mask(generate, form):
+    data = [form(torch.arange(3, 9)[None] + shift) for shift in range(2)]
+    outcome = generate(decoders.mistral(), data=data, max_new_tokens=2, search="off")
+    assert (outcome.status, outcome.accuracy.quality.examples) == ("pass", 2), outcome.detail

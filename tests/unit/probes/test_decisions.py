@@ -165,3 +165,9 @@ def test_it_is_only_listed_where_the_back_end_is_not_known_to_freeze(check):
 def test_a_single_string_is_refused():
     with pytest.raises(ValueError, match="fixed_decisions takes a list"):
         target(None, fixed_decisions="x > 2")
+
+
+def test_with_the_search_off_a_branch_that_the_graph_lacks_is_listed(check):
+    second = (torch.randint(100, (1, 6)), randn(6, 4))
+    outcome = check(target(lambda ids, x: x.max() > 20, more_inputs=[second]), backend=TRACED, search="off")
+    assert outcome.status == "pass" and "lacks that branch" in outcome.accuracy.unchecked[0]

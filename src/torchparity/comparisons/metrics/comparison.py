@@ -27,6 +27,11 @@ from torchparity.models.loaded import LoadedModel
 from torchparity.models.transformers import extras
 from torchparity.results.record import Quality, Stage, Status
 
+_ONLY_REAL = (
+    "metrics hold only for real values, so the search made up no values of its own, and the example counts only "
+    "for its shapes and NaNs unless the data or more_inputs hold it too"
+)
+
 
 class Metrics(Comparison):
     def __init__(self, sides: Sides) -> None:
@@ -35,8 +40,9 @@ class Metrics(Comparison):
         self._layout = Layout(self._run_eager, is_known=self.loaded.generation is not None)
         self._mismatches, self._worst = Mismatches(sides), Worst()
         self._count = 0
-        if self._asked and self.loaded.search != "off":
-            self.notes["metrics hold only for real values, so the search made up no values of its own"] = None
+        self._unread: list[str] = []
+        if self._asked:
+            self.notes[_ONLY_REAL] = None
 
     @classmethod
     def applies(cls, loaded: LoadedModel) -> bool:
@@ -82,6 +88,7 @@ class Metrics(Comparison):
         seen = self.reference.run_eager(Calls.single(batch.inputs))
         ours = shipped.outputs(self.sides, seen, batch.inputs, like=seen.output)
         self._layout.learn(batch.inputs, ours)
+        self._unread = shipped.unread(self.sides, seen, batch.inputs)
         pairs = {path: self._pair(path, own, own, batch.inputs, batch) for path, own in ours.items() if own.numel()}
         # A missing output is reported by the checklist, and may be the one that a requirement is meant for.
         try:
@@ -175,6 +182,9 @@ class Metrics(Comparison):
         for output in outputs:
             yield from output.of_safeguards(usual_share)
         yield from self._could_have_failed(varies=bool(varying))
+        for path in self._unread:
+            advice = "Return it from the postprocess too, or do not choose it."
+            yield Conclusion(path, Finding.NOT_CHECKED, f"the postprocess does not read {path}", advice)
         # The others have no numbers, or were judged through the postprocess. Their form has been compared.
         for path in self.reference.output_paths:
             yield Conclusion(path, Finding.HELD)

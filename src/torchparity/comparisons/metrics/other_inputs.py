@@ -18,6 +18,7 @@ from torchparity.comparisons.metrics.pair import Pair
 
 _MANY_LABELS = 16
 _KEPT = 4  # calls of each origin
+_FEWEST_ROWS = 3
 _ALL_ROWS, _ONE_ROW = 4, 10  # times the largest error on the data
 _MATTERS, _WITHOUT_DATA = 0.05, 0.3  # shares of the output's spread, and of its size
 
@@ -68,6 +69,10 @@ def _is_wrong(call: _Call, data: Errors) -> bool:
         share = 0.2 if errors.sum() >= _MANY_LABELS else 0.5
         return bool(errors.sum() >= 3 and errors.mean() > max(share, _ALL_ROWS * data.error**2))
     if (errors > max(2 * largest, limit)).any():
+        return True
+    # An outlier of the data, which a percentile may allow, excuses a row here and there but not most of a call.
+    has_distinct_rows = len(errors) >= _FEWEST_ROWS and call.trial.proposal.has_new_values
+    if has_distinct_rows and largest > limit and np.median(errors) > 2 * limit:
         return True
     most_miss = len(errors) > 1 and call.misses.mean() > 0.5
     if most_miss and np.median(errors) > 2 * largest and not data.are_probabilities:

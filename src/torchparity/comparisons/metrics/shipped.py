@@ -3,6 +3,8 @@
 import inspect
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.calls.state import identical
 from torchparity.common.errors import UsageError, describe
 from torchparity.comparisons.base import Sides
 from torchparity.models import tree
@@ -36,6 +39,23 @@ def outputs(sides: Sides, seen: Observation, inputs: Inputs, call: int = 1, like
         left_out |= set(reference.output_paths) - set(reference.chosen_outputs)
     numbers = {path: value for path, value in leaves.items() if isinstance(value, Tensor | int | float | complex)}
     return {path: _as_tensor(value) for path, value in numbers.items() if path not in left_out}
+
+
+def unread(sides: Sides, seen: Observation, inputs: Inputs) -> list[str]:
+    """The chosen outputs without which the postprocess gives the same result."""
+
+    def result_without(*paths: str) -> dict[str, Tensor]:
+        return outputs(replace(sides, lacks=sides.lacks.union(paths)), seen, inputs, like=seen.output)
+
+    if not (sides.reference.loaded.postprocess and sides.reference.chosen_outputs):
+        return []
+    whole, found = result_without(), []
+    for path in sides.reference.chosen_outputs:
+        with suppress(UsageError):  # It raises because it reads that output.
+            part = result_without(path)
+            if part.keys() == whole.keys() and all(identical(part[name], whole[name]) for name in whole):
+                found.append(path)
+    return found
 
 
 def _as_tensor(value: Tensor | complex) -> Tensor:

@@ -63,7 +63,7 @@ class CheckOptions(o.Variant):
         ),
     ] = o.repeatable()
     output: Annotated[
-        _Words, Option(metavar="NAME", help="An output to judge, where others may be left out. Repeatable.")
+        _Words, Option(metavar="NAME", help="An output that --require judges, and that a file must have. Repeatable.")
     ] = o.repeatable()
     target: Annotated[_Words, Option("--target", metavar="TARGET", help="A TARGET that begins with a dash.")] = (
         o.repeatable()

@@ -59,6 +59,8 @@ class Planner:
             raise UsageError("--column, --label-column and --encoding go with --data")
         if options.require and any(case.mode == "training" for case in self.cases):
             raise UsageError("--require judges a model's outputs in inference, so --training does not apply")
+        if options.files and self.cases and all(case.mode == "training" for case in self.cases):
+            raise UsageError("a file of --onnx or --pt2 cannot train, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
         if options.compile_mode and self.cases and not any("compile_mode" in case.variant for case in self.cases):

@@ -245,3 +245,39 @@ def test_a_stated_limit_for_the_worst_example_takes_the_place_of_the_default(out
 def test_coarse_rounding_is_no_fault(outcome, model, fault, asked):
     found = outcome(model, fault, asked)
     assert found.status == "pass", found.detail
+
+
+def test_an_outlier_that_a_percentile_allows_does_not_excuse_a_wrong_size(check):
+    data = [(randn(32, 16),) for _ in range(8)]
+    target = Target(torch.nn.Tanh(), data[0], dynamic_axes=[Axis("batch", {0: 0}, max=40)])
+
+    def found(wrong_size):
+        def backend(x):
+            y = lossy(x.tanh()) * (-1 if len(x) == wrong_size else 1)
+            return y.where(x[:, :1] != data[0][0][0, 0], -y)
+
+        return check(target, backend=backend, data=data, require=("p5(cosine)>=0.99",))
+
+    assert found(None).detail == ""
+    assert found(40).status == "fail_accuracy" and "on input 'batch 40'" in found(40).detail
+
+
+def test_state_that_acts_only_after_many_calls_is_checked(check):
+    class Counts(torch.nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * torch.where(self.calls > 6, -1.0, 1.0)
+
+    model, data = Counts(8, 8), [(randn(4, 8),) for _ in range(12)]
+    model.calls = torch.nn.Buffer(torch.zeros(()))
+    found = check(model, *data[0], backend="torchscript-onnx", data=data, require=("cosine>=0.99",))
+    assert found.status == "fail_accuracy" and "batches of the data in a row" in found.detail
+
+
+@pytest.mark.parametrize(("chosen", "status"), [("logits", "pass"), ("boxes", "inconclusive")])
+def test_a_chosen_output_must_reach_the_metrics_through_the_postprocess(check, chosen, status):
+    module, data = torch.nn.Identity(), [(randn(32, 16),) for _ in range(4)]
+    module.forward = classifier
+    target = Target(module, data[0], postprocess=lambda out: out["logits"].tanh())
+    found = check(target, backend=lambda x: lossy(classifier(x)), data=data, require=("snr>=30",), outputs=(chosen,))
+    assert found.status == status and found.detail in ("", "the postprocess does not read out.boxes")
