@@ -38,7 +38,9 @@ def results(module_cli):
         rows = [row for row in ROWS if group(row) == key]
         targets = sorted({f"{FAULTS / row['file']}:build" for row in rows})
         backends = sorted({f"--backend={row['backend']}" for row in rows})
-        module_cli("check", *targets, *backends, *key[0].split(), "--out", "out")
+        # Measuring coverage doubles the time, and the conformance shards cover these back ends.
+        env = {"COVERAGE_PROCESS_CONFIG": ""} if key[1] in ("onnx", "inductor") else {}
+        module_cli("check", *targets, *backends, *key[0].split(), "--out", "out", env=env)
         return {
             (r["model"].removeprefix(f"{FAULTS}/").partition(":")[0], r["backend"]): r
             for r in module_cli.results("out")
