@@ -60,13 +60,14 @@ def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> Non
 def save_input(outcome: Outcome, trial: Trial, workspace: Workspace, remedy: str = "") -> None:
     """Say that the failing input is not the user's own, where it is, and how to rule such inputs out."""
     assert outcome.accuracy
-    words = f"torchparity generated this input from the {'data' if trial.proposal.is_real else 'example'}"
+    is_from_data = trial.proposal.is_real and not trial.proposal.is_given  # A saved input is given.
+    words = f"torchparity generated this input from the {'data' if is_from_data else 'example'}"
     if workspace.saved_inputs:
         file = near(saved.save(workspace.saved_inputs(), trial.name, trial.calls).absolute())
         outcome.accuracy = outcome.accuracy.model_copy(update={"saved_input": file})
         words += f", and saved it as {file}"
     how = "narrow the Axis" if trial.proposal.sizes else "say so with Target(valid=...)"
-    if not (trial.proposal.sizes or trial.proposal.is_real):
+    if not (trial.proposal.sizes or is_from_data):
         how += ", or turn the search off"
     if trial.calls.loss_on:
         remedy = "If your loss does not need the other outputs, return them detached"

@@ -79,7 +79,8 @@ class _Exactly(InFloat64):
             exact = {name: self.widened(value) for name, value in site.settings.items()}
             if site.settings.get("self") is site.choice:  # It has overwritten its operand.
                 exact["self"] = keys
-            results = list(flips.results_near(site, exact, _flip_widths(old.keys, found.shifts[number])))
+            near = flips.results_near(site, exact, _flip_widths(old.keys, found.shifts[number]))
+            results = [each.where(old.keys.isfinite(), old.choice) for each in near]  # An overflow is no tie.
             found.candidates.exact_flips.append(Flips.between(number, old.choice, results[0]))
             if back := Flips.between(number, results[0], old.choice):  # A back end may follow float64 only in part.
                 found.candidates.flips.append(back)

@@ -94,11 +94,14 @@ class Noise(Replay):
         # A mask such as -1e9 must stay as it is: it swallows the score that is added to it in every runtime alike.
         largest = min(2.0**20, torch.finfo(values.dtype).max / 8)
         is_large = values.numel() > _PATTERN_LENGTH and values.is_contiguous()
+        is_small = values.numel() <= _EXACTNESS_LIMIT
         for part in values.view(-1).split(_PATTERN_LENGTH) if is_large else [values]:
             scale = part.clamp(-largest, largest)
-            if spares_round_numbers and values.numel() <= _EXACTNESS_LIMIT:
-                scale.masked_fill_(is_round(part), 0)
+            if spares_round_numbers and is_small:
+                scale.mul_(~is_round(part))
             part.addcmul_(scale, self._factors(part), value=size)
+            if is_small and abs(size) < 1:  # The sum has lost the sign of a zero, which atan2 turns into 2π.
+                part.copysign_(scale)
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:
