@@ -73,7 +73,8 @@ class Noise(Replay):
                 continue
             size = self._errors.margin_of(tensor.dtype)
             of_sum = sums.of_results.get(number, 0.0) * self._errors.size
-            self._perturb(tensor, max(size * _RELATIVE, of_sum, key=abs), self._errors.spares_round_numbers)
+            relative = max(size * _RELATIVE, of_sum, key=abs)
+            self._perturb(tensor, relative, self._errors.spares_round_numbers, may_be_mask=not of_sum)
             scale = kernels.absolute_scale(func, args, tensor) if self._errors.in_tails else None
             if scale is not None:
                 tensor = _as_real(tensor)
@@ -87,12 +88,14 @@ class Noise(Replay):
             factors = factors.repeat(-(-like.numel() // _PATTERN_LENGTH))[: like.numel()]
         return factors.view(like.shape)
 
-    def _perturb(self, tensor: torch.Tensor, size: float, spares_round_numbers: bool = False) -> None:
+    def _perturb(
+        self, tensor: torch.Tensor, size: float, spares_round_numbers: bool = False, may_be_mask: bool = True
+    ) -> None:
         values = _as_real(tensor)
         if 0 in values.stride() and values.numel() > 1 and not values.is_contiguous():
             return
         # A mask such as -1e9 must stay as it is: it swallows the score that is added to it in every runtime alike.
-        largest = min(2.0**20, torch.finfo(values.dtype).max / 8)
+        largest = min(2.0**20 if may_be_mask else math.inf, torch.finfo(values.dtype).max / 8)
         is_large = values.numel() > _PATTERN_LENGTH and values.is_contiguous()
         is_small = values.numel() <= _EXACTNESS_LIMIT
         for part in values.view(-1).split(_PATTERN_LENGTH) if is_large else [values]:

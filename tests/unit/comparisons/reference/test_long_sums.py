@@ -86,3 +86,11 @@ def test_sums_that_no_order_changes_widen_nothing():
     assert summation.order_error(torch.ones(1, 50_000)) == 0
     assert summation.order_error(image().view(-1, 160) + 1) == 0
     assert summation.order_error(torch.full((1, 50_000), 0.3)) > 1e-5
+
+
+def test_a_sum_of_large_equal_terms_may_be_added_term_by_term(check):
+    def term_by_term(x):
+        return torch.from_numpy(x.numpy().cumsum(1)[:, -1].copy())
+
+    outcome = check(lambda x: x.sum(1), torch.full((4, 4096), -3927.06), backend=term_by_term)
+    assert outcome.status == "pass", outcome.detail
