@@ -34,7 +34,7 @@ def program_of(values, *templates, dtype="float32", **flags):
 def test_a_seed_gives_the_same_programs_on_every_machine(programs):
     """A change to the generator or its table changes this. It then belongs in the changelog."""
     text = "".join(source.target(program, "") for program in programs)
-    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "bb945f63eb88"
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "8d7934440040"
     assert generator.generate(0, 77) == programs[77] != generator.generate(1, 77)
 
 
