@@ -22,8 +22,8 @@ ROWS = [
 
 
 def group(row):
-    """The rows of a group come from one run. A package takes a quarter of a minute to build, so most are nightly."""
-    is_nightly = row["backend"] == "aot-inductor" and row["status"] != "fail_accuracy"
+    """The rows of a group come from one run. Compiling is slow, so inductor's rows that pass are nightly."""
+    is_nightly = "inductor" in row["backend"] and row["status"] != "fail_accuracy"
     return row["flag"], "onnx" if row["backend"].endswith("onnx") else row["backend"], is_nightly
 
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 from dataclasses import dataclass, field, replace
 
+import coverage
 import numpy as np
 import pytest
 import torch
@@ -97,6 +98,17 @@ class Twin:
         if OTHER_WEIGHTS not in self.faults:
             twin.embed, twin.head = request.module.embed, request.module.head
         return twin
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_coverage():
+    """Tracing more than doubles the time of the matrix, and the tests of each part cover its lines."""
+    measuring = coverage.Coverage.current()
+    if measuring:
+        measuring.stop()
+    yield
+    if measuring:
+        measuring.start()
 
 
 @pytest.fixture(scope="module")
