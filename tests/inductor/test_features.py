@@ -26,9 +26,13 @@ FUSIONS = {
 
 @pytest.mark.parametrize("name", FUSIONS)
 def test_fusion_gives_one_kernel(parity, name):
+    class Model(nn.Module):
+        forward = staticmethod(FUSIONS[name])
+
+    first, second = ((randn(8, 32), randn(8, 32)) for _ in range(2))
     kernels()
     # The search would have further kernels built, for other strides.
-    parity(FUSIONS[name], randn(8, 32), randn(8, 32), search="off", options={"fx_graph_cache": False})
+    parity(Target(Model(), first, more_inputs=[second], probes=False), options={"fx_graph_cache": False})
     assert kernels() == 1
 
 
