@@ -14,6 +14,7 @@ from pathlib import Path
 TABLE = Path(__file__).with_name("jobs.toml")
 TIERS = ("pull-request", "nightly")
 MAX_MATRIX_JOBS = 256
+PARTS = "selections"  # the folder, in a session's own, with a run for each of its selections
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,15 @@ class Job:
     tier: str | None = None
     shards: int | None = None
     run: str = ""
+    selections: dict[str, str] = field(default_factory=dict)
     steps: list[str] = field(default_factory=list)
     defaults: dict[str, list[str]] = field(default_factory=dict)
     covered: bool = False
     also: list[str] = field(default_factory=list)
     completes: list[str] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
+    extras: list[str] = field(default_factory=list)
+    constraints: str = ""
     seconds: float = 0
 
     @property
@@ -36,15 +40,27 @@ class Job:
         return [f"{self.name}-{index}" for index in range(1, self.shards + 1)] if self.shards else [self.name]
 
     def commands(self, session: str, arguments: list[str], reserve: float = 0) -> list[list[str]]:
-        shard = f"{self.sessions.index(session) + 1}/{len(self.sessions)}"
+        steps = [shlex.split(step) for step in self.steps]
         if not self.run:
-            return [shlex.split(step) for step in self.steps]
-        given = {word.partition("=")[0] for word in arguments}
-        defaults = [
-            f"{flag}={value}" for flag, values in self.defaults.items() if flag not in given for value in values
-        ]
-        words = shlex.split(self.run.format(out=f"reports/{session}", shard=shard, reserve=reserve))
-        return [[*words, *defaults, *arguments]]
+            return steps
+        shard = f"{self.sessions.index(session) + 1}/{len(self.sessions)}"
+        out = f"reports/{session}"
+
+        def command(folder: str, selection: str = "") -> list[str]:
+            own = [*shlex.split(selection), *arguments]
+            given = {word.partition("=")[0] for word in own}
+            defaults = [
+                f"{flag}={value}" for flag, values in self.defaults.items() if flag not in given for value in values
+            ]
+            return [*shlex.split(self.run.format(out=folder, shard=shard, reserve=reserve)), *defaults, *own]
+
+        if not self.selections:
+            return [command(out), *steps]
+        parts = {f"{out}/{PARTS}/{name}": selection for name, selection in self.selections.items()}
+        runs = [command(folder, selection) for folder, selection in parts.items()]
+        if "--list" in arguments:
+            return runs
+        return [*runs, ["-m", "torchparity", "merge", "--join", *parts, "--out", out], *steps]
 
 
 def _refuse(kind: str, name: str, valid: list[str], where: str) -> SystemExit:
@@ -72,6 +88,8 @@ def jobs() -> dict[str, Job]:
             raise _refuse("tier", job.tier, list(TIERS), job.name)
         if job.shards is not None and (type(job.shards) is not int or not 1 <= job.shards <= MAX_MATRIX_JOBS):
             raise SystemExit(f"{TABLE.name}, {job.name}: shards is a whole number from 1 to {MAX_MATRIX_JOBS}")
+        if job.selections and (job.shards or "{out}" not in job.run):
+            raise SystemExit(f"{TABLE.name}, {job.name}: selections need a run with {{out}}, and no shards")
         for other in {*job.also, *job.completes} - found.keys():
             raise _refuse("job", other, list(found), job.name)
     return found

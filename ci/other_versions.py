@@ -16,7 +16,9 @@ from wheel_check import ROOT, run
 
 def floors() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    extras = project["optional-dependencies"]
+    (included,) = (Requirement(line).extras for line in extras["dev"] if line.startswith("torchparity["))
+    groups = [project["dependencies"], *(extras[name] for name in ["dev", *sorted(included)])]
     requirements = [Requirement(line) for group in groups for line in group]
     return [f"{each.name}=={end.version}" for each in requirements for end in each.specifier if end.operator == ">="]
 

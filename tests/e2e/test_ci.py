@@ -50,6 +50,18 @@ def test_arguments_replace_a_jobs_defaults():
     assert command[-3:] == ["--backend=inductor", "--suite", "torchbench"]
 
 
+def test_selections_are_joined_and_replace_defaults_too():
+    run = {"run": "bench --out {out}", "defaults": {"--samples": ["2"]}, "steps": ["-m pytest"]}
+    job = job_table.Job("both", "", selections={"few": "--quick", "many": "--samples 9"}, **run)
+    few, many = "reports/both/selections/few", "reports/both/selections/many"
+    assert job.commands("both", ["-j1"]) == [
+        ["bench", "--out", few, "--samples=2", "--quick", "-j1"],
+        ["bench", "--out", many, "--samples", "9", "-j1"],
+        ["-m", "torchparity", "merge", "--join", few, many, "--out", "reports/both"],
+        ["-m", "pytest"],
+    ]
+
+
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(seconds=st.lists(st.none() | st.floats(0.1, 5), max_size=60), shards=st.integers(1, 4), reserve=st.floats(0, 9))
 def test_every_test_is_in_one_shard_and_the_last_has_room(seconds, shards, reserve):

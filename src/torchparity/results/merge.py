@@ -47,6 +47,28 @@ def merge(shards: Sequence[Run], out: Path) -> Run:
     return merged
 
 
+def join(runs: Sequence[Run], out: Path) -> Run:
+    """One run that answers to several plans. Each plan may come in shards, and no case may be in two plans."""
+    by_plan: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        by_plan[run.plan.digest if run.plan else ""].append(run)
+    parts = [merge(shards, shards[0].folder) for shards in by_plan.values()]
+    plans = [part.plan for part in parts if part.plan]
+    if len(experiments := sorted({plan.experiment for plan in plans})) > 1:
+        raise UsageError(f"--join takes runs of one command, and these are of {' and '.join(experiments)}")
+    cases = {case.case_id: case for plan in plans for case in plan.cases}
+    sources = {name: value for plan in plans for name, value in plan.sources.items()}
+    settings = plans[0].settings
+    if any(plan.settings != settings for plan in plans):
+        settings = {"joined": [plan.settings for plan in plans]}
+    whole = {"cases": list(cases.values()), "sources": sources, "settings": settings}
+    for part, plan in zip(parts, plans, strict=True):
+        stale = [name for name, value in plan.sources.items() if value != sources[name]]
+        part.problems += [f"{name} differs between the runs" for name in stale]
+        part.plan = plan.model_copy(update=whole)
+    return merge(parts, out)
+
+
 def _join_found(shards: Sequence[Run], merged: Run) -> None:
     """Two shards of ``fuzz`` may find one cause. The first one's result stands for both."""
     assert merged.plan

@@ -82,6 +82,25 @@ def test_merge_names_shards_that_do_not_belong_together(second, words, tmp_path)
     assert not findings if words is None else words in findings[0].message
 
 
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        ({"results": [result("c")], "models": "c"}, None),
+        ({"results": [result("c")], "models": "cd"}, "missing"),
+        ({"results": [result("c")], "models": "c", "shard": (1, 2)}, "shard 2/2 is missing"),
+        ({"results": [result("a")], "models": "a"}, "doubled"),
+        ({"results": [result("c")], "models": "c", "torch": "2"}, "other packages"),
+    ],
+)
+def test_a_join_takes_other_plans_and_holds_each_to_its_own(second, words, tmp_path):
+    runs = [run(tmp_path, [result("a"), result("b")]), run(tmp_path, **second)]
+    runs[1].plan = runs[1].plan.model_copy(update={"settings": {"search": "off"}})
+    joined = merge.join(runs, tmp_path)
+    messages = [finding.message for finding in gate.judge(joined).findings]
+    assert len(joined.results) == 3
+    assert [words in message for message in messages] == ([True] if words else [])
+
+
 def test_merge_fails_for_shards_that_imported_other_code(tmp_path):
     results = [result(model).model_copy(update={"sources": {"net.py": model, "same.py": "x"}}) for model in "ab"]
     shards = [run(tmp_path, [each], shard=(index, 2)) for index, each in enumerate(results, 1)]

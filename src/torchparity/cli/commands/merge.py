@@ -14,6 +14,7 @@ from torchparity.common.errors import UsageError
 def merge(
     sources: Annotated[list[Path], typer.Argument(metavar="DIR", show_default=False)],
     flags: Annotated[RunFlags, SCHEDULING],
+    join: Annotated[bool, typer.Option("--join", help="Accept runs of different plans, such as two suites.")] = False,
 ) -> None:
     """Combine shards, and check that every planned case has exactly one result.
 
@@ -31,7 +32,7 @@ def merge(
         raise UsageError(f"--out {out} is one of the folders to merge; choose another")
     gating.read()
     shards = [store.load(folder) for folder in sources]
-    merged = merging.merge(shards, out)
+    merged = merging.join(shards, out) if join else merging.merge(shards, out)
     assert merged.plan
     running.refuse_collisions(out, merged.plan, gating)
     with folders.locked(out):
