@@ -118,3 +118,19 @@ def test_prompts_may_be_given_as_token_ids_without_a_mask(generate, form):
     data = [form(torch.arange(3, 9)[None] + shift) for shift in range(2)]
     outcome = generate(decoders.mistral(), data=data, max_new_tokens=2, search="off")
     assert (outcome.status, outcome.accuracy.quality.examples) == ("pass", 2), outcome.detail
+
+
+@pytest.mark.parametrize("make", [decoders.mistral, decoders.t5])
+def test_eager_is_timed_on_the_same_work_as_the_back_end(make):
+    model, fed = make(), []
+    own = model.generation_config
+    own.update(repetition_penalty=9.0, no_repeat_ngram_size=1, num_beams=2, eos_token_id=list(range(3, 99)))
+    side = generation.build(model, "user", CaseOptions(generate=True)).generation
+    prompt = side.inputs(dict)["example"]
+    del prompt["tokens"]
+    greedy = side.decoder().run(prompt, 30).argmax(-1)[0].tolist()
+    assert len(set(greedy)) < 29  # A penalty would change it.
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    model.register_forward_pre_hook(lambda _, args, kwargs: fed.append(kwargs[name][0, -1].item()), with_kwargs=True)
+    side.generate(prompt, 30)
+    assert fed[1:] == greedy[:-1] and model.generation_config is own

@@ -2,11 +2,10 @@
 
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from torchparity.backends.onnx import reading
 from torchparity.common.errors import UsageError
 
 PAST, PRESENT, BRANCH = "past_key_values", "present", "use_cache_branch"
@@ -44,12 +43,6 @@ class Outline:
         return bool(self.operators & _INTEGER_PRODUCTS)
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
-        yield from _graphs(inner)
-
-
 def outline(path: Path) -> Outline:
     return _outline(path, path.stat().st_mtime_ns, path.stat().st_size)
 
@@ -59,17 +52,17 @@ def _outline(path: Path, *_version: int) -> Outline:
     import onnx
 
     try:
-        graph = onnx.load(path, load_external_data=False).graph
-    except Exception:  # It may be in the runtime's own format. If it is damaged, the runtime says how.
-        graph = onnx.GraphProto()
-    weights = [tensor for each in _graphs(graph) for tensor in each.initializer]
-    places = {entry.value for tensor in weights for entry in tensor.external_data if entry.key == "location"}
-    kinds = {value.name: value.type.tensor_type for value in graph.input if all(value.name != w.name for w in weights)}
+        graph = reading.load(path, with_external_data=False).graph
+        weight_files = {reading.weight_file(path, tensor) for tensor in reading.external_tensors(graph)}
+    except Exception:  # It is damaged, and the runtime says how.
+        graph, weight_files = onnx.GraphProto(), set()
+    weights = {tensor.name for tensor in graph.initializer}
+    kinds = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
     return Outline(
         {n: [d.dim_value if d.dim_value > 0 else None for d in t.shape.dim] or None for n, t in kinds.items()},
         [value.name for value in graph.output],
-        frozenset(node.op_type for each in _graphs(graph) for node in each.node),
-        [path.parent / name for name in sorted(places)],
+        frozenset(node.op_type for each in reading.graphs(graph) for node in each.node),
+        sorted(weight_files),
     )
 
 

@@ -103,8 +103,18 @@ class HfGeneration:
         return [tuple(tensor.shape) for tensor in tensors]
 
     def generate(self, prompt: Prompt, count: int) -> None:
-        plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
-        transformers.GenerationMixin.generate(self.model, **prompt, min_new_tokens=count, max_new_tokens=count, **plain)
+        """Greedy and with no end token, as the back end runs.
+
+        The model's own settings, such as ``repetition_penalty``, would give only eager more work. ``generate`` fills
+        whatever it is not given from them, so they are put aside.
+        """
+        start = int(prompt[DECODER_IDS][0, 0]) if self._has_encoder else None
+        plain = transformers.GenerationConfig(max_new_tokens=count, pad_token_id=0, decoder_start_token_id=start)
+        own, self.model.generation_config = self.model.generation_config, plain
+        try:
+            transformers.GenerationMixin.generate(self.model, **prompt)
+        finally:
+            self.model.generation_config = own
 
     def text(self, tokens: Tensor) -> str:
         return repr(self._tokenizer.decode(tokens.tolist())) if self._tokenizer else str(tokens.tolist())

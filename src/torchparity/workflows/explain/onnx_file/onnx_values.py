@@ -12,6 +12,7 @@ import onnxruntime as ort
 import torch
 
 import onnx
+from torchparity.backends.onnx import reading
 from torchparity.backends.onnx.layout import BRANCH
 
 # For operators whose result stays an integer: where its scale is among the inputs. Its zero point follows.
@@ -37,7 +38,7 @@ class Value:
 
 class Values:
     def __init__(self, path: Path, feeds: Mapping[str, torch.Tensor], folder: Path) -> None:
-        model = onnx.load(path)
+        model = reading.load(path)
         _inline_branch(model.graph, feeds)
         given = {name: tensor for name, tensor in feeds.items() if tensor.is_floating_point() and tensor.numel()}
         self.nodes = [*(onnx.NodeProto(op_type="input", output=[name]) for name in given), *model.graph.node]

@@ -46,14 +46,27 @@ def without_names(path):
     onnx.save(model, path)
 
 
-def optimized(path):
+def behind_links(path):
+    """As in the hub's cache."""
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.data", size_threshold=100)
+    (path.parent / "blobs").mkdir()
+    for file in (path, path.with_name("m.data")):
+        file.symlink_to(file.rename(path.parent / "blobs" / f"hash of {file.name}"))
+
+
+def in_ort_format(path):
+    return optimized(path, ".ort")
+
+
+def optimized(path, ending=".onnx"):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path)
+    options.optimized_model_filepath = str(path.with_suffix(ending))
     onnxruntime.InferenceSession(path.read_bytes(), options)
+    return path.with_suffix(ending)
 
 
-@pytest.mark.parametrize("change", [lambda path: None, without_names, optimized])
+@pytest.mark.parametrize("change", [lambda path: None, without_names, optimized, behind_links, in_ort_format])
 @pytest.mark.parametrize(
     ("damage", "blamed"),
     [
@@ -67,7 +80,7 @@ def test_the_first_wrong_module_is_named(tmp_path, change, damage, blamed):
     model, x, path = nn.Sequential(Block(), Block(), Block()).eval(), randn(3, 4, 8), tmp_path / "m.onnx"
     damage(shipped := copy.deepcopy(model))
     torch.onnx.export(shipped, x, path, dynamo=False)
-    change(path)
+    path = change(path) or path
     backend, options = registry.create("onnx-file", file=str(path)), CaseOptions(search="off")
     reference = pipeline.SharedModel(lambda: pipeline.load(Target(model, (x,)), backend, options)).reference(Steps())
     whole = Outcome(status="fail_accuracy", stage="compare", input="example")
