@@ -124,7 +124,16 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
             remedies.save_input(outcome, deciding.trial, calls.workspace, remedy)
         elif remedy:
             remedies.append(outcome, remedy)
+        elif _is_own_export(calls.backend, outcome):
+            remedies.tell_of_unlike_input(outcome, search.reference.loaded, deciding.trial)
     return outcome
+
+
+def _is_own_export(backend: BaseBackend, outcome: Outcome) -> bool:
+    """Whether what failed was made here for the example. A user's code may be no export, unless it refuses an input."""
+    if backend.compiles_when_called or isinstance(backend, FileBackend):
+        return False
+    return outcome.status == Status.FAIL_TO_RUN or bool(outcome.wrong and not backend.may_edit_model)
 
 
 def request_for(

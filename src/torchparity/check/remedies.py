@@ -1,7 +1,12 @@
 """What a failure says beyond what differs: where its input is, and how else to judge a quantised file."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
 
 from torchparity.calls import saved
 from torchparity.calls.trial import Trial
@@ -11,6 +16,7 @@ from torchparity.common.files import near
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Inputs
+from torchparity.models.loaded import LoadedModel
 from torchparity.results.record import Status
 
 
@@ -31,6 +37,47 @@ def for_repeated_tensor(example: Inputs, trial: Trial) -> str:
         f"The example passes one tensor as both {first} and {parted[0]}, so the export may read only one of them. "
         f"Give each input a tensor of its own, such as {first}.clone(), here and in your own export"
     )
+
+
+def tell_of_unlike_input(outcome: Outcome, loaded: LoadedModel, trial: Trial) -> None:
+    """An export has failed on one of the user's inputs. Say so if it cannot have been made for that input."""
+    example, given = loaded.example.leaves(), trial.inputs.leaves()
+    remedy = _for_other_tensor(example, given, loaded.dynamic_dims()) or _for_other_constant(example, given)
+    if remedy and outcome.cause and not loaded.generation:
+        outcome.cause = outcome.cause.model_copy(update={"advice": ""})
+        append(outcome, remedy)
+
+
+def _for_other_tensor(
+    example: Mapping[str, Any], given: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]]
+) -> str:
+    for path in example | given:
+        usual, other = example.get(path), given.get(path)
+        if isinstance(usual, torch.Tensor) != isinstance(other, torch.Tensor):
+            where = "the example" if isinstance(usual, torch.Tensor) else "this input"
+            return f"Only {where} has a tensor as {path}, so the two need separate exports. Give each its own target"
+        if isinstance(usual, torch.Tensor) and isinstance(other, torch.Tensor):
+            shapes = f"{path} has the shape {list(other.shape)} here and {list(usual.shape)} in the example"
+            if usual.dim() != other.dim():
+                return f"{shapes}, so the two need separate exports. Give each its own target"
+            fixed = [dim for dim in range(usual.dim()) if dim not in dynamic.get(path, ())]
+            changed = [dim for dim in fixed if usual.shape[dim] != other.shape[dim]]
+            if changed:
+                axes = ", ".join(f"Axis('dim{dim}', {{{path!r}: {dim}}})" for dim in changed)
+                how = f"Declare those that may change, as with Target(dynamic_axes=[{axes}])"
+                return f"{shapes}, and an export keeps the example's sizes. {how}"
+    return ""
+
+
+def _for_other_constant(example: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    for path, usual in example.items():
+        other = given.get(path, usual)
+        if isinstance(usual, np.ndarray) and not np.array_equal(usual, other):
+            return f"An export keeps the example's array as {path}, and this input has another. Pass it as a tensor"
+        if isinstance(usual, Number | str | None) and isinstance(other, Number | str | None) and usual != other:
+            found = f"{path} is {other!r} here and {usual!r} in the example, and an export keeps the example's value"
+            return f"{found}. Pass it as a tensor, or give each value its own target"
+    return ""
 
 
 def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kept: bool) -> None:

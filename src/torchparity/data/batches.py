@@ -36,7 +36,7 @@ class Data:
         own = {
             n: [None if d in dynamic.get(n, ()) else size for d, size in enumerate(t.shape)] for n, t in tensors.items()
         }
-        limits = {dim: bound.axis.max for bound in loaded.axes for dim in bound.dims.values()}
+        limits = {dim: bound.axis.max for bound in loaded.axes for dims in bound.dims.values() for dim in dims}
         if shapes and not set(shapes) & set(own):  # They are matched by order.
             shapes = dict(zip(own, shapes.values(), strict=False))
         self._fit = Fit({} if loaded.generation else shapes or own, None if shapes else limits.get(1))
@@ -139,12 +139,8 @@ class Data:
         loaded = self._loaded
         if loaded.generation and not isinstance(made, Inputs):
             made = Inputs((), _prompt(made, loaded.example), ())
-        elif isinstance(made, Mapping):
-            made = loaded.example.override(made)
         elif not isinstance(made, Inputs):
-            made = Inputs.of(
-                loaded.module, tuple(made) if isinstance(made, tuple | list) else (made,), loaded.example.kwargs
-            )
+            made = loaded.example.another(loaded.module, made)
         inputs: Inputs = loaded.convert(made)
         if loaded.generation:
             with loaded.autocast():

@@ -18,13 +18,13 @@ class BoundAxis:
     """An axis with its tensors named one by one."""
 
     axis: Axis
-    dims: dict[str, int]
+    dims: dict[str, tuple[int, ...]]
     given_size: int | None = None  # where the user's example had 0 or 1, and has been enlarged
 
     def size(self, inputs: Inputs) -> int:
         """Its size in the first of its tensors. The others keep their distance from that."""
-        name, dim = next(iter(self.dims.items()))
-        return inputs.tensors()[name].shape[dim]
+        name, dims = next(iter(self.dims.items()))
+        return inputs.tensors()[name].shape[dims[0]]
 
     def other_sizes(self, example: Inputs) -> list[int]:
         """Those that get a full reference. The search tries `max`, and the sizes between."""
@@ -41,9 +41,11 @@ class BoundAxis:
         growth = size - self.size(inputs)
 
         def change(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if name not in self.dims:
-                return tensor
-            dim = self.dims[name]
+            for dim in self.dims.get(name, ()):
+                tensor = along(dim, name, tensor)
+            return tensor
+
+        def along(dim: int, name: str, tensor: torch.Tensor) -> torch.Tensor:
             old = tensor.shape[dim]
             index = torch.arange(max(old + growth, 0), device=tensor.device)
             if not old:  # There is nothing to repeat.
@@ -74,12 +76,14 @@ def _like(resized: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
 def bind(axis: Axis, example: Inputs) -> BoundAxis:
     tensors = example.tensors()
     dims = {}
-    for key, dim in axis.dims.items():
+    for key, given in axis.dims.items():
+        wanted = given if isinstance(given, tuple | list) else (given,)
         for name in example.under(key):
-            if not -tensors[name].dim() <= dim < tensors[name].dim():
-                shape = tuple(tensors[name].shape)
-                raise UsageError(f"axis {axis.name!r}: input {name} has shape {shape}, so no dimension {dim}")
-            dims[name] = dim % tensors[name].dim()
+            shape = tuple(tensors[name].shape)
+            for dim in wanted:
+                if not -len(shape) <= dim < len(shape):
+                    raise UsageError(f"axis {axis.name!r}: input {name} has shape {shape}, so no dimension {dim}")
+            dims[name] = tuple(dict.fromkeys(dim % len(shape) for dim in wanted))
     return BoundAxis(axis, dims)
 
 

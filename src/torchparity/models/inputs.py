@@ -30,6 +30,25 @@ class Inputs:
         names += [f"arg{index}" for index in range(len(names), len(args))]
         return cls(args, dict(kwargs), tuple(names[: len(args)]))
 
+    def another(self, module: torch.nn.Module, item: Any) -> "Inputs":
+        """A further input beside this example, from any of the forms of ``Target.more_inputs``."""
+        if isinstance(item, Mapping):
+            return self.override(item)
+        args = tuple(item) if isinstance(item, tuple | list) else (item,)
+        if len(args) == 2 and isinstance(args[0], tuple | list) and isinstance(args[1], Mapping):
+            call = Inputs.of(module, tuple(args[0]), args[1])
+            may_be_args = len(self.args) == 2 and isinstance(self.args[1], Mapping)  # The model takes such a pair.
+            if not may_be_args or call.tensors().keys() == self.tensors().keys():
+                return call._passed_like(self)
+        return Inputs.of(module, args, self.kwargs)
+
+    def _passed_like(self, example: "Inputs") -> "Inputs":
+        """By position and by name as in the example, which is how an export takes them."""
+        values = self.by_name()
+        if not set(example.arg_names) <= values.keys() or not set(self.arg_names) <= example.by_name().keys():
+            return self
+        return replace(example, kwargs={}).override(values)
+
     def by_name(self) -> dict[str, Any]:
         return dict(zip(self.arg_names, self.args, strict=True)) | self.kwargs
 

@@ -51,7 +51,7 @@ class LoadedModel:
     postprocess: Callable[..., Any] | None = None  # of the outputs, before the metrics
     outputs: Sequence[str] = ()  # as the user has named them
     has_made_up_inputs: bool = False  # Its `more_inputs` come from a suite, and not from the user.
-    left_out: Sequence[str] = ()  # the inputs that its builder left out for their cost
+    left_out: Sequence[str] = ()  # the inputs that its builder left out, for their cost or their structure
     # As in Built:
     generation: Generation | None = None
     notes: Sequence[str] = ()
@@ -74,9 +74,11 @@ class LoadedModel:
         tensors = self.example.tensors()
         dims: dict[str, dict[int, str]] = {}
         for bound in self.axes:
-            for name, dim in bound.dims.items():
-                offset = tensors[name].shape[dim] - bound.size(self.example)
-                dims.setdefault(name, {})[dim] = bound.axis.name + (f"_of_{name}" if offset else "")
+            size = bound.size(self.example)
+            for name, own in bound.dims.items():
+                for dim in own:
+                    has_offset = tensors[name].shape[dim] != size
+                    dims.setdefault(name, {})[dim] = bound.axis.name + (f"_of_{name}" if has_offset else "")
         return dims
 
 
@@ -113,10 +115,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
     module, cast = target.module, CASTS.get(dtype)
     example = Inputs.of(module, target.args, target.kwargs)
     grad_inputs = frozenset(name for name, tensor in example.tensors().items() if tensor.requires_grad)
-    more = [
-        example.override(item) if isinstance(item, Mapping) else Inputs.of(module, _as_args(item), target.kwargs)
-        for item in target.more_inputs
-    ]
+    more = [example.another(module, item) for item in target.more_inputs]
     if any(torch.nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
         first = example.clone()
         module(*first.args, **first.kwargs)
@@ -154,6 +153,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1}
     stated = {kind for kind in (AUTOCASTS.get(dtype), CASTS.get(precision or "")) if kind}
     search = options.search if target.probes else "off"
+    other_calls = target._recording.left_out if target._recording else ()
     return LoadedModel(
         module=module,
         example=example,
@@ -179,9 +179,9 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         postprocess=target.postprocess,
         outputs=options.outputs,
         has_made_up_inputs=built.has_varied_inputs,
-        left_out=built.generation.unchecked if built.generation else (),
+        left_out=built.generation.unchecked if built.generation else other_calls,
         generation=built.generation,
-        notes=built.notes,
+        notes=[*built.notes, *target._notes],
         seed=options.seed,
         grad_inputs=grad_inputs,
         states_loss=bool(precision or target.tolerance or options.require),

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 class Axis:
     """A size that may change after export, such as the batch or the sequence length.
 
-    ``dims`` maps an argument, by name or position, to its dimension. Every tensor inside that
-    argument is meant. The model is exported once, then run at sizes from ``min`` to ``max``; or at
-    exactly ``sizes``, for a model that accepts only some.
+    ``dims`` maps an argument, by name or position, to its dimension, or to a tuple of them as for a
+    square mask. Every tensor inside that argument is meant. The model is exported once, then run at
+    sizes from ``min`` to ``max``; or at exactly ``sizes``, for a model that accepts only some.
 
     Example:
         >>> from torchparity import Axis
@@ -24,17 +24,22 @@ class Axis:
     """
 
     name: str
-    dims: Mapping[Any, int]
+    dims: Mapping[Any, int | tuple[int, ...]]
     _: KW_ONLY
     min: int = 1
     max: int | None = None
     sizes: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dims, Mapping) or not self.dims:
+        if not isinstance(self.dims, Mapping) or not self.dims or any(dim in ((), []) for dim in self.dims.values()):
             raise ValueError(f"axis {self.name!r}: dims maps inputs to dimensions, such as {{'x': 0}}")
         if self.min < 0 or (self.max is not None and self.max <= self.min):
             raise ValueError(f"axis {self.name!r}: min must be at least 0 and below max")
+
+    def __str__(self) -> str:
+        """As code."""
+        sizes = f", sizes={list(self.sizes)}" if self.sizes else ""
+        return f"Axis({self.name!r}, {dict(self.dims)}, min={self.min}, max={self.max}{sizes})"
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,19 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
+class Recording:
+    """What ``Target.from_calls`` has to say about the calls that it saw."""
+
+    notes: Sequence[str]
+    left_out: Sequence[str]  # the calls that one export cannot take along with the example
+
+
+@dataclass(frozen=True)
 class Target:
     """A model with its example input.
 
-    Each of ``more_inputs`` is a tuple in place of ``args``, or a dict that replaces arguments by
-    name. ``probes=False`` stops torchparity from generating further inputs from the example.
+    Each of ``more_inputs`` is a tuple in place of ``args``, a dict that replaces arguments by name, or a whole call
+    as ``(args, kwargs)``. ``probes=False`` stops torchparity from generating further inputs from the example.
 
     ``valid`` is called as the model is, and says whether the model is meant for those inputs. Only such
     inputs are generated. ``feedback`` is for a recurrent model: it maps an argument's name to the output that
@@ -100,6 +113,54 @@ class Target:
     preprocess: Callable[[list[Any]], Any] | None = None
     fixed_decisions: Sequence[str] = ()
     postprocess: Callable[..., Any] | None = None
+    _recording: Recording | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_calls(
+        cls,
+        module: "torch.nn.Module",
+        run: Callable[[], Any],
+        *,
+        keep: Callable[[dict[str, Any]], Any] | None = None,
+        **fields: Any,
+    ) -> "Target":
+        """Call ``run()``, and make a target of the calls that it makes to ``module`` or to its ``forward``.
+
+        A typical call is the example, and a varied sample of the others is ``more_inputs``. Dimensions that varied are
+        ``dynamic_axes``. Where calls differ in structure, the most frequent structure is used. Printing the target
+        shows all that.
+
+        Args:
+            module: The model, or any layer of it.
+            run: Your program, as a function without arguments.
+            keep: It gets each call's arguments as a dict by name, and says whether to use that call.
+            fields: Other fields of the target, such as ``tolerance``. ``dynamic_axes`` replaces those that were seen.
+
+        Raises:
+            ValueError: ``run`` made no call that could be used. An error of ``run`` itself is raised as it is.
+
+        Example:
+            >>> import torch
+            >>> from torchparity import Target
+            >>> layer = torch.nn.Linear(4, 2)
+            >>> print(Target.from_calls(layer, lambda: [layer(torch.randn(rows, 4)) for rows in (2, 5, 9)]))
+            recorded 3 calls: call 2 is the example, and more_inputs holds 2 of the others
+            dynamic_axes=[Axis('batch', {'input': 0}, min=2, max=9)]
+        """
+        from torchparity.models.recording import recorder
+
+        return recorder.record(module, run, keep, fields)
+
+    def __str__(self) -> str:
+        return "\n".join([*self._notes, *self._recording.left_out]) if self._recording else repr(self)
+
+    @property
+    def _notes(self) -> list[str]:
+        """Of a recorded target. The config may have replaced its axes since."""
+        if not self._recording:
+            return []
+        axes = f"dynamic_axes=[{', '.join(map(str, self.dynamic_axes))}]"
+        return [*self._recording.notes, axes if self.dynamic_axes else f"{axes}, so no other size is tried"]
 
     def __post_init__(self) -> None:
         if not isinstance(self.tolerance, Tolerance | None):

@@ -90,6 +90,9 @@ def rebuild(node: Any, path: str, change: Callable[[str, Any], Any], depth: int 
     if type(node) is dict or (isinstance(node, Mapping) and not hasattr(node, "__setitem__")):
         return dict(items)
     twin = copy.copy(node)
+    for key, value in getattr(twin, "__dict__", {}).items():
+        if key.startswith("_") and type(value) in (list, dict, set):  # A call may add to one that holds no tensor yet.
+            vars(twin)[key] = copy.copy(value)
     for key, value in items:
         if isinstance(node, Mapping | deque):
             twin[key] = value

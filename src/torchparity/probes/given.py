@@ -35,4 +35,4 @@ class Given(Probe):
 
     def conclusions(self) -> Iterator[Conclusion]:
         for reason in self.loaded.left_out:
-            yield Conclusion("the prompts", Finding.LEFT_OUT, reason)
+            yield Conclusion("the given inputs", Finding.LEFT_OUT, reason)

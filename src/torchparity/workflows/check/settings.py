@@ -22,7 +22,7 @@ class AxisSpec(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    dims: dict[str, int] = Field(min_length=1)
+    dims: dict[str, int | tuple[int, ...]] = Field(min_length=1)
     min: int = Field(default=1, ge=0)
     max: int | None = Field(default=None, ge=1)
     sizes: list[int] = []

@@ -87,7 +87,7 @@ def _axes(inputs: Sequence[Inputs]) -> list[BoundAxis]:
                     free[name] = dim
     # Giving the example's size as the only one stops the reference from making inputs of its own.
     return [
-        BoundAxis(Axis(f"size{number}", dims, sizes=sizes[:1]), dims)
+        BoundAxis(Axis(f"size{number}", dims, sizes=sizes[:1]), {name: (dim,) for name, dim in dims.items()})
         for number, (sizes, group) in enumerate(groups.items())
         for dims in group
     ]

@@ -48,7 +48,8 @@ class _FakeModel:
             shape = list(tensor.shape)
             for axis, size in ((self._batch, batch), (self._sequence, self._seq_len)):
                 if axis and size and name in axis.dims:
-                    shape[axis.dims[name]] += size - axis.size(self._example)
+                    for dim in axis.dims[name]:
+                        shape[dim] += size - axis.size(self._example)
             return self._faker.tensor(tensor, shape)
 
         inputs = self._example.map(resized)
