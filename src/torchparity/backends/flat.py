@@ -1,8 +1,10 @@
 """A model with positional tensors in and a tuple of tensors out, and the way back."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -137,9 +139,16 @@ class _Named(torch.nn.Module):
         super().__init__()
         self.flat, self.training = flat, flat.training
 
-    def forward(self, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = self.flat(*(tensors[name] for name in self.flat.input_names))
-        return dict(zip(self.flat.output_names, outputs, strict=True))
+        def forward(self: "_Named", /, **tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+            outputs = self.flat(*(tensors[name] for name in self.flat.input_names))
+            return dict(zip(self.flat.output_names, outputs, strict=True))
+
+        # A program cannot evaluate its conditions on the sizes of what came through `**tensors`, so each is named.
+        with suppress(ValueError):  # A key such as "class" is no parameter's name.
+            names = ["self", *flat.input_names]
+            parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+            vars(forward)["__signature__"] = inspect.Signature(parameters)
+        self.forward = MethodType(forward, self)
 
 
 def _as_tensor(value: Any, kind: torch.dtype | None) -> torch.Tensor:

@@ -190,6 +190,29 @@ class Assertion:
         return ""
 
 
+class Recorded:
+    """The example, the further inputs and the axis come from a program, which uses one set of buffers for all calls."""
+
+    @staticmethod
+    def build(row):
+        model, buffers = Net(), inputs(LARGEST_BATCH, 0)
+
+        def run():
+            for seed, rows in enumerate((4, LARGEST_BATCH, 4, 2)):
+                for name, values in inputs(LARGEST_BATCH, seed, padded=False).items():
+                    buffers[name].copy_(values)
+                model(**{name: buffer[:rows] for name, buffer in buffers.items()})
+
+        return Target.from_calls(model, run, feedback=target(row).feedback)
+
+    def complaint(self, folder, row, fault):
+        backend, options = twin(folder, fault), CaseOptions()
+        model = shared(("recorded", row == LATER_CALL), lambda: self.build(row), backend, options)
+        outcome = run_check(model, backend, options, Workspace(folder / "out"))
+        assert outcome.status in ("pass", "fail_accuracy"), outcome.detail
+        return "" if outcome.status == "pass" else outcome.detail
+
+
 @functools.cache
 def known_outcome(check, folder, row, fault):
     return check.outcome(folder, row, fault)
@@ -267,6 +290,7 @@ WAYS = {
     "--search off": Check(options={"search": "off"}),
     "--search off --data": Check(onnx_file, has_data=True, options={"search": "off"}),
     "assert_parity": Assertion(),
+    "Target.from_calls": Recorded(),
     "--expected": WithExpectations(SLIGHT),
     "--expected, from a generated input": WithExpectations(GENERATED),
     "--expected --require": WithExpectations(SLIGHT, requiring("snr>=70", twin)),

@@ -52,6 +52,9 @@ class Call:
                 nbytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()),
             )
 
+    def magnitude(self, argument: str) -> float:
+        return max(self.peaks.get((argument, sign), 0) for sign in (1, -1))
+
     @property
     def shapes(self) -> tuple[int, ...]:
         return tuple(size for _, size in sorted(self.sizes.items()))
@@ -74,13 +77,13 @@ def _is_number(value: Any) -> bool:
 
 
 def _structure(arguments: Mapping[str, Any]) -> dict[str, str]:
-    found = {}
+    found, flags = {}, {}
     for name, value in arguments.items():
         for path, node, is_leaf in tree.walk(value, name):
             found[path] = _described(node) if is_leaf else f"a {type(node).__name__}"
-            flags = {} if is_leaf else getattr(node, "__dict__", {})
-            found |= {f"{path}.{key}": repr(flag) for key, flag in flags.items() if isinstance(flag, bool)}
-    return found
+            attributes = {} if is_leaf else getattr(node, "__dict__", {})
+            flags |= {f"{path}.{key}": repr(flag) for key, flag in attributes.items() if isinstance(flag, bool)}
+    return found | flags
 
 
 def _described(leaf: Any) -> str:

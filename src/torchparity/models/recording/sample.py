@@ -10,6 +10,7 @@ from torchparity.models.recording.call import Call
 
 MOST_CALLS, _FEWEST_CALLS = 16, 4
 _MOST_BYTES = 2**29  # Fewer calls are kept where they are large.
+_OUTLIER = 4  # A call whose values are so many times larger or smaller than usual is not typical.
 
 
 class Sample:
@@ -66,10 +67,15 @@ class Sample:
         middle = statistics.median(call.nbytes for call in held)
         middle_number = statistics.median(call.number for call in held)
         varied = [where for where in held[0].sizes if len({call.sizes[where] for call in held}) > 1]
+        usual = {name: statistics.median(call.magnitude(name) for call in held) for name in held[0].arguments}
 
         def oddness(call: Call) -> tuple[float, ...]:
             small = sum(call.sizes[where] <= 1 for where in varied)  # Tracers take a size of 0 or 1 for a constant.
-            return small, -self._shapes[call.shapes], abs(call.nbytes - middle), abs(call.number - middle_number)
+            outlying = any(
+                not size / _OUTLIER <= call.magnitude(name) <= size * _OUTLIER for name, size in usual.items()
+            )
+            distances = abs(call.nbytes - middle), abs(call.number - middle_number)
+            return small, outlying, -self._shapes[call.shapes], *distances
 
         example = min(held, key=oddness)
         others = [call for call in held if call is not example][: _room(example) - 1]

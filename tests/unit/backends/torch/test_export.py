@@ -56,3 +56,15 @@ def test_without_openvino_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     with pytest.raises(UsageError, match=r"pip install '\.\[openvino\]'"):
         registry.create("openvino").validate_for("cpu")
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.nightly)])
+def test_a_program_with_a_condition_on_its_sizes_runs(check, strict):
+    class Pairs(torch.nn.Module):
+        def forward(self, x):
+            return x.reshape(-1, 2).sum(0)
+
+    axes = [Axis("columns", {"x": 1}, sizes=[8])]
+    target = Target(Pairs(), (randn(4, 6),), more_inputs=[(randn(4, 8),)], dynamic_axes=axes, probes=False)
+    outcome = check(target, backend=registry.create("export", strict=strict))
+    assert outcome.status == "pass", outcome.detail
