@@ -33,6 +33,13 @@ def test_the_example_with_dynamic_axes_passes(cli):
     assert 128 in cli.results("reports/check")[0]["accuracy"]["dynamic_axes"]["sequence"]
 
 
+@pytest.mark.nightly
+def test_the_example_of_a_running_program_prints_the_axes_that_the_manual_shows(cli):
+    shown = re.findall(r"dynamic_axes=\[Axis\('.*", (manual.ROOT / "docs/own-models.md").read_text())
+    finished = cli("check", f"{manual.ROOT}/examples/sampler.py:build", "--backend", "torchscript-onnx", code=0)
+    assert shown[0] in finished.stdout
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -36,7 +36,8 @@ SAMPLE = """
     from torchparity import Target
 
     def small_unet():
-        blocks = dict(down_block_types=["DownBlock2D", "AttnDownBlock2D"], up_block_types=["AttnUpBlock2D", "UpBlock2D"])
+        blocks = dict(down_block_types=["DownBlock2D", "AttnDownBlock2D"])
+        blocks |= dict(up_block_types=["AttnUpBlock2D", "UpBlock2D"])
         return UNet2DModel(sample_size=8, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=2, **blocks)
 
     def build():

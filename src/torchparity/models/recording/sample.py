@@ -71,9 +71,8 @@ class Sample:
 
         def oddness(call: Call) -> tuple[float, ...]:
             small = sum(call.sizes[where] <= 1 for where in varied)  # Tracers take a size of 0 or 1 for a constant.
-            outlying = any(
-                not size / _OUTLIER <= call.magnitude(name) <= size * _OUTLIER for name, size in usual.items()
-            )
+            pairs = ((call.magnitude(name), magnitude) for name, magnitude in usual.items())
+            outlying = any(max(pair) > _OUTLIER * min(pair) for pair in pairs)
             distances = abs(call.nbytes - middle), abs(call.number - middle_number)
             return small, outlying, -self._shapes[call.shapes], *distances
 

@@ -55,7 +55,7 @@ def test_a_forward_that_a_library_has_set_is_recorded_and_kept():
 
 
 def test_a_scripted_module_is_recorded():
-    layer = torch.jit.script(nn.Linear(4, 2))
+    layer = torch.jit._script.script(nn.Linear(4, 2))
     forward = layer.forward
     assert shapes(Target.from_calls(layer, lambda: (layer.forward(randn(2, 4)), layer(randn(3, 4))))) == [2, 3]
     assert layer.forward is forward
