@@ -50,6 +50,8 @@ class BaseBackend(BaseModel):
     compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
     fuses: ClassVar[bool] = False  # It generates one kernel for neighbouring operators.
     may_edit_model: ClassVar[bool] = False  # It is the user's code, whose changes to the module are checked too.
+    # It is another implementation, which may have the faults of a kernel, and claims to take whatever the model does.
+    is_handwritten: ClassVar[bool] = False
     preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
     warm_up: ClassVar[Sequence[str]] = ()  # the same, for what pays off only when several workers follow
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from torchparity.backends.flat import FlatModel
+    from torchparity.comparisons.reference.reference import Reference
     from torchparity.models.inputs import Inputs
 
 
@@ -45,6 +46,7 @@ class Request:
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
     _draws: bool = False  # The model draws random numbers.
+    _reference: "Reference | None" = None
     _shares_process: bool = False
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
@@ -105,6 +107,11 @@ class Prepared:
     size_limits: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis: just outside its graph's range
     # The source lines where it took a tensor's value for a constant. None means that it cannot tell.
     frozen_lines: Collection[tuple[str, int]] | None = None
+    later_notes: Callable[[], Sequence[str]] = lambda: ()  # those that only its calls bring to light
+    why_not_timed: Callable[[], str] = lambda: ""
+    # Of a candidate:
+    unpaired: Sequence[str] = ()  # the model's parameters and buffers that it has no partner for
+    extra_parameters: Sequence[str] = ()  # its own that have none in the model
     # Of an existing file:
     files: Sequence[Path] = ()  # It and the files of its weights.
     is_quantised: bool = False

@@ -18,11 +18,12 @@ BACKENDS = {
     "export": "torch.export:Export",
     "aot-inductor": "torch.aot_inductor:AotInductor",
     "openvino": "openvino:OpenVino",
+    "candidate": "candidate.backend:Candidate",
     "onnx-file": "onnx.file:OnnxFile",
     "pt2-file": "torch.pt2_file:Pt2File",
 }
 FILE_FLAGS = {"onnx": "onnx-file", "pt2": "pt2-file"}  # the flags that name an existing file
-NAMES = [name for name in BACKENDS if name not in FILE_FLAGS.values()]
+NAMES = [name for name in BACKENDS if name not in (*FILE_FLAGS.values(), "candidate")]
 EXPORTERS = ("dynamo-onnx", "torchscript-onnx")
 DEFAULT_COMPILER = "inductor"
 DEFAULT_BACKENDS = (*EXPORTERS, DEFAULT_COMPILER)

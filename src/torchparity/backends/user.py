@@ -31,6 +31,14 @@ class UserBackend(Compiled):
         return self.adopt(names.resolve(names.split(self.base)))
 
     def adopt(self, value: Any) -> BaseBackend:
+        import torch
+
+        is_module = issubclass(value if inspect.isclass(value) else type(value), torch.nn.Module)
+        if is_module and not hasattr(value, "prepare"):
+            raise UsageError(
+                f"{self.base} is a module, and no back end. To compare it with the model, pass it as candidate=, "
+                "or name it with --candidate"
+            )
         if inspect.isclass(value) and hasattr(value, "prepare"):
             with provenance.users_code():
                 value = value(**self.options)

@@ -23,6 +23,7 @@ class Proposal:
     is_real: bool = False  # Its values are like those that the model gets in use.
     is_typical: bool = True  # The sensitivity of the check on this input says something about other inputs.
     has_new_values: bool = True  # or else it is an earlier input, laid out or used in another way
+    may_be_refused: bool = False  # The back end may raise an error, but must not give a wrong answer.
     batch: Batch | None = None  # the examples of the user's data that it holds
 
 

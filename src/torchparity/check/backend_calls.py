@@ -12,8 +12,9 @@ from torchparity.backends.torch.recompiles import Recompiles
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import EXAMPLE, Trial
 from torchparity.check.workspace import Workspace
-from torchparity.comparisons.conclusion import Conclusion
+from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.hardware import devices
 from torchparity.models.decoding import Decoder
 from torchparity.probes.base import Reach
 from torchparity.results.failure import CaseFailed
@@ -30,6 +31,7 @@ class BackendCalls:
     prepare_again: Callable[[], Prepared]
     workspace: Workspace
     errors: list[Conclusion] = field(default_factory=list)
+    refusals: list[Conclusion] = field(default_factory=list)  # errors on inputs that it need not take
     first_call_seconds: float = 0.0  # where that call compiles
     recompiles: Recompiles = field(default_factory=Recompiles)
     _is_used: bool = False
@@ -47,6 +49,7 @@ class BackendCalls:
         reset_work = _RELOAD_WORK * bool(self.prepared.reload) if self.can_reset else _PREPARE_WORK
         return Reach(
             recompiles=self.backend.compiles_when_called,
+            is_handwritten=self.backend.is_handwritten,
             follows_decisions=self.prepared.frozen_lines == (),
             size_limits=self.prepared.size_limits,
             frozen_lines=self.prepared.frozen_lines,
@@ -64,7 +67,7 @@ class BackendCalls:
     @contextmanager
     def running(self, *, default: bool = False) -> Iterator[Callable[..., Any]]:
         self.reset()
-        with self.prepared.settings():
+        with self.prepared.settings(), devices.empty_as_nan() if self.backend.is_handwritten else nullcontext():
             yield self.prepared.default_call if default and self.prepared.default_call else self.prepared.call
 
     def observe(self, trial: Trial) -> Observation | None:
@@ -84,7 +87,11 @@ class BackendCalls:
                 failure.detail = f"at step {self.prepared.call.step_number}{' ' if context else ': '}{failure.detail}"
             if is_example or failure.status != Status.FAIL_TO_RUN:
                 raise
-            self.errors.append(Conclusion.of(with_missing_operator(failure), trial))
+            if not trial.proposal.may_be_refused:
+                self.errors.append(Conclusion.of(with_missing_operator(failure), trial))
+            elif not self.refusals:
+                reason = f"it refuses another size, which the model takes: {failure.detail}"
+                self.refusals.append(Conclusion("other sizes", Finding.LEFT_OUT, reason))
             return None
         if compiling:
             self.first_call_seconds += workspace.clock() - start

@@ -24,7 +24,9 @@ class Judging:
     def __init__(self, search: Search, calls: BackendCalls, effects: Collection[Kind]) -> None:
         self._search, self._calls, self._steps = search, calls, calls.workspace.steps
         sides = Sides(search.reference, calls, effects, calls.prepared.lacks, self._steps, search.profile.runs_within)
-        self._comparisons = comparisons_for(sides)
+        sides.is_handwritten = calls.backend.is_handwritten
+        sides.unpaired, sides.extra_parameters = calls.prepared.unpaired, calls.prepared.extra_parameters
+        self.sides, self._comparisons = sides, comparisons_for(sides)
         self._probes = probes_for(search.profile, calls.reach())
         self._inputs: list[str] = []
         self._searched = 0
@@ -45,7 +47,7 @@ class Judging:
                 checklist.add(map(self._reworded, comparison.conclusions()))
             for probe in self._probes:
                 checklist.add(probe.conclusions())
-        checklist.add(calls.errors)
+        checklist.add([*calls.errors, *calls.refusals])
         fallback = fallback or calls.recompiles.fallback()
         if fallback:
             failure = CaseFailed(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback)
@@ -92,6 +94,7 @@ class Judging:
     def accuracy(self, checklist: Checklist) -> Accuracy:
         reference, deciding = self._search.reference, checklist.deciding()
         loaded, notes = reference.loaded, [*reference.notes, *self._notes, *self._calls.prepared.notes]
+        notes += self._calls.prepared.later_notes()
         fields: dict[str, Any] = {"reference": "eager", "outputs": len(reference.output_paths)}
         fields["precision"] = str(loaded.precision).removeprefix("torch.")
         for comparison in self._comparisons:

@@ -1,5 +1,6 @@
 """How one check ended. This module does not import torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from torchparity.results.record import Accuracy, Case, Cause, CauseKind, Compila
 
 if TYPE_CHECKING:
     from torchparity.backends.protocol import Prepared
+    from torchparity.comparisons.reuse import Loop
 
 _BEFORE_THE_BACK_END = (Stage.PLAN, Stage.LOAD, Stage.EAGER, Stage.REFERENCE)
 _SYMPTOMS = {Status.FAIL_ACCURACY: "wrong", Status.CRASH: "crash", Status.TIMEOUT: "hang", Status.FAIL_TO_RUN: "error"}
@@ -26,6 +28,7 @@ class Outcome:
     wrong: Quantity | None = None  # the first quantity that differs
     error: BaseException | None = None
     prepared: "Prepared | None" = None
+    loop: "Callable[[], Loop] | None" = None  # for judging the answers of calls that are timed
     # Where it failed, if the caller has followed the check as `explain` does. They are known after a crash too.
     input: str | None = None
     saved_input: str | None = None  # its file, if it was generated
@@ -38,7 +41,7 @@ class Outcome:
 
     def detached(self) -> "Outcome":
         """Without what holds on to the model, so that it can be kept, or sent to another process."""
-        return replace(self, error=None, prepared=None)
+        return replace(self, error=None, prepared=None, loop=None)
 
     @property
     def is_fault(self) -> bool:

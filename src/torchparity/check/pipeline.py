@@ -97,13 +97,17 @@ def run_check(
         outcome = Outcome.of(with_missing_operator(failure))
     if outcome.stage == Stage.EXPORT and shared.loaded and not backend.compiles_when_called:
         outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
-    if shared.loaded and not backend.compiles_when_called and not isinstance(backend, FileBackend):
+    if shared.loaded and _exports(backend) and not isinstance(backend, FileBackend):
         remedies.tell_of_small_sizes(outcome, shared.loaded.axes, were_kept=backend.base in EXPORTERS)
     if calls:
         compilation = outcome.compilation or calls.prepared.compilation()
         outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
         outcome.prepared = calls.prepared
     return outcome
+
+
+def _exports(backend: BaseBackend) -> bool:
+    return not (backend.compiles_when_called or backend.is_handwritten)
 
 
 def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome:
@@ -113,12 +117,15 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     checklist = judging.run(strict=options.strict)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
+    outcome.loop = judging.sides.loop
+    if calls.backend.is_handwritten:
+        remedies.tell_of_unwritten_memory(outcome)
     if outcome.status == Status.FAIL_ACCURACY and calls.prepared.pairing:
         remedies.append(outcome, calls.prepared.pairing)
     if outcome.wrong and calls.prepared.is_quantised and not options.require:
         remedies.suggest_metrics(outcome, calls.workspace.command, options)
     elif deciding and deciding.trial:
-        is_exported = outcome.wrong and not calls.backend.compiles_when_called
+        is_exported = outcome.wrong and _exports(calls.backend)
         remedy = remedies.for_repeated_tensor(search.reference.loaded.example, deciding.trial) if is_exported else ""
         if deciding.trial.proposal.is_generated:
             remedies.save_input(outcome, deciding.trial, calls.workspace, remedy)
@@ -161,6 +168,7 @@ def request_for(
         _options=options,
         _states_loss=loaded.states_loss,
         _draws=reference.random_state is not None,
+        _reference=reference,
         _shares_process=workspace.shares_process,
         _enter=workspace.steps.enter,
     )

@@ -94,6 +94,12 @@ def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kep
         outcome.accuracy = outcome.accuracy.model_copy(update={"notes": [*outcome.accuracy.notes, note]})
 
 
+def tell_of_unwritten_memory(outcome: Outcome) -> None:
+    kind = outcome.cause.differences.get(str(outcome.wrong), "") if outcome.cause else ""
+    if kind.startswith("not finite"):
+        append(outcome, "A NaN may be memory that was never written: during the check, torch.empty is filled with NaN")
+
+
 def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> None:
     assert outcome.accuracy and outcome.cause
     has_scores = any("logits" in each.name for each in outcome.accuracy.sample)

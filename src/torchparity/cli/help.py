@@ -27,8 +27,8 @@ COMMANDS = {
 }
 
 _MAIN = {
-    "check": "backend onnx generate data require performance",
-    "explain": "backend onnx generate data require input",
+    "check": "backend onnx generate data require performance candidate",
+    "explain": "backend onnx candidate generate data require input",
     "bisect": "package good bad backend cache",
     "bench": "quick suite backend model filter performance",
 }
@@ -37,7 +37,7 @@ _RUN_GROUPS = {
     "Running": "jobs timeout check_timeout resume shard list_cases",
 }
 _CHECK_GROUPS = {
-    "Models": "target pt2 suite model filter exclude tier samples reduced pretrained seed",
+    "Models": "target candidate pt2 suite model filter exclude tier samples reduced pretrained seed",
     "Modes, dtypes and devices": "training mode dtype device freezing compile_mode channels_last",
     "Inputs and shapes": "dynamic_batch shapes batch_size seq_len max_new_tokens search input",
     "Real data": "data column label_column encoding output",
@@ -51,6 +51,7 @@ EXAMPLES = {
         "Check a quantised file on real inputs": (
             "check model.py:build --onnx int8.onnx --data inputs.npz --require 'cosine>=0.98'"
         ),
+        "Compare a rewritten model with the original": "check model.py:build --candidate rewrite.py:fuse",
         "Check each step of generation": "check hf:distilbert/distilgpt2 --generate --backend dynamo-onnx",
     },
     "explain": {"Locate the fault that `check` found": "explain model.py:build --backend dynamo-onnx"},

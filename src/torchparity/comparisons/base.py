@@ -1,17 +1,21 @@
 """What a comparison is, and what it may use."""
 
-from collections.abc import Callable, Collection, Iterable
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torchparity.calls.observe import Observation
-from torchparity.calls.quantity import Kind
+from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import Steps
+
+if TYPE_CHECKING:
+    from torchparity.comparisons.reuse import Loop
 
 
 class Tested(Protocol):
@@ -43,6 +47,23 @@ class Sides:
     # How many eager calls fit in a budget of work, given the fewest and the most.
     runs_within: Callable[[float, int, int], int] = lambda budget, fewest, most: most
     own_draws: dict[str, bool] = field(default_factory=dict)  # by random output, once that has been found out
+    # As the back end says of itself:
+    is_handwritten: bool = False
+    unpaired: Sequence[str] = ()
+    extra_parameters: Sequence[str] = ()
+    loop: "Callable[[], Loop] | None" = None  # once it is known that the model answers alike in a loop
+
+    def compares(self, name: Quantity) -> bool:
+        """Whether the back end claims to have this quantity."""
+        if name.kind == Kind.OUTPUT_AFTER_STEP:  # The step moves parameters that the back end does not have.
+            return not any(path in self.unpaired for path in self._trained)
+        if name.kind in (Kind.GRADIENT, Kind.BUFFER):
+            return name.path not in self.unpaired
+        return name.kind != Kind.OUTPUT or name.path not in self.lacks
+
+    @functools.cached_property
+    def _trained(self) -> list[str]:
+        return [name for name, parameter in self.reference.loaded.module.named_parameters() if parameter.requires_grad]
 
 
 class Comparison:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from torchparity.calls.observe import Observation
-from torchparity.calls.quantity import Kind, Quantity
+from torchparity.calls.quantity import Quantity
 from torchparity.calls.trial import EXAMPLE, Proposal, Trial
 from torchparity.comparisons.base import Sides
 from torchparity.comparisons.conclusion import Conclusion, Finding
@@ -26,7 +26,7 @@ def differs(message: str, kind: str = "structure") -> Deviation:
 def compared(sides: Sides, answer: Answer) -> dict[Quantity, Expected]:
     """The quantities that this back end has to get right."""
     expected = answer.expected(sides.effects).items()
-    return {name: value for name, value in expected if name.kind != Kind.OUTPUT or name.path not in sides.lacks}
+    return {name: value for name, value in expected if sides.compares(name)}
 
 
 def measure(sides: Sides, answer: Answer, got: Observation) -> Deviations:
@@ -40,7 +40,7 @@ def measure(sides: Sides, answer: Answer, got: Observation) -> Deviations:
         absent = "is missing" if name in answer.values else "is left as it was, but eager changes it"
         found[name] = expected.measure(values[name]) if name in values else differs(absent)
     for name in got.effects:
-        if name.kind in sides.effects and name not in answer.effects:
+        if name.kind in sides.effects and sides.compares(name) and name not in answer.effects:
             found[name] = differs("is changed, but eager leaves it as it was")
     return found
 

@@ -7,6 +7,8 @@ from torchparity.comparisons.base import Comparison, Sides
 COMPARISONS = {
     "elements": "elements:Elements",
     "memory": "memory:Memory",
+    "reuse": "reuse:Reuse",
+    "partners": "partners:Partners",
     "gradients": "gradients:Gradients",
     "padding": "padding:Padding",
     "distribution": "distribution:Distribution",

@@ -61,6 +61,8 @@ class Sensitivity:
     def looks_right(self, trial: Trial, got: Observation, settled: Collection[str]) -> bool:
         """By the tolerances so far. Whatever this doubts gets a tolerance of its own. ``settled`` are paths."""
         ours, theirs = (side.with_effects(self._sides.effects) for side in (trial.eager, got))
+        if self._sides.unpaired:
+            ours, theirs = ({n: v for n, v in side.items() if self._sides.compares(n)} for side in (ours, theirs))
         if ours.keys() != theirs.keys() or trial.eager.containers != got.containers:
             return False
         for name, value in ours.items():

@@ -3,7 +3,7 @@
 import functools
 import os
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,22 +76,40 @@ def true_float32() -> None:
     _set_float32("highest", False, [(each, "ieee") for each in _float32_switches() if each.fp32_precision != "none"])
 
 
-@contextmanager
-def settings_restored() -> Iterator[None]:
-    """Put back what a verdict changes in its process: the switches of float32, and the random generators."""
+def float32_switches() -> Callable[[], None]:
+    """A function that sets them as they are now."""
     newer = [(switch, switch.fp32_precision) for switch in _float32_switches()]
     matmul, cudnn = "highest", True
     with suppress(RuntimeError):  # Only the newer switches were used, so the older stand at these defaults.
         matmul = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):
         cudnn = torch.backends.cudnn.allow_tf32
+    return functools.partial(_set_float32, matmul, cudnn, newer)
+
+
+@contextmanager
+def empty_as_nan() -> Iterator[None]:
+    """In its deterministic mode torch fills new memory with NaN, or with the largest integer, also for extensions."""
+    was_on, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    switch = private_api.get("torch._C:_set_deterministic_algorithms")  # The public one changes inductor's code too.
+    switch(True, warn_only=warns or not was_on)
+    try:
+        yield
+    finally:
+        switch(was_on, warn_only=warns)
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    """Put back what a verdict changes in its process: the switches of float32, and the random generators."""
+    restore_switches = float32_switches()
     in_use = torch.cuda.is_initialized() or torch.xpu.is_initialized()  # Reading a GPU's generator would start it.
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=range(torch.accelerator.device_count() if in_use else 0)):
             yield
     finally:
-        _set_float32(matmul, cudnn, newer)
+        restore_switches()
         random.setstate(python)
         np.random.set_state(numpy)
 

@@ -45,12 +45,12 @@ class Step:
         if optimizer and not optimizer.state and optimizer.defaults.get("momentum") != 0:
             self(inputs)
 
-    def __call__(self, inputs: Inputs, call: Callable[..., Any] | None = None, ledger: Ledger | None = None) -> None:
+    def __call__(self, inputs: Inputs, call: Callable[..., Any] | None = None, ledger: Ledger | None = None) -> Any:
         autocast = torch.autocast(self._device.type, self._autocast) if self._autocast else nullcontext()
         with torch.set_grad_enabled(self._training), autocast:
             output = (self._module if call is None else call)(*inputs.args, **inputs.kwargs)
         if not self._training:
-            return
+            return output
         try:
             _loss(output).backward()
             if ledger:
@@ -61,6 +61,7 @@ class Step:
         finally:
             for value in self._trained:
                 value.grad = None
+        return output
 
     def to_time(self, inputs: Callable[[], Inputs], call: Callable[..., Any] | None = None) -> Callable[[], None]:
         """One step of the module, or of what a back end made of it, that waits for its device."""

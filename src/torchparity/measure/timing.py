@@ -29,6 +29,22 @@ def undisturbed() -> Iterator[None]:
         sys.settrace(tracer)
 
 
+class Stopwatch:
+    """A clock that can be stopped."""
+
+    def __init__(self, clock: Clock = time.perf_counter) -> None:
+        self._clock, self._stopped_at, self._stood = clock, 0.0, 0.0
+
+    def stop(self) -> None:
+        self._stopped_at = self._clock()
+
+    def start(self) -> None:
+        self._stood += self._clock() - self._stopped_at
+
+    def __call__(self) -> float:
+        return self._clock() - self._stood
+
+
 class Contention:
     """How much other programs have held up this process's threads, from now on."""
 
@@ -90,11 +106,12 @@ def interleave(
     clock: Clock = time.perf_counter,
     settings: Sequence[Callable[[], AbstractContextManager[object]]] = (),
     after_round: Callable[[], None] | None = None,
+    stopwatch: Clock | None = None,
 ) -> list[list[float]]:
     """``repeat`` samples of each side, in milliseconds. The sides take turns at going first.
 
     Without ``repeat``, a quick model gets further rounds: a shared machine changes pace from second to second.
-    Time in ``after_round`` does not count.
+    Time in ``after_round`` does not count. With a ``stopwatch``, the samples are read from that.
     """
     samples: list[list[float]] = [[] for _ in sides]
     settings, calls = settings or [nullcontext] * len(sides), []  # in force around each side's samples
@@ -111,7 +128,7 @@ def interleave(
                     settle()
                     if calls[index] > 1:  # Waking threads and refilling caches would weigh on a short call.
                         sides[index]()
-                    samples[index].append(1000 * seconds(sides[index], calls[index], clock))
+                    samples[index].append(1000 * seconds(sides[index], calls[index], stopwatch or clock))
             if after_round:
                 settle()
                 start += seconds(after_round, 1, clock)

@@ -42,6 +42,7 @@ class Built:
     constants_count: bool = False  # A constant output is an answer too, as that of `eye` is.
     generation: "Generation | None" = None
     notes: Sequence[str] = ()  # what a reader must know to weigh a result
+    construct: Callable[[type], Any] | None = None  # makes another class with the model's own arguments and seed
     # For real data
     preprocess: Preprocess | None = None
     classes: Mapping[str, int] = field(default_factory=dict)  # the number of each label

@@ -90,6 +90,7 @@ class Generation(Protocol):
     """A generative model's side of a check. The check's own module computes all steps at once, without a cache."""
 
     model: Any
+    given: Any  # as the target gave it, with any adapters around it
     count: int  # of new tokens
     pad: int | None  # the token that is never generated
     depends_on_length: bool  # Its rotary scaling changes past some length, which tokens in a cache do not follow.
@@ -105,6 +106,9 @@ class Generation(Protocol):
 
     def decoder(self, calls: Mapping[str, Callable[..., Any]] | None = None) -> Decoder:
         """From what a back end made of each graph, or else in eager."""
+
+    def decoder_of(self, model: Callable[..., Any]) -> Decoder:
+        """In eager, with another implementation in the place of the model."""
 
     def key_shapes(self) -> list[tuple[int, ...]]:
         """Of the cached keys and values, layer by layer."""

@@ -52,7 +52,9 @@ class LoadedModel:
     outputs: Sequence[str] = ()  # as the user has named them
     has_made_up_inputs: bool = False  # Its `more_inputs` come from a suite, and not from the user.
     left_out: Sequence[str] = ()  # the inputs that its builder left out, for their cost or their structure
+    cast: torch.dtype | None = None  # to which the model and its inputs were converted
     # As in Built:
+    construct: Callable[[type], Any] | None = None
     generation: Generation | None = None
     notes: Sequence[str] = ()
     weights: str | None = "user"
@@ -180,6 +182,8 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         outputs=options.outputs,
         has_made_up_inputs=built.has_varied_inputs,
         left_out=built.generation.unchecked if built.generation else other_calls,
+        cast=cast,
+        construct=built.construct,
         generation=built.generation,
         notes=[*built.notes, *target._notes],
         seed=options.seed,

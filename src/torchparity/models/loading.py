@@ -9,7 +9,7 @@ import torch
 
 from torchparity.common.errors import UsageError
 from torchparity.hardware import devices
-from torchparity.models import fingerprint, names
+from torchparity.models import fingerprint, kernelbench, names
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import as_target
@@ -73,11 +73,8 @@ def load(model: str, options: CaseOptions) -> Built:
     else:
         seed_everything(options.seed)
         with provenance.users_code():
-            function = names.resolve(names.split(model))
-            if not callable(function) or isinstance(function, torch.nn.Module):
-                raise UsageError(f"{model} must be a function that returns (module, args)")
-            seed_everything(options.seed)
-            built = Built(hashed := as_target(function()))
+            built = _users_own(model, options.seed)
+        hashed = built.target
         if options.generate and not built.target.feedback:
             from torchparity.models.transformers import generation
 
@@ -86,6 +83,17 @@ def load(model: str, options: CaseOptions) -> Built:
     if provenance.is_recording() and built.weights != "seeded" and not (entry and options.reduced):
         provenance.note(provenance.MODEL + model, fingerprint.of_target(hashed, with_inputs=entry is None))
     return built
+
+
+def _users_own(model: str, seed: int) -> Built:
+    name = names.split(model)
+    if name.is_kernelbench:
+        return kernelbench.build(name, seed)
+    function = names.resolve(name)
+    if not callable(function) or isinstance(function, torch.nn.Module):
+        raise UsageError(f"{model} must be a function that returns (module, args)")
+    seed_everything(seed)
+    return Built(as_target(function()))
 
 
 def current_fingerprint(source: str, seed: int) -> str:

@@ -20,7 +20,8 @@ LIBRARIES = {
     "timm": ["timm"],
     "torchvision": ["torchvision"],
 }
-_FORMS = "file.py:function, package.module:function, timm:NAME, torchvision:NAME or hf:NAME"
+_FORMS = "file.py:function, package.module:function, timm:NAME, torchvision:NAME, hf:NAME or kernelbench:FILE"
+KERNELBENCH = ("Model", "get_inputs", "get_init_inputs")  # what such a file defines
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Name:
 
     home: str
     member: str
+    is_kernelbench: bool = False
 
     @property
     def library(self) -> str | None:
@@ -36,7 +38,7 @@ class Name:
 
     @property
     def is_file(self) -> bool:
-        return self.home.endswith(".py") or "/" in self.home
+        return self.is_kernelbench or self.home.endswith(".py") or "/" in self.home
 
     def source(self) -> Path | None:
         """The user's file or folder that this name stands for."""
@@ -48,6 +50,8 @@ class Name:
 
 def split(text: str) -> Name:
     library, _, member = text.partition(":")
+    if library == "kernelbench":
+        return Name(member, KERNELBENCH[0], is_kernelbench=True)
     if library in LIBRARIES:
         return Name(library, member)
     home, _, member = text.rpartition(":")
@@ -69,6 +73,9 @@ def check(text: str, kind: str = "target") -> Name:
     if source is None:
         raise _no_module(name.home)
     defined = _defined_names(source)
+    missing = [each for each in KERNELBENCH if name.is_kernelbench and defined is not None and each not in defined]
+    if missing:
+        raise UsageError(f"{name.home} is no KernelBench problem: it does not define {' or '.join(missing)}")
     if defined is not None and name.member.partition(".")[0] not in defined:
         raise unknown("function" if kind == "target" else "object", name.member, defined, name.home)
     return name

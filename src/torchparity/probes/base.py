@@ -18,6 +18,7 @@ class Reach:
     """What is known of the back end."""
 
     recompiles: bool = False  # It takes other Python numbers, and arguments that overlap.
+    is_handwritten: bool = False  # It claims to take whatever the model does, at any size.
     follows_decisions: bool = True  # It follows a branch on a tensor's value, or refuses the model.
     size_limits: Mapping[str, Iterable[int]] = field(default_factory=dict)  # sizes just outside its graph's range
     frozen_lines: Collection[tuple[str, int]] | None = None  # where it took a value for a constant, if it can tell

@@ -77,7 +77,7 @@ class TwoCalls(Probe):
         return 0.1
 
     def fewest(self) -> int:
-        return int(self.loaded.weights == "user")
+        return int(self.loaded.weights == "user" or self.reach.is_handwritten)
 
     def proposals(self) -> Iterator[Proposal]:
         if not (self.loaded.training or self.loaded.feedback or self.reference.state or self.reference.random):

@@ -82,7 +82,7 @@ class Layouts(Probe):
         return 0.15
 
     def fewest(self) -> int:
-        return int(self.loaded.weights == "user")
+        return len(_LAYOUTS) if self.reach.is_handwritten else int(self.loaded.weights == "user")
 
     def proposals(self) -> Iterator[Proposal]:
         inputs = self.profile.real_input or self.example

@@ -14,6 +14,7 @@ PROBES = {
     "data": "real_data:RealData",
     "declared sizes": "sizes:DeclaredSizes",
     "Python numbers": "values.edges:PythonNumbers",
+    "other sizes": "other_sizes:OtherSizes",
     "two calls": "later_calls:TwoCalls",
     "losses": "losses:Losses",
     "many calls": "later_calls:ManyCalls",

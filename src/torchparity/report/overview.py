@@ -7,7 +7,7 @@ from torchparity.models.suites import registry as suites
 from torchparity.report import cases
 from torchparity.report.cases import UNSUPPORTED, Entry
 from torchparity.report.document import SEVERITY, Alert, Cell, Document, Section, Table, Tone, count, shorten
-from torchparity.report.sections import fuzz, measurements, quality
+from torchparity.report.sections import fuzz, measurements, quality, ranking
 from torchparity.results.gate import Gate
 from torchparity.results.plan import Environment
 from torchparity.results.record import Status
@@ -29,6 +29,7 @@ def describe(run: Run, gate: Gate) -> Document:
     sections = [
         *fuzz.sections(run, gate),
         Section("Results", _legend(models), [_totals(models), _grid(models, item)]),
+        ranking.ranking(entries),
         quality.quality(entries),
         quality.worst_examples(entries),
         quality.generation(entries),

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from torchparity.report import advice, cases, document
 from torchparity.report.document import Cell, shorten, text_of
-from torchparity.report.sections import quality
+from torchparity.report.sections import quality, ranking
 from torchparity.results.gate import Finding, Gate
 from torchparity.results.record import Activity, Result, Stage, Status
 from torchparity.results.store import Run
@@ -147,6 +147,7 @@ def parity_table(run: Run, gate: Gate) -> None:
     common = set.intersection(*(set(key[3:]) for key in pairs)) if pairs else set()
     rows = []
     for (_, model, backend, *axes), results in pairs.items():
+        results = [result for result in results if result.status != Status.SKIPPED] or results
         worst = next((result for result in results if result.status != Status.PASS), results[-1])
         accuracy, compiled = worst.accuracy, worst.compilation
         timed = worst.performance if worst.status == Status.PASS else None
@@ -176,7 +177,7 @@ def parity_table(run: Run, gate: Gate) -> None:
     table(_HEADERS, rows, left=4)
     entries = cases.entries(run, gate)
     examples = [quality.worst_examples(entries)] if len(pairs) <= _MOST_WITH_EXAMPLES else []
-    for section in (quality.quality(entries), *examples, quality.generation(entries)):
+    for section in (quality.quality(entries), *examples, quality.generation(entries), ranking.ranking(entries)):
         for each in section.tables:
             say()
             show_table(each)

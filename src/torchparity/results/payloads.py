@@ -34,6 +34,7 @@ class CheckData(Payload):
     batch_size: int | None = None  # of the example
     samples: int | None = None  # packed into the one graph
     file_bytes: int | None = None  # of an existing file, with its weights
+    is_candidate: bool | None = None  # The back end is another implementation of the model.
     exports: str | None = None  # the folder of the kept files, relative to the run's
 
 

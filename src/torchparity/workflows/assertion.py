@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchparity.backends import registry, user
+from torchparity.backends.candidate.backend import Candidate
 from torchparity.backends.protocol import Backend
 from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS
 from torchparity.check.outcome import Outcome
@@ -25,7 +26,7 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import CASTS, as_target, device_of
 from torchparity.models.target import Target
-from torchparity.results.record import Accuracy, Status
+from torchparity.results.record import CANDIDATE, Accuracy, Status
 from torchparity.workflows.check import config
 
 
@@ -35,6 +36,7 @@ def assert_parity(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str | Backend | Sequence[str | Backend] = DEFAULT_BACKENDS,
+    candidate: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = (),
     dtype: str = "float32",
     training: bool = False,
     dynamic_batch: bool = False,
@@ -56,6 +58,9 @@ def assert_parity(
         args: The example's positional arguments.
         kwargs: The example's keyword arguments.
         backend: What ``--backend`` takes, or a ``Backend`` object, or a list of these.
+        candidate: Another implementation of the model, in place of the default back ends: a module, or a function
+            that is called as the model is, or one that gets a copy of the model or nothing and returns either. It may
+            also be what ``--candidate`` takes, or a list of these.
         dtype: What ``--dtype`` takes.
         training: Compare gradients and buffers too. Back ends that cannot train are left out.
         dynamic_batch: Export once, and run at several batch sizes.
@@ -82,6 +87,7 @@ def assert_parity(
     """
     __tracebackhide__ = True
     wanted: list[Any] = [Path(file) for file in _listed(onnx)]
+    wanted += [CANDIDATE + each if isinstance(each, str) else _Given(each) for each in _listed(candidate)]
     wanted += [] if wanted and backend is DEFAULT_BACKENDS else _listed(backend)
     data = list(data) if isinstance(data, Iterator) else data  # It is read once for each back end.
     if isinstance(module, Target) and (kwargs or not isinstance(args, tuple) or args):
@@ -102,7 +108,7 @@ def assert_parity(
         modes = {layer: layer.training for layer in target.module.modules()}
         try:
             with devices.settings_restored(), torch.inference_mode(False), torch.enable_grad():
-                outcomes = [_check(target, one, options) for one in wanted]
+                outcomes = _numbered([_check(target, one, options) for one in wanted])
         finally:
             for layer, mode in modes.items():
                 layer.training = mode
@@ -119,6 +125,19 @@ def assert_parity(
         for what in outcome.accuracy.unchecked if outcome.accuracy else ():
             warnings.warn(f"{name} passed, but {what}", stacklevel=2)
     return {name: outcome.accuracy for name, outcome in checked if outcome.accuracy}
+
+
+class _Given(NamedTuple):
+    candidate: Any
+
+
+def _numbered(outcomes: list[tuple[str, Outcome]]) -> list[tuple[str, Outcome]]:
+    """Several objects may have one name."""
+    every = [name for name, _ in outcomes]
+    return [
+        (f"{name} {every[: index + 1].count(name)}" if every.count(name) > 1 else name, outcome)
+        for index, (name, outcome) in enumerate(outcomes)
+    ]
 
 
 def _told(outcome: Outcome) -> str:
@@ -142,7 +161,9 @@ def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outc
         )
         example = Inputs.of(target.module, target.args, target.kwargs)
         registry.preflight(named, device_of(target.module, example), list(known.backends))
-    backend = named.resolve() if is_named else user.adopt(wanted)
+        backend = named.resolve()
+    else:
+        backend = Candidate.of(wanted.candidate) if isinstance(wanted, _Given) else user.adopt(wanted)
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
         workspace = Workspace(Path(folder), torch.get_num_threads(), shares_process=True, saved_inputs=_kept_folder)
         outcome = run_check(target, backend, options, workspace)

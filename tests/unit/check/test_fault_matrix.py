@@ -1,7 +1,8 @@
 """Every planted fault against every way to ask. The fault must not pass, and its honest twin must.
 
 A new feature adds its row to ``FAULTS`` or its column to ``WAYS``. A cell is left out only in ``NOT_APPLICABLE``.
-The rows that depend on the dtype are in ``test_fault_matrix_by_dtype.py``.
+The rows that depend on the dtype are in ``test_fault_matrix_by_dtype.py``, and those for kernels in
+``test_fault_matrix_of_kernels.py``.
 """
 
 import functools
@@ -17,6 +18,7 @@ from torch import nn
 import decoders
 from torchparity import Axis, Target, assert_parity
 from torchparity.backends import registry, user
+from torchparity.backends.candidate.backend import Candidate
 from torchparity.check.pipeline import SharedModel, load, run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
@@ -143,6 +145,10 @@ def pt2_file(folder, fault):
 
 def twin(folder, *faults):
     return user.adopt(Twin(*faults))
+
+
+def candidate(folder, *faults):
+    return Candidate.of(lambda: Net(*faults))
 
 
 _MODELS = {}
@@ -286,6 +292,9 @@ WAYS = {
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
     "--onnx": Check(onnx_file),
     "--pt2": Check(pt2_file),
+    "--candidate": Check(candidate),
+    "--candidate --training": Check(candidate, options={"training": True}),
+    "--candidate --require": requiring("snr>=30", candidate),
     "--training": Check(options={"training": True}),
     "--search off": Check(options={"search": "off"}),
     "--search off --data": Check(onnx_file, has_data=True, options={"search": "off"}),

@@ -13,7 +13,8 @@ def check(options: Annotated[CheckOptions, Without({"filter", "exclude", "tier"}
 
     A TARGET is file.py:function, package.module:function, timm:NAME, torchvision:NAME, or hf: with a class
     name, hub id or folder. The function returns (module, args), (module, args, kwargs) or a
-    torchparity.Target. With no TARGET, those under [tool.torchparity] in pyproject.toml are checked.
+    torchparity.Target. kernelbench:FILE is a problem in KernelBench's form.
+    With no TARGET, those under [tool.torchparity] in pyproject.toml are checked.
     """
     from torchparity.cli import running
     from torchparity.workflows.check.plan import Planner

@@ -95,7 +95,7 @@ def one_case(options: CheckOptions, command: str) -> tuple["Planner", "Case"]:
     counts = len(options.targets) + len(options.target), len(options.suite), len(options.model)
     if counts not in ((1, 0, 0), (0, 1, 1)):
         raise UsageError(f"{command} takes a TARGET, such as model.py:build, or else --suite with --model")
-    for flag in ("backend", "onnx", "dtype", "device", "mode", "shapes"):
+    for flag in ("backend", "onnx", "candidate", "dtype", "device", "mode", "shapes"):
         if len(set(getattr(options, flag))) > 1:
             raise UsageError(f"{command} is about one case, so it takes one --{flag}")
     planner = Planner(replace(options, scenario=["accuracy"]))

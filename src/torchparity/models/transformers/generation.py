@@ -1,5 +1,6 @@
 """``--generate`` for a model of transformers."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _TRACED_ROWS, _TRACED_TOKENS, _TRACED_PAST = 2, 3, 5
 
 class HfGeneration:
     def __init__(self, model: Any, options: CaseOptions) -> None:
+        self.given, model = model, _without_peft(model)
         self.model, self.count = model, options.new_tokens
         self._tokenizer = preprocessing.tokenizer_of(model)
         self.prompts = Prompts(model, self._tokenizer, self.count, options.seed)
@@ -62,6 +64,13 @@ class HfGeneration:
         if self._has_encoder:
             return cache_graphs.EncoderDecoder(calls)
         return cache_graphs.StepDecoder(calls[STEP], self._modules[STEP], self._template)
+
+    def decoder_of(self, model: Callable[..., Any]) -> Decoder:
+        twins = {name: copy.copy(wrapper) for name, wrapper in self._modules.items()}
+        for twin in twins.values():
+            twin._modules = {}  # A shallow copy shares this with its original.
+            twin.model = _without_peft(model)
+        return self.decoder(twins)
 
     def graphs(self) -> Sequence[Graph]:
         with torch.no_grad():
@@ -131,13 +140,20 @@ class HfGeneration:
         return self.prompts.of_tokens(rows)
 
 
-def build(model: Any, weights: str, options: CaseOptions) -> Built:
+def _without_peft(model: Any) -> Any:
+    """The layers of an adapter such as LoRA are inside the base model. Learnt prompts are not."""
+    has_adapter = hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning
+    return model.get_base_model() if has_adapter else model
+
+
+def build(given: Any, weights: str, options: CaseOptions) -> Built:
+    model = _without_peft(given)
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise UsageError(
             f"--generate needs a generative model of transformers, which {type(model).__name__} is not. "
             "For a recurrent model of your own, use Target(feedback=...)"
         )
-    generation = HfGeneration(model.eval(), options)
+    generation = HfGeneration(given.eval(), options)
     target = Target(cache_graphs.Uncached(model), probes=False)
     return Built(
         target, weights, generation=generation, preprocess=generation.preprocess, own_examples=generation.prompts.many

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class EdgeValues(Probe):
 
 class PythonNumbers(Probe):
     def proposals(self) -> Iterable[Proposal]:
+        if self.reach.is_handwritten:  # A flag or a count may ask for something that a rewrite does not offer.
+            return scalars(self.example, self._is_in_domain, kinds=[float])
         return scalars(self.example, self._is_in_domain) if self.reach.recompiles else ()
 
     def _is_in_domain(self, inputs: Inputs) -> bool:
@@ -224,7 +226,9 @@ def _counts(values: torch.Tensor) -> Iterator[Change]:
         yield "at its largest value everywhere", lambda: torch.full_like(values, high)
 
 
-def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Proposal]:
+def scalars(
+    example: Inputs, runs: Callable[[Inputs], bool], kinds: Sequence[type] = (float, int, bool)
+) -> Iterator[Proposal]:
     """For a compiler: later calls with other values of a Python number. It may treat the second and third apart."""
 
     def make(path: str, value: float) -> Calls | None:
@@ -237,7 +241,7 @@ def scalars(example: Inputs, runs: Callable[[Inputs], bool]) -> Iterator[Proposa
         calls = [inputs for other in others if runs(inputs := example.with_leaves({path: other}))]
         return Calls((*calls, example)) if calls else None
 
-    numbers = [(path, leaf) for path, leaf in example.leaves().items() if type(leaf) in (float, int, bool)]
+    numbers = [(path, leaf) for path, leaf in example.leaves().items() if type(leaf) in kinds]
     for path, value in sorted(numbers, key=lambda item: type(item[1]) is not float)[:_MOST_SCALARS]:
         yield Proposal(
             f"calls with other values of {path}", functools.partial(make, path, value), calls=4, required=True

@@ -14,7 +14,7 @@ from torchparity.common.axes import DTYPES, SEARCH_LEVELS, SearchLevel, choose, 
 from torchparity.common.errors import UsageError, nearest, unknown
 from torchparity.common.files import read_text
 from torchparity.results.expectations import Expectation, requirements
-from torchparity.results.record import Case, Stage, Status
+from torchparity.results.record import CANDIDATE, Case, Stage, Status
 from torchparity.workflows.check.options import CheckOptions
 from torchparity.workflows.check.settings import AnyBackend, TargetSpec
 
@@ -42,6 +42,7 @@ class KnownResult(BaseModel):
 
 class TargetTable(TargetSpec):
     backends: list[str] = Field(default=list(DEFAULT_BACKENDS), min_length=1)
+    candidates: list[str] = []
     dtypes: list[str] = Field(default=["float32"], min_length=1)
     modes: list[str] = Field(default=["inference"], min_length=1)
     dynamic_batch: bool = False
@@ -53,8 +54,14 @@ class TargetTable(TargetSpec):
     def spec(self) -> TargetSpec:
         return TargetSpec(**{name: getattr(self, name) for name in TargetSpec.model_fields})
 
+    @property
+    def backend_names(self) -> list[str]:
+        """Candidates take the place of the default back ends."""
+        has_backends = "backends" in self.model_fields_set or not self.candidates
+        return [*(self.backends if has_backends else []), *(CANDIDATE + name for name in self.candidates)]
+
     def options(self) -> CheckOptions:
-        axes = {"backend": self.backends, "dtype": self.dtypes, "mode": self.modes}
+        axes = {"backend": self.backend_names, "dtype": self.dtypes, "mode": self.modes}
         flags = self.model_dump(include={"dynamic_batch", "performance", "generate", "max_new_tokens"})
         return CheckOptions(**axes, **flags)  # type: ignore[arg-type]
 
@@ -82,6 +89,8 @@ class Config(BaseModel):
 
     def backend(self, name: str) -> BaseBackend:
         """A named back end, or a bare one. Whether torch knows a bare name is checked in the preflight."""
+        if name.startswith(CANDIDATE):
+            return registry.create("candidate", function=name.removeprefix(CANDIDATE))
         return self.backends.get(name) or registry.create(name)
 
 
@@ -145,10 +154,12 @@ def _checked_target(name: str, table: TargetTable, where: str) -> TargetTable:
         raise UsageError(f"{where}: a target's name is made of letters, digits and . _ + -")
     known = []
     for row in table.expected:
-        if row.backend not in table.backends:
-            raise unknown("back end", row.backend, table.backends, f"{where}.expected")
+        backend = CANDIDATE + row.backend if row.backend in table.candidates else row.backend
+        if backend not in table.backend_names:
+            raise unknown("back end", row.backend, table.backend_names, f"{where}.expected")
         requirements(row.versions, f"{where}.expected")
         spelt = {
+            "backend": backend,
             "status": choose("status", row.status, Status, where),
             "stage": row.stage and choose("stage", row.stage, Stage, where),
             "dtype": row.dtype and choose("dtype", row.dtype, DTYPES, where),

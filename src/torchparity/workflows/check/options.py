@@ -11,6 +11,7 @@ from torchparity.common import flags as o
 from torchparity.common.axes import SCENARIOS, SHAPES, choose, parse_mode
 from torchparity.comparisons.metrics.requirement import METRICS
 from torchparity.models.suites.registry import SUITES
+from torchparity.results.record import CANDIDATE
 
 if TYPE_CHECKING:
     from torchparity.results.record import Case
@@ -38,6 +39,14 @@ class CheckOptions(o.Variant):
     ] = o.repeatable()
     pt2: Annotated[
         list[Path], Option(metavar="FILE", help="Check this exported program or AOTInductor package likewise.")
+    ] = o.repeatable()
+    candidate: Annotated[
+        _Words,
+        Option(
+            metavar="FILE:function",
+            help="Check another implementation against the TARGET. The function gets a copy of the model, or takes no "
+            "argument, and returns a module or a function. Repeatable.",
+        ),
     ] = o.repeatable()
     data: Annotated[
         str | None,
@@ -142,7 +151,7 @@ class CheckOptions(o.Variant):
             "dtype": self.dtype,
             "shapes": [choose("shapes", text.replace("-", "_"), SHAPES) for text in self.shapes]
             + ["dynamic_batch"] * self.dynamic_batch,
-            "backend": [*self.backend, *self.files],
+            "backend": [*self.backend, *self.files, *(CANDIDATE + name for name in self.candidate)],
             "scenario": sorted({*(scenarios or ["accuracy"]), "performance"} if self.performance else scenarios),
         }
         axes: dict[str, Any] = {name: list(dict.fromkeys(given[name])) or getattr(usual, name) for name in AXES}
@@ -158,6 +167,9 @@ class CheckOptions(o.Variant):
         for flag, name in FILE_FLAGS.items():
             axes[flag] = getattr(self, flag) if case.backend == name else []
             axes["backend"] = [] if axes[flag] else axes["backend"]
+        axes["candidate"] = []
+        if case.backend.startswith(CANDIDATE):
+            axes["backend"], axes["candidate"] = [], [case.backend.removeprefix(CANDIDATE)]
         for name, value in (("mode", "training"), ("shapes", "dynamic_batch")):
             axes[value] = axes[name] == [value]  # These have a shorter flag of their own.
             axes[name] = [] if axes[value] else axes[name]

@@ -3,35 +3,54 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torchparity.backends.protocol import Prepared
 from torchparity.calls import observe, state
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.comparisons.reuse import Loop
 from torchparity.hardware import devices
 from torchparity.measure import memory, timing
 from torchparity.measure.statistics import generation_speed, paired
 from torchparity.measure.step import Step
 from torchparity.models.decoding import TOKENS, Decoder
-from torchparity.results.record import Performance
+from torchparity.results.failure import CaseFailed
+from torchparity.results.record import Cause, CauseKind, Performance, Stage, Status
 
 _PAUSE_SECONDS = 1.0
+_REPEATED_SAMPLES, _REPEATED_SECONDS = 10, 1.0
 
 
 def measure(
-    reference: Reference, prepared: Prepared, repeat: int | None, threads: int, turns: str, give_way: Callable[[], None]
+    reference: Reference,
+    prepared: Prepared,
+    repeat: int | None,
+    threads: int,
+    turns: str,
+    give_way: Callable[[], None],
+    loop: Callable[[], Loop] | None = None,
 ) -> Performance:
-    """The caller has the machine to itself, but for the other run of ``turns``. A disturbed timing is taken again."""
-    timed = _measure(reference, prepared, repeat, threads, give_way if turns else None)
+    """The caller has the machine to itself, but for the other run of ``turns``. A disturbed timing is taken again.
+
+    With a ``loop``, every timed answer is judged too, and a wrong one ends the case.
+    """
+    timed = _measure(reference, prepared, repeat, threads, give_way if turns else None, loop)
     if not timed.disturbed:
         return timed.model_copy(update={"turns": turns or None})
     time.sleep(_PAUSE_SECONDS)
-    return _measure(reference, prepared, repeat, threads, None)
+    return _measure(reference, prepared, repeat, threads, None, loop)
 
 
 def _measure(
-    reference: Reference, prepared: Prepared, repeat: int | None, threads: int, give_way: Callable[[], None] | None
+    reference: Reference,
+    prepared: Prepared,
+    repeat: int | None,
+    threads: int,
+    give_way: Callable[[], None] | None,
+    loop: Callable[[], Loop] | None,
 ) -> Performance:
     loaded = reference.loaded
     example, step = loaded.example.clone(), Step(loaded.module, loaded.device, loaded.training, loaded.autocast_dtype)
@@ -43,6 +62,11 @@ def _measure(
     )
     if loaded.generation:
         eager, backend = _generating(reference, prepared, loaded.generation.count)
+    clock = timing.Stopwatch()
+    sides = [eager, backend]
+    if loop:
+        judged = _Judged(step, prepared.call, loop(), clock, reference)
+        sides = [_Judged(step, loaded.module, loop(), clock, reference), judged]
     inputs = memory.tensor_bytes(loaded.example.tensors().values())
     weights = memory.tensor_bytes(state.weights(loaded.module))
 
@@ -54,8 +78,11 @@ def _measure(
     with state.restored(loaded.module):
         contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave(
-            [eager, backend], repeat, settings=[nullcontext, edited], after_round=give_way
+            sides, repeat, settings=[nullcontext, edited], after_round=give_way, stopwatch=clock
         )
+        if loop:
+            with edited():
+                judged.repeat_one_input()
         speeds = {}
         if loaded.generation:
             firsts = timing.interleave(
@@ -75,6 +102,49 @@ def _measure(
     }
     timed = paired(eager_samples, backend_samples, threads, waited)
     return timed.model_copy(update=peaks if timed.disturbed else peaks | speeds)
+
+
+@dataclass
+class _Judged:
+    """A timed step. The clock stands still while its inputs are made and its answer is judged.
+
+    Eager gets the same inputs, and its answers are copied too, so that both sides find the same caches.
+    """
+
+    step: Step
+    call: Callable[..., Any]
+    loop: Loop
+    clock: timing.Stopwatch
+    reference: Reference
+
+    def __call__(self, *, same: bool = False) -> None:
+        loaded = self.reference.loaded
+        self.clock.stop()
+        inputs = self.loop.next_inputs(same=same)
+        devices.synchronize(loaded.device)
+        self.clock.start()
+        output = self.step(inputs, self.call)
+        devices.synchronize(loaded.device)
+        self.clock.stop()
+        if self.call is loaded.module:
+            self.loop.take(output, overwrites=False)
+        elif wrong := self.loop.judge(output, is_timed=True):
+            name, how = wrong
+            advice = "Have it compute the answer anew in every call, and return only when that is finished."
+            cause = Cause(
+                kind=CauseKind.WRONG_OUTPUT, outputs=[str(name)], differences={str(name): "timed"}, advice=advice
+            )
+            raise CaseFailed(
+                Status.FAIL_ACCURACY, Stage.TIMING, f"in timed call {self.loop.calls}, {name} {how}", cause
+            )
+        del output
+        self.clock.start()
+
+    def repeat_one_input(self) -> None:
+        """As most benchmarks do, and as a shortcut may wait for."""
+        timing.until(
+            lambda: self(same=True), _REPEATED_SAMPLES, time.perf_counter() + _REPEATED_SECONDS, time.perf_counter
+        )
 
 
 def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], None]]:

@@ -187,6 +187,8 @@ class Planner:
     def _explain(self, result: Result) -> list[str] | None:
         if result.status not in _EXPLAINABLE or result.stage in (Stage.LOAD, Stage.EAGER, Stage.REFERENCE):
             return None
+        if (result.status, result.stage) == (Status.FAIL_ACCURACY, Stage.TIMING):  # `explain` times nothing.
+            return None
         options = replace(self.narrowed(result), scenario=[], repeat=None)
         return None if self.cannot_explain(result) else ["explain", *options.flags()]
 

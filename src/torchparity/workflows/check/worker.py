@@ -149,6 +149,8 @@ def _run_backend(
     facts["sources"] = facts["sources"] | {str(f): digest(f) for f in files if f != getattr(backend, "path", None)}
     if files:
         facts["data"] = facts["data"].updated(CheckData(file_bytes=sum(file.stat().st_size for file in files)))
+    if backend.is_handwritten:
+        facts["data"] = facts["data"].updated(CheckData(is_candidate=True))
     if settings.keep_exports and any(workspace.folder.glob("*")):
         kept = folders.exports_name(cases[0].case_id)
         shutil.copytree(workspace.folder, task.out / kept, dirs_exist_ok=True)
@@ -158,6 +160,9 @@ def _run_backend(
             channel.deliver(outcome.result(case, **facts))
             continue
         assert outcome.prepared
+        if reason := outcome.prepared.why_not_timed():
+            channel.deliver(case.result(Status.SKIPPED, Stage.TIMING, reason, **facts))
+            continue
         try:
             with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive() as turns:
                 torch.set_num_threads(threads)
@@ -168,6 +173,7 @@ def _run_backend(
                     threads,
                     turns,
                     channel.give_way,
+                    outcome.loop,
                 )
             stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
             channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))

@@ -1,0 +1,1 @@
+"""A second implementation of the model, as a back end."""

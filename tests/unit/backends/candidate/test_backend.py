@@ -1,0 +1,169 @@
+"""The forms that a candidate may have, and what it is checked for."""
+
+import copy
+import functools
+import runpy
+
+import pytest
+import torch
+from torch import nn, randn
+
+from torchparity import Target, assert_parity
+from torchparity.backends.candidate.backend import Candidate
+from torchparity.backends.candidate.surroundings import NOT_TIMED
+from torchparity.check.pipeline import run_check
+from torchparity.check.workspace import Workspace
+from torchparity.common.errors import UsageError
+from torchparity.models import loading, names
+from torchparity.models.case_options import CaseOptions
+from torchparity.workflows.check import config
+from torchparity.workflows.check.options import CheckOptions
+from torchparity.workflows.check.plan import Planner
+
+
+def model():
+    return nn.Sequential(nn.Linear(4, 6), nn.Dropout(), nn.Tanh())
+
+
+def quickly(module, candidate, **more):
+    target = Target(module, (randn(3, 4),), more_inputs=[(randn(3, 4),)], probes=False)
+    return assert_parity(target, candidate=candidate, **more)
+
+
+def in_a_new_layer(twin):
+    layer = nn.Linear(4, 6)
+    layer.load_state_dict(twin[0].state_dict())
+    return nn.Sequential(layer, nn.Tanh())
+
+
+def test_every_form_passes_and_is_left_as_it_was():
+    first = model()
+    other = copy.deepcopy(first)
+    forms = [other, lambda: other, lambda twin: twin, model, lambda x: first[0](x).tanh(), in_a_new_layer]
+    forms.append(lambda twin: functools.partial(lambda layer, x: layer(x).tanh(), twin[0]))
+    assert list(quickly(first, forms)) == [f"candidate {number}" for number in range(1, 8)]
+    assert len(quickly(first, [other, model, in_a_new_layer], dtype="bfloat16")) == 3
+    assert other.training and other[0].weight.dtype == torch.float32
+
+
+def test_the_function_edits_a_copy():
+    def spoil(twin):
+        twin[0].bias.data += 1
+        return twin
+
+    first = model()
+    bias = first[0].bias.clone()
+    with pytest.raises(AssertionError, match="fail_accuracy"):
+        quickly(first, spoil)
+    assert torch.equal(first[0].bias, bias)
+
+
+def test_a_function_of_the_models_own_argument_is_not_handed_the_model():
+    with pytest.raises(AssertionError, match="fail_accuracy"):
+        quickly(nn.ReLU(), lambda input: input)
+
+
+def test_mistakes_in_the_call_are_named():
+    with pytest.raises(ValueError, match=r"^Sequential is a module, and no back end.*candidate=[^\n]*$"):
+        assert_parity(model(), (randn(3, 4),), backend=model())
+    with pytest.raises(ValueError, match="a module or a function, not int"):
+        quickly(model(), 3)
+    with pytest.raises(AssertionError, match="but this one returned NoneType"):
+        quickly(model(), lambda twin: None)
+
+
+def test_a_switch_to_lower_precision_holds_for_the_candidate_alone():
+    seen = set()
+
+    class Watching(nn.Module):
+        def forward(self, x):
+            seen.add((hasattr(self, "is_candidate"), torch.get_float32_matmul_precision()))
+            return x * 2
+
+    def with_tf32(twin):
+        torch.set_float32_matmul_precision("high")
+        twin.is_candidate = True
+        return twin
+
+    quickly(Watching(), with_tf32)
+    assert seen == {(True, "high"), (False, "highest")}
+
+
+class Running(nn.Module):
+    def __init__(self, decay):
+        super().__init__()
+        self.decay = decay
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        self.total = self.decay * self.total + x.mean(0)
+        return x + self.total
+
+
+def test_state_starts_anew_for_each_sequence():
+    quickly(Running(0.5), Running(0.5))
+    with pytest.raises(AssertionError, match="in call 2"):
+        quickly(Running(0.5), Running(0.6))
+
+
+def test_a_size_that_it_refuses_is_listed_and_is_no_failure(check):
+    outcome = check(torch.relu, randn(8), backend=Candidate.of(lambda: lambda x: x.view(2, 4).relu().flatten()))
+    assert outcome.status == "pass" and "refuses another size" in outcome.accuracy.unchecked[0]
+
+
+def outcome_of(folder, problem, candidate):
+    options = CaseOptions()
+    return run_check(loading.load(f"kernelbench:{problem}", options), candidate, options, Workspace(folder))
+
+
+def test_the_triton_example_passes_and_is_not_timed(repository, tmp_path):
+    import triton.language  # noqa: F401 (Its own kernels are then defined before the interpreter is asked for.)
+
+    kernels = runpy.run_path(str(repository / "examples/kernel/solution.py"))
+    right, wrong = (
+        outcome_of(tmp_path, repository / "examples/kernel/problem.py", Candidate.of(kernels[name]))
+        for name in ("ModelNew", "WholeBlocksOnly")
+    )
+    assert right.status == "pass" and right.prepared.why_not_timed() == NOT_TIMED
+    assert wrong.status == "fail_accuracy" and "x of shape (19, 32)" in wrong.detail
+
+
+def test_a_solution_gets_the_problems_weights_however_it_holds_them(repository, tmp_path):
+    class OtherOrder(nn.Module):
+        def __init__(self, features):
+            super().__init__()
+            self.b, self.w = nn.Parameter(randn(2 * features)), nn.Parameter(randn(2 * features, features))
+
+        def forward(self, x):
+            gate, value = (x @ self.w.T + self.b).chunk(2, -1)
+            return gate * gate.sigmoid() * value
+
+    class Halved(OtherOrder):
+        def __init__(self, features):
+            nn.Module.__init__(self)
+            self.linear = nn.Linear(features, 2 * features)
+            self.linear.weight.data /= 2
+
+        w, b = property(lambda self: self.linear.weight * 2), property(lambda self: self.linear.bias)
+
+    for kind in (OtherOrder, Halved):
+        outcome = outcome_of(tmp_path, repository / "examples/kernel/problem.py", Candidate.of(kind))
+        assert outcome.status == "pass", outcome.detail
+
+
+def test_a_file_that_is_no_problem_is_refused(repository):
+    with pytest.raises(UsageError, match="does not define Model or get_inputs"):
+        names.check(f"kernelbench:{repository}/examples/rewrite.py")
+
+
+def test_candidates_in_the_config_and_in_the_command_that_repeats_a_case(repository, tmp_path):
+    file = repository / "examples/rewrite.py"
+    (tmp_path / "pyproject.toml").write_text(
+        f'[tool.torchparity.targets.net]\ntarget = "{file}:build"\ncandidates = ["{file}:mine"]\n'
+        f'expected = [{{ backend = "{file}:mine", status = "fail_accuracy", reason = "epsilon" }}]'
+    )
+    known = config.read(tmp_path / "pyproject.toml")
+    planner = Planner(CheckOptions(), known)
+    (case,) = planner.cases
+    assert case.backend == f"candidate={file}:mine" and known.targets["net"].expectations(case)
+    assert planner.narrowed(case).flags() == ["net", "--candidate", f"{file}:mine"]
