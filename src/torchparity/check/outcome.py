@@ -10,7 +10,7 @@ from torchparity.results.record import Accuracy, Case, Cause, CauseKind, Compila
 
 if TYPE_CHECKING:
     from torchparity.backends.protocol import Prepared
-    from torchparity.comparisons.reuse import Loop
+    from torchparity.comparisons.base import Loop
 
 _BEFORE_THE_BACK_END = (Stage.PLAN, Stage.LOAD, Stage.EAGER, Stage.REFERENCE)
 _SYMPTOMS = {Status.FAIL_ACCURACY: "wrong", Status.CRASH: "crash", Status.TIMEOUT: "hang", Status.FAIL_TO_RUN: "error"}

@@ -4,18 +4,16 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import Steps
-
-if TYPE_CHECKING:
-    from torchparity.comparisons.reuse import Loop
 
 
 class Tested(Protocol):
@@ -35,6 +33,20 @@ class Tested(Protocol):
         """Gives the back end's function, in its start state."""
 
 
+class Loop(Protocol):
+    """Gives the inputs for one call after another, and judges each answer."""
+
+    calls: int
+
+    def next_inputs(self, *, same: bool = False) -> Inputs: ...
+
+    def take(self, output: Any, *, overwrites: bool = True) -> object:
+        """Copy an answer, without judging it."""
+
+    def judge(self, output: Any, *, is_timed: bool = False) -> tuple[Quantity, str] | None:
+        """The first output that is not what it was when it was checked, and how."""
+
+
 @dataclass
 class Sides:
     """Eager and the back end."""
@@ -51,7 +63,7 @@ class Sides:
     is_handwritten: bool = False
     unpaired: Sequence[str] = ()
     extra_parameters: Sequence[str] = ()
-    loop: "Callable[[], Loop] | None" = None  # once it is known that the model answers alike in a loop
+    loop: Callable[[], Loop] | None = None  # once it is known that the model answers alike in a loop
 
     def compares(self, name: Quantity) -> bool:
         """Whether the back end claims to have this quantity."""

@@ -18,7 +18,7 @@ from torchparity.calls.operators import is_plain
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
 from torchparity.calls.trial import EXAMPLE, Proposal, Trial
 from torchparity.comparisons import elements
-from torchparity.comparisons.base import Comparison, Sides
+from torchparity.comparisons.base import Comparison, Loop, Sides
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.mismatches import Mismatches, differs
 from torchparity.comparisons.reference.noise import has_few_digits
@@ -43,9 +43,7 @@ class _Known:
     limits: dict[Quantity, float]
 
 
-class Loop:
-    """Gives the inputs for one call after another, and judges each answer."""
-
+class _Loop:
     def __init__(self, sides: Sides, known: list[_Known], kinds: dict[Quantity, type]) -> None:
         self._sides, self._reference, self._kinds = sides, sides.reference, kinds
         self._held = known[0].inputs.clone()
@@ -108,7 +106,6 @@ class Loop:
         return copies
 
     def judge(self, output: Any, *, is_timed: bool = False) -> tuple[Quantity, str] | None:
-        """The first output that is not what it was, and how."""
         copies = self.take(output)
         for path, leaf in tree.leaves(output, OUTPUT).items() if is_timed else ():
             name = Quantity(Kind.OUTPUT, path)
@@ -179,7 +176,7 @@ class Reuse(Comparison):
 
     def _eager_kinds(self) -> dict[Quantity, type] | None:
         """The class of each output. None if eager's own answer changes when it is called again and again."""
-        loop, loaded = Loop(self.sides, self._known[:1], {}), self.loaded
+        loop, loaded = _Loop(self.sides, self._known[:1], {}), self.loaded
         with state.restored(loaded.module), torch.set_grad_enabled(loaded.training):
             outputs = [call_once(loaded.module, loaded, loop.next_inputs(same=True)) for _ in range(2)]
         first, second = (tree.leaves(output, OUTPUT) for output in outputs)
@@ -195,7 +192,7 @@ class Reuse(Comparison):
         kinds = self._eager_kinds() if self._known and not self.reference.state else None
         if kinds is None or sides.backend is None:
             return
-        sides.loop = functools.partial(Loop, sides, self._known, kinds)
+        sides.loop = functools.partial(_Loop, sides, self._known, kinds)
         try:
             with sides.steps.attempt(Stage.RUN, Status.FAIL_TO_RUN, "called again with the same tensors"):
                 found = self._first_wrong(sides.loop())

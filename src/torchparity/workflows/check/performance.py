@@ -10,8 +10,8 @@ import torch
 
 from torchparity.backends.protocol import Prepared
 from torchparity.calls import observe, state
+from torchparity.comparisons.base import Loop
 from torchparity.comparisons.reference.reference import Reference
-from torchparity.comparisons.reuse import Loop
 from torchparity.hardware import devices
 from torchparity.measure import memory, timing
 from torchparity.measure.statistics import generation_speed, paired
