@@ -1,5 +1,6 @@
 """A run's cases as a report sees them: each with its colour, its short label and what a click on it shows."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -56,6 +57,14 @@ def entries(run: Run, gate: Gate) -> list[Entry]:
         if case.case_id in findings and case.case_id not in present:
             found.append(Entry(len(found), case, None, "bad", findings[case.case_id]))
     return found
+
+
+def speedup_of(entry: Entry) -> float | None:
+    """A wrong result has no speed-up, however quickly it came."""
+    result = entry.result
+    timed = result.performance if result and result.status == Status.PASS else None
+    value = timed.speedup if timed and not timed.disturbed else None  # Earlier releases stored one all the same.
+    return value if value and 0 < value < math.inf else None
 
 
 def tally(run: Run, gate: Gate) -> str:

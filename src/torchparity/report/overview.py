@@ -126,7 +126,7 @@ def _cell(entries: Sequence[Entry]) -> Cell | str:
     ordered = sorted(entries, key=lambda entry: SEVERITY[entry.tone])
     worst = ordered[0]
     tone: Tone = worst.tone
-    speedup = next((s for entry in entries if (s := measurements.speedup_of(entry))), None)
+    speedup = next((s for entry in entries if (s := cases.speedup_of(entry))), None)
     aside = "known" if tone == "known" else f"{speedup:.2f}x" if speedup and tone == "good" else ""
     if tone == "bad" and worst.label == Status.PASS:
         aside = "not as expected"

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from torchparity.report import cases
-from torchparity.report.cases import Entry
+from torchparity.report.cases import Entry, speedup_of
 from torchparity.report.document import Cell, Section, Table, View, count, number
 from torchparity.report.sections import figures
 from torchparity.report.sections.figures import Bar
@@ -14,14 +14,6 @@ from torchparity.results.payloads import SweepData, TrainingData
 from torchparity.results.record import Case, Status
 
 _CHART_ROWS, _MOST_VIEWS, _MOST_CURVES = 15, 200, 12
-
-
-def speedup_of(entry: Entry) -> float | None:
-    """A wrong result has no speed-up, however quickly it came."""
-    result = entry.result
-    timed = result.performance if result and result.status == Status.PASS else None
-    value = timed.speedup if timed and not timed.disturbed else None  # Earlier releases stored one all the same.
-    return value if value and 0 < value < math.inf else None
 
 
 def _namer(entries: Iterable[Entry]) -> Callable[[Case], str]:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 
 from torchparity.report import cases
-from torchparity.report.cases import Entry
+from torchparity.report.cases import Entry, speedup_of
 from torchparity.report.document import SEVERITY, Cell, Section, Table, number, shorten
-from torchparity.report.sections.measurements import speedup_of
 from torchparity.results.payloads import CheckData
 from torchparity.results.record import CANDIDATE, Status
 
