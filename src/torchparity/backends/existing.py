@@ -9,28 +9,38 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
 from torchparity.common.files import digest
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.transformers import extras
+from torchparity.models.transformers import extras, hub
 from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
 
+FreeDims = Mapping[str, Mapping[int, str]]  # for each input, its dimensions of any size, with their names if it has any
+
 
 class FileBackend(BaseBackend):
     """An existing file, from any tool, that is checked against the model."""
 
-    file: str | None = None
+    file: str | None = None  # a path, or hf:OWNER/NAME/PATH
+    static: bool = False  # The file's own dynamic axes are not varied.
 
     flag: ClassVar[str]  # that names such a file, and its usual ending
 
     @property
     def path(self) -> Path:
-        return Path(self.file or "")
+        file = self.file or ""
+        return hub.downloaded(file) if file.startswith(hub.PREFIX) else Path(file)
+
+    def download(self, file: str) -> None:
+        """From the hub, with any further files that it needs."""
+        hub.download(file)
 
     def validate_for(self, device_type: str) -> None:
         super().validate_for(device_type)
         if not self.file:
             raise UsageError(f"{self.base} needs a file; use --{self.flag} FILE")
+        if self.file.startswith(hub.PREFIX):
+            self.download(self.file)
         if not self.path.exists():
             raise unknown(f"{self.flag.upper()} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
 
@@ -41,6 +51,14 @@ class FileBackend(BaseBackend):
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         """None stands for any size."""
         return None
+
+    def free_dims(self) -> FreeDims:
+        """The dynamic axes that the file declares."""
+        return {}
+
+    def varies_sizes(self, options: CaseOptions) -> bool:
+        """Whether those axes are checked. ``--dynamic-batch`` asks for the batch alone."""
+        return options.shapes == "dynamic" or (options.shapes == "static" and not self.static)
 
     def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
         """Refuse, in a worker and before any case runs, a kind of check that the file cannot serve."""

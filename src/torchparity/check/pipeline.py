@@ -15,7 +15,7 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.registry import EXPORTERS
 from torchparity.calls import state
 from torchparity.calls.quantity import Kind
-from torchparity.check import remedies
+from torchparity.check import file_axes, remedies
 from torchparity.check.backend_calls import BackendCalls, with_missing_operator
 from torchparity.check.judging import Judging
 from torchparity.check.outcome import Outcome
@@ -41,7 +41,11 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     loaded = loaded_models.prepare(built, options, backend.precision)
     has_data = options.data is not None or options.require
     shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None
-    return batches.attach(built, loaded, options, shapes) if has_data else loaded
+    if has_data:
+        loaded = batches.attach(built, loaded, options, shapes)
+    if isinstance(backend, FileBackend) and backend.varies_sizes(options) and built.target.probes:
+        loaded = file_axes.attach(built, loaded, backend.free_dims())
+    return loaded
 
 
 class SharedModel:
@@ -127,6 +131,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     elif deciding and deciding.trial:
         is_exported = outcome.wrong and _exports(calls.backend)
         remedy = remedies.for_repeated_tensor(search.reference.loaded.example, deciding.trial) if is_exported else ""
+        remedy = remedy or remedies.for_file_axes(search.reference.loaded.axes, deciding.trial)
         if deciding.trial.proposal.is_generated:
             remedies.save_input(outcome, deciding.trial, calls.workspace, remedy)
         elif remedy:

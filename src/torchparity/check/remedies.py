@@ -80,6 +80,16 @@ def _for_other_constant(example: Mapping[str, Any], given: Mapping[str, Any]) ->
     return ""
 
 
+def for_file_axes(axes: Sequence[BoundAxis], trial: Trial) -> str:
+    changed = [bound for bound in axes if bound.axis.name in trial.proposal.sizes]
+    if not changed or not all(bound.is_from_file for bound in changed):
+        return ""
+    return (
+        f"The file declares {' and '.join(bound.axis.name for bound in changed)} as dynamic. If it never gets this "
+        "size, give its range with an Axis, or keep to the example's sizes with --shapes static"
+    )
+
+
 def tell_of_small_sizes(outcome: Outcome, axes: Sequence[BoundAxis], *, were_kept: bool) -> None:
     """Only the ONNX exporters take an example in which a dynamic axis has the size 0 or 1."""
     sizes = [f"{bound.axis.name} {bound.given_size}" for bound in axes if bound.given_size is not None]

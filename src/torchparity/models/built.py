@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torchparity.models.examples import Preprocess
-from torchparity.models.target import Target
+from torchparity.models.target import Axis, Target
 
 if TYPE_CHECKING:
     from torchparity.models.decoding import Generation
@@ -43,6 +43,7 @@ class Built:
     generation: "Generation | None" = None
     notes: Sequence[str] = ()  # what a reader must know to weigh a result
     construct: Callable[[type], Any] | None = None  # makes another class with the model's own arguments and seed
+    usual_axes: Callable[[], Sequence[Axis]] = tuple  # beside the batch, those that `--shapes dynamic` gives it
     # For real data
     preprocess: Preprocess | None = None
     classes: Mapping[str, int] = field(default_factory=dict)  # the number of each label

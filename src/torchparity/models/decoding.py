@@ -110,8 +110,8 @@ class Generation(Protocol):
     def decoder_of(self, model: Callable[..., Any]) -> Decoder:
         """In eager, with another implementation in the place of the model."""
 
-    def key_shapes(self) -> list[tuple[int, ...]]:
-        """Of the cached keys and values, layer by layer."""
+    def cache_shapes(self) -> dict[tuple[int, str], tuple[int, ...]]:
+        """By layer and kind: ``keys``, ``values``, ``conv_states`` or ``recurrent_states``."""
 
     def generate(self, prompt: Prompt, count: int) -> None:
         """The library's own way, for timing."""

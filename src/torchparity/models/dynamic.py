@@ -20,6 +20,7 @@ class BoundAxis:
     axis: Axis
     dims: dict[str, tuple[int, ...]]
     given_size: int | None = None  # where the user's example had 0 or 1, and has been enlarged
+    is_from_file: bool = False  # An existing file declares it, and the user did not.
 
     def size(self, inputs: Inputs) -> int:
         """Its size in the first of its tensors. The others keep their distance from that."""
@@ -34,6 +35,8 @@ class BoundAxis:
 
     def was_asked_for(self, size: int) -> bool:
         """A `min` of 1 is only the default."""
+        if self.is_from_file:
+            return False
         return size in (*self.axis.sizes, self.axis.max) or size == self.axis.min != 1
 
     def resize(self, inputs: Inputs, size: int, *, turn: bool = True) -> Inputs:

@@ -87,7 +87,9 @@ class DeclaredSizes(Probe):
                 if self._fits({name: size}, 1):
                     yield _proposal(self.profile, {name: size}, required=True)
                     continue
-                self._missed.append((name, size, "one call there would take too much time or memory", Finding.LEFT_OUT))
+                if not bound.is_from_file:
+                    why = "one call there would take too much time or memory"
+                    self._missed.append((name, size, why, Finding.LEFT_OUT))
                 yield from self._nearest(name, size)
 
     def _fits(self, sizes: Mapping[str, int], share: float) -> bool:
@@ -112,6 +114,7 @@ class DeclaredSizes(Probe):
                 self._missed.append((name, proposal.sizes[name], why, Finding.NOT_CHECKED))
 
     def conclusions(self) -> Iterator[Conclusion]:
+        from_file = [bound.axis.name for bound in self.loaded.axes if bound.is_from_file]
         for name, tried in self._tried.items():
             if len(tried) > 1:
                 yield Conclusion(axis_item(name), Finding.HELD)
@@ -119,7 +122,8 @@ class DeclaredSizes(Probe):
             reason = (
                 f"the model ran at no other size of axis {name!r}; give sizes that it accepts with torchparity.Axis"
             )
-            yield Conclusion(axis_item(name), Finding.NOT_CHECKED, reason, advice="")
+            finding = Finding.LEFT_OUT if name in from_file else Finding.NOT_CHECKED
+            yield Conclusion(axis_item(name), finding, reason, advice="")
         advice = "Correct the Axis, or give an input of that size with Target(more_inputs=...)."
         for name, size, why, finding in self._missed:
             if size not in self._tried[name]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, match_inputs, serve
+from torchparity.backends.existing import FileBackend, FreeDims, match_inputs, serve
 from torchparity.backends.onnx import layout
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
@@ -14,6 +14,8 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError
 from torchparity.hardware.processor import cpu_features
 from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import hub
+from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +34,16 @@ class OnnxFile(FileBackend, OnnxBackend):
 
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None
+
+    def free_dims(self) -> FreeDims:
+        return outline(self.path).free_dims if self.path.is_file() else {}
+
+    def download(self, file: str) -> None:
+        path, folder = hub.download(file), file.rpartition("/")[0]
+        partners = [hub.download_if_there(f"{folder}/{name}") for name in layout.partners(path)]
+        for each in filter(None, [path, *partners]):
+            for weights in outline(each).weight_files:
+                hub.download(f"{folder}/{weights.relative_to(each.parent)}")
 
     def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
         if options.generate and (is_library_model or self.path.is_dir()):
@@ -63,7 +75,9 @@ class OnnxFile(FileBackend, OnnxBackend):
         found = layout.find(self.path)
         sessions = {path: self.open(path, request) for path in found.files}
         dtype = generation.model.dtype if request._states_loss else None
-        return _with_files(Prepared(FileDecoder(found, sessions, generation, dtype)), sessions)
+        request._enter(Stage.RUN)
+        decoder = FileDecoder(found, sessions, generation, dtype)
+        return _with_files(Prepared(decoder, notes=decoder.notes), sessions)
 
 
 def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> PreparedFiles:

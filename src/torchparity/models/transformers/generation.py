@@ -106,10 +106,13 @@ class HfGeneration:
         example = tree.rebuild({"input_ids": ids, **(cache or {})}, "", lambda _, tensor: tensor.contiguous())
         yield self._graph(STEP, example, source | {"past": (-2, "past")})
 
-    def key_shapes(self) -> list[tuple[int, ...]]:
+    def cache_shapes(self) -> dict[tuple[int, str], tuple[int, ...]]:
+        if not self._has_encoder:
+            slots = zip(self._modules[STEP].slots, self._template, strict=True)
+            return {(layer, kind): tuple(tensor.shape) for (layer, kind, _), tensor in slots}
         with torch.no_grad():
-            tensors = self._modules[FIRST](**self._batch)["present"] if self._has_encoder else self._template
-        return [tuple(tensor.shape) for tensor in tensors]
+            tensors = self._modules[FIRST](**self._batch)["present"]
+        return {(n // 2, "values" if n % 2 else "keys"): tuple(tensor.shape) for n, tensor in enumerate(tensors)}
 
     def generate(self, prompt: Prompt, count: int) -> None:
         """Greedy and with no end token, as the back end runs.

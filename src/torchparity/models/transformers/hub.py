@@ -1,4 +1,4 @@
-"""Finding out quickly that the Hugging Face hub cannot be reached, where its client would try for half a minute."""
+"""Files from the Hugging Face hub, and finding out at once that it cannot be reached, which takes its client 30 s."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchparity.common.errors import UsageError, describe
 
+PREFIX = "hf:"
 _SECONDS = 6
 
 
@@ -25,6 +26,54 @@ def require(names: Iterable[str]) -> None:
                 f"hf:{name} is no folder here and has not been downloaded, and {reason}. "
                 f"Where there is a network, run `hf download {name} --local-dir FOLDER`, and then name hf:FOLDER"
             )
+
+
+def _parts(file: str) -> tuple[str, str]:
+    """The repository, and the path in it."""
+    parts = file.removeprefix(PREFIX).split("/")
+    if len(parts) < 3 or "." not in parts[-1] or {"", ".", ".."} & set(parts):
+        raise UsageError(f"{file} names no file; write hf:OWNER/NAME/PATH, as in hf:OWNER/NAME/onnx/model.onnx")
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def download(file: str) -> Path:
+    """``hf:OWNER/NAME/PATH``, into the hub's cache. Without a network, an earlier download serves."""
+    from huggingface_hub import hf_hub_download
+
+    repository, path = _parts(file)
+    reason = _unreachable()
+    try:
+        return Path(hf_hub_download(repository, path, local_files_only=bool(reason)))
+    except Exception as error:
+        if not reason and _is_missing(file):
+            reason = f"{repository} has no file {path}"
+        raise UsageError(f"cannot download {file}: {reason or describe(error, 200)}") from None
+
+
+def _is_missing(file: str) -> bool:
+    """Whether the hub has said that it has no such file, which its cache records."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # It is not even a valid id.
+        return not isinstance(try_to_load_from_cache(*_parts(file)), str | None)
+    return False
+
+
+def download_if_there(file: str) -> Path | None:
+    """None only where the hub says that it has no such file. Another error must not change which files are run."""
+    try:
+        return download(file)
+    except UsageError:
+        if not _is_missing(file):
+            raise
+    return None
+
+
+def downloaded(file: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(*_parts(file))
+    return Path(found) if isinstance(found, str) else download(file)
 
 
 def _is_cached(name: str) -> bool:

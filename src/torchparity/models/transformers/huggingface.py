@@ -1,5 +1,6 @@
 """Models from transformers, with inputs that suit their task."""
 
+import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -93,16 +94,8 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         return generation.build(module, weights, options)
     length = seq_len(entry, options, module.config)
     batches = [inputs(module, options, length, generator, number) for number in range(1 + MORE_INPUTS)]
-    axes = []
-    sequences = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (length,)}
-    if options.shapes == "dynamic" and sequences:
-        longest = min(_longest(module) or _LONG_TEXT, _LONG_TEXT)
-        axes.append(Axis("sequence", sequences, min=min(entry.min_seq_len, length - 1), max=max(longest, length)))
-    if options.shapes == "dynamic" and "input_values" in batches[0]:
-        sounds = {name: 1 for name, tensor in batches[0].items() if tensor.shape[1:] == (_AUDIO_SAMPLES,)}
-        axes.append(Axis("samples", sounds, min=_AUDIO_SAMPLES // 4, max=2 * _AUDIO_SAMPLES))
-    if options.shapes == "dynamic" and "pixel_values" in batches[0]:
-        axes += dynamic.image_axes(module, Inputs.of(module, (), batches[0]), "pixel_values")
+    usual_axes = functools.partial(_usual_axes, module, batches[0], length, entry.min_seq_len)
+    axes = usual_axes() if options.shapes == "dynamic" else []
     has_metrics = options.data is not None or options.require
     postprocess = pooling.of(module.name_or_path) if has_metrics and options.pretrained else None
     target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, postprocess=postprocess)
@@ -110,7 +103,29 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     notes += postprocess.notes if postprocess else []
     preprocess = preprocessing.for_transformers(module, _longest(module), batches[0])
     classes = {str(name): int(number) for number, name in (module.config.id2label or {}).items()}
-    return Built(target, weights, has_varied_inputs=True, notes=notes, preprocess=preprocess, classes=classes)
+    return Built(
+        target,
+        weights,
+        has_varied_inputs=True,
+        notes=notes,
+        usual_axes=usual_axes,
+        preprocess=preprocess,
+        classes=classes,
+    )
+
+
+def _usual_axes(module: Any, example: dict[str, torch.Tensor], length: int, shortest: int) -> list[Axis]:
+    axes = []
+    sequences = {name: 1 for name, tensor in example.items() if tensor.shape[1:] == (length,)}
+    if sequences:
+        longest = min(_longest(module) or _LONG_TEXT, _LONG_TEXT)
+        axes.append(Axis("sequence", sequences, min=min(shortest, length - 1), max=max(longest, length)))
+    if "input_values" in example:
+        sounds = {name: 1 for name, tensor in example.items() if tensor.shape[1:] == (_AUDIO_SAMPLES,)}
+        axes.append(Axis("samples", sounds, min=_AUDIO_SAMPLES // 4, max=2 * _AUDIO_SAMPLES))
+    if "pixel_values" in example:
+        axes += dynamic.image_axes(module, Inputs.of(module, (), example), "pixel_values")
+    return axes
 
 
 def _longest(module: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Image models from timm and torchvision."""
 
+import functools
 from typing import Any
 
 import torch
@@ -82,12 +83,12 @@ def build(entry: Entry, options: CaseOptions) -> Built:
         (conditioning.images((options.batch_size, *shape), generator),) for _ in range(1 + MORE_INPUTS)
     ]
     example = Inputs.of(module, batches[0], {})
-    axes = dynamic.image_axes(module, example, example.arg_names[0]) if options.shapes == "dynamic" else []
+    usual_axes = functools.partial(dynamic.image_axes, module, example, example.arg_names[0])
+    axes = usual_axes() if options.shapes == "dynamic" else []
     target = Target(module, batches[0], more_inputs=batches[1:], dynamic_axes=axes)
     preprocess = preprocessing.for_images(lambda sides: _transform(entry, module, sides))
-    return Built(
-        target, "pretrained" if options.pretrained else "seeded", has_varied_inputs=True, preprocess=preprocess
-    )
+    weights = "pretrained" if options.pretrained else "seeded"
+    return Built(target, weights, has_varied_inputs=True, preprocess=preprocess, usual_axes=usual_axes)
 
 
 def _transform(entry: Entry, module: nn.Module, sides: tuple[int, int] | None) -> Any:

@@ -22,7 +22,8 @@ _MOST_SCALARS = 4
 class EdgeValues(Probe):
     def budget(self) -> float:
         # Any input may flip a decision, so such a model is searched for longer.
-        return (0.6 if self.loaded.axes else 1.2) * (2 if self.profile.watch.decisions else 1)
+        has_own_axes = any(not bound.is_from_file for bound in self.loaded.axes)
+        return (0.6 if has_own_axes else 1.2) * (2 if self.profile.watch.decisions else 1)
 
     def fewest(self) -> int:
         return 3

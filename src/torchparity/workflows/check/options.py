@@ -34,7 +34,9 @@ class CheckOptions(o.Variant):
     onnx: Annotated[
         list[Path],
         Option(
-            metavar="FILE", help="Check this ONNX file against the TARGET; with --generate, a folder too. Repeatable."
+            metavar="FILE",
+            help="Check this ONNX file, or hf:OWNER/NAME/PATH, against the TARGET; with --generate, a folder too. "
+            "Repeatable.",
         ),
     ] = o.repeatable()
     pt2: Annotated[
@@ -139,6 +141,11 @@ class CheckOptions(o.Variant):
         given = {name: list(dict.fromkeys(getattr(self, flag))) for flag, name in FILE_FLAGS.items()}
         return {f"{n}={path}" if len(paths) > 1 else n: path for n, paths in given.items() for path in paths}
 
+    @property
+    def keeps_sizes(self) -> bool:
+        """``--shapes static`` is the default, but a file's own dynamic axes are checked unless it is given."""
+        return any(text.strip().casefold() == "static" for text in self.shapes)
+
     def resolved(self, configured: "CheckOptions | None" = None) -> "CheckOptions":
         """With every axis as a list in its stored spelling. The config, then the defaults, fill what is not given.
 
@@ -173,6 +180,8 @@ class CheckOptions(o.Variant):
         for name, value in (("mode", "training"), ("shapes", "dynamic_batch")):
             axes[value] = axes[name] == [value]  # These have a shorter flag of their own.
             axes[name] = [] if axes[value] else axes[name]
+        if self.keeps_sizes and case.shapes == "static" and case.backend in self.files:
+            axes["shapes"] = ["static"]
         if case.suite:
             axes |= {"suite": [case.suite], "model": [case.model]}
         else:

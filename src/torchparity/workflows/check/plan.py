@@ -163,7 +163,9 @@ class Planner:
             )
             backend = registry.create(base, file=str(file)) if file else self.config.backend(name)
             backend.validate_for(self._device)
-            stated: dict[str, Any] = {}
+            stated: dict[str, Any] = (
+                {"static": True} if options.keeps_sizes and isinstance(backend, FileBackend) else {}
+            )
             if options.precision:
                 stated["precision"] = choose("precision", options.precision, ["float16", "bfloat16"])
             if options.tolerance is not None or options.tolerance_reason:

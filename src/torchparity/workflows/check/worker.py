@@ -70,6 +70,8 @@ def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     options = settings.options(case, task.device)
     wanted = backend.input_names() if isinstance(backend, FileBackend) else ()
     options = replace(options, wanted_inputs=frozenset(wanted), for_fusion=backend.fuses)
+    if isinstance(backend, FileBackend) and not options.generate:
+        options = _at_fixed_sizes(options, case, backend)
     parameters = suite.count_parameters(settings.model_name(case), options)
     if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
         raise CaseFailed(
@@ -82,6 +84,17 @@ def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     loading.seed_everything(options.seed)
     built = suite.load(settings.model_name(case), options)
     return pipeline.load(replace(built, target=settings.target(case.model).applied_to(built.target)), backend, options)
+
+
+def _at_fixed_sizes(options: CaseOptions, case: Case, backend: FileBackend) -> CaseOptions:
+    """A library's model gets the batch and the sequence length that a file fixes, unless a flag gives them."""
+    shapes = backend.input_shapes() or {}
+    first, tokens = next(iter(shapes.values()), ()), shapes.get("input_ids", ())
+    if first and first[0] and not case.batch_size:
+        options = replace(options, batch_size=first[0])
+    if len(tokens) == 2 and not options.seq_len:
+        options = replace(options, seq_len=tokens[1])
+    return options
 
 
 def run(task: Task, channel: Channel) -> None:

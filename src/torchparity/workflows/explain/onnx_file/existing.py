@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from torchparity.backends.base import BaseBackend
+from torchparity.backends.onnx.decoder import FileDecoder, without_padding
 from torchparity.backends.onnx.file import PreparedFiles
 from torchparity.calls import saved, state
 from torchparity.calls.observe import call_once
@@ -20,7 +22,7 @@ from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.comparisons.reference.tolerance import margin
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.decoding import TOKENS
+from torchparity.models.decoding import TOKENS, Generation
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain import steps
 from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
@@ -58,6 +60,7 @@ def investigate(
     if loaded.generation:
         findings["step"] = whole.wrong.call if whole.wrong and not prepared.is_quantised else 1
         inputs = inputs.override({TOKENS: inputs.kwargs[TOKENS][:, : findings["step"]]})
+        inputs = _alike_on_both_sides(inputs, prepared.call, loaded.generation)
     with torch.no_grad():
         call_once(prepared.call, loaded, inputs.clone())
     module = root = loaded.module
@@ -91,6 +94,17 @@ def investigate(
     if (blamed := more.get("module")) is not None:
         more["module_class"] = type(layers[blamed]).__name__
     return findings | more, notes
+
+
+def _alike_on_both_sides(inputs: Inputs, decoder: Any, generation: Generation) -> Inputs:
+    """Values can be matched only if the last call of the file has the same tokens, in the same places, as eager's."""
+    assert isinstance(decoder, FileDecoder)
+    decoder.takes_one_token |= generation.decoder().takes_one_token
+    prompt = inputs.kwargs
+    if not decoder.counting or prompt["attention_mask"].all():
+        return inputs
+    row = int(prompt["attention_mask"].sum(1).argmax())
+    return replace(inputs, kwargs=without_padding(prompt, row) | {TOKENS: prompt[TOKENS][row : row + 1]})
 
 
 def _fused_away(points: Sequence[Point], values: Values, noise: float) -> set[Key]:
