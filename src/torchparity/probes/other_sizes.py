@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from torchparity.calls.trial import Proposal
-from torchparity.models.dynamic import BoundAxis
+from torchparity.models import dynamic
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.target import Axis
 from torchparity.probes.base import Probe
@@ -41,7 +41,7 @@ class OtherSizes(Probe):
 
     def _by_size(self, inputs: Inputs) -> list[list[Place]]:
         """The dimensions that no axis covers. Those of one size change together, so that a square stays one."""
-        declared = {place for bound in self.loaded.axes for place in bound.dims.items()}
+        declared = {(name, dim) for bound in self.loaded.axes for name, dims in bound.dims.items() for dim in dims}
         groups: dict[int, list[Place]] = defaultdict(list)
         for name, tensor in edges.dense(inputs).items():
             for dim, size in enumerate(tensor.shape):
@@ -81,6 +81,6 @@ class OtherSizes(Probe):
 
 def _resized(inputs: Inputs, change: Mapping[Place, int]) -> Inputs:
     for (name, dim), step in change.items():
-        bound = BoundAxis(Axis(name, {name: dim}), {name: dim})
+        bound = dynamic.bind(Axis(name, {name: dim}), inputs)
         inputs = bound.resize(inputs, bound.size(inputs) + step)
     return inputs

@@ -43,6 +43,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     """Find the stage, submodule, operator and line of a fault, and write a reproducer.
 
     With --onnx it looks into that file, and for a quantised one ranks the layers by the error that each adds.
+    With --candidate it names the first layer at which the two differ by more than rounding.
     It is about one case, so it takes each flag once, and --timeout limits the whole search. Exits with 0 when
     the model is correct on this back end, and with 1 when it is not.
     """
@@ -126,9 +127,13 @@ def show(found: "Explanation", case: "Case", file: Path) -> None:
         ("step", found.step),
         ("stage", stage and f"{stage}{direction}: {found.stage_evidence}"),
         ("module", found.module is not None and f"{found.module or 'the model itself'} ({found.module_class})"),
+        ("candidate", found.candidate_module),
         ("operator", found.operator and found.operator + in_onnx),
         ("source", found.source and f"{near(Path(found.source))}: {found.source_text}"),
-        ("by itself", found.part_detail != found.detail and found.part_detail),
+        (
+            "by itself" if found.stage or not found.direction else "there",
+            found.part_detail != found.detail and found.part_detail,
+        ),
         *(("note", note) for note in found.notes),
         ("reproducer", found.reproducer and near(Path(found.reproducer)) + needs),
         (

@@ -12,27 +12,29 @@ from typing import Any
 
 import torch
 
+from torchparity.backends.candidate.running import PreparedCandidate
 from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.backends.existing import FileBackend
 from torchparity.calls import saved
 from torchparity.calls.trial import EXAMPLE
 from torchparity.check.outcome import Outcome
-from torchparity.check.pipeline import SharedModel, request_for
+from torchparity.check.pipeline import SharedModel, prepare_backend, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.errors import describe
 from torchparity.hardware import devices
 from torchparity.results import folders
 from torchparity.results.failure import Steps
-from torchparity.results.record import Stage
+from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Task
 from torchparity.workflows.check import worker
 from torchparity.workflows.check.settings import Settings
-from torchparity.workflows.explain import frames, segments, submodules, tape
+from torchparity.workflows.explain import frames, own_answers, segments, submodules, tape
 from torchparity.workflows.explain import steps as generation_steps
+from torchparity.workflows.explain.candidate.locating import Locator
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.journal import Journal
 from torchparity.workflows.explain.onnx_file import existing
-from torchparity.workflows.explain.parts import Part
+from torchparity.workflows.explain.parts import Part, common_path
 from torchparity.workflows.explain.record import Explanation
 from torchparity.workflows.explain.scripts import lifting
 from torchparity.workflows.explain.scripts.program import Program
@@ -80,6 +82,10 @@ class Investigation:
         self._record(status=whole.status, detail=whole.detail)
         if isinstance(self._backend, FileBackend):
             self._explain_file(whole)
+        elif whole.is_fault and self._backend.is_handwritten:
+            self._explain_candidate(whole)
+        elif whole.wrong and self._ignores_its_module():
+            self._record(own_answers.NOTE)
         elif whole.is_fault:
             self._explain(whole)
         return sorted(self._drafts, key=lambda draft: draft.folder)
@@ -129,6 +135,29 @@ class Investigation:
         self._record(**findings)
         for note in notes:
             self._record(note)
+
+    def _explain_candidate(self, whole: Outcome) -> None:
+        if whole.status in (Status.CRASH, Status.TIMEOUT) or whole.stage == Stage.EXPORT:
+            self._record("the candidate gave no answer, so there are no values to compare")
+            return
+        reference, checks = self._model.reference(Steps()), self._checks
+        workspace = Workspace(self._task.scratch / "candidate", checks.threads)
+        request = request_for(reference, checks.options, workspace)
+        prepared = prepare_backend(self._backend, reference, request, workspace.steps)
+        assert isinstance(prepared, PreparedCandidate)
+        self._record(**Locator(reference, prepared, whole).findings())
+
+    def _ignores_its_module(self) -> bool:
+        backend, checks = self._backend, self._checks
+        if not backend.may_edit_model or backend.compiles_when_called:
+            return False
+
+        def run() -> Outcome:
+            reference, workspace = self._model.reference(Steps()), Workspace(checks.folder, checks.threads)
+            ignores = own_answers.ignores_its_module(reference, backend, checks.options, workspace)
+            return Outcome(Status.FAIL_ACCURACY if ignores else Status.PASS, Stage.COMPARE)
+
+        return checks.journal.ask("the back end on another module", run).status == Status.FAIL_ACCURACY
 
     def _explain(self, whole: Outcome) -> None:
         generation = self._model.loaded and self._model.loaded.generation
@@ -272,18 +301,3 @@ class Investigation:
 def _definition(module: torch.nn.Module) -> frames.Line | None:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else None
-
-
-def common_path(paths: Sequence[str]) -> str:
-    """The innermost module that holds all of these.
-
-    Example:
-        >>> common_path(["encoder.1.conv", "encoder.1.norm", "encoder.1"])
-        'encoder.1'
-    """
-    shared = []
-    for names in zip(*(path.split(".") for path in paths), strict=False):
-        if len(set(names)) > 1:
-            break
-        shared.append(names[0])
-    return ".".join(shared)

@@ -180,3 +180,18 @@ def side_by_side(parts: Sequence[Part]) -> Part:
         inputs.append(Inputs(([(given.args, given.kwargs) for given in each],), {}, ("calls",)))
     name = f"{parts[0].name} and the next {len(parts) - 1}, side by side"
     return Part(name, _SideBySide([part.module for part in parts]), inputs, parts[0].setting)
+
+
+def common_path(paths: Sequence[str]) -> str:
+    """The innermost module that holds all of these.
+
+    Example:
+        >>> common_path(["encoder.1.conv", "encoder.1.norm", "encoder.1"])
+        'encoder.1'
+    """
+    shared = []
+    for names in zip(*(path.split(".") for path in paths), strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)

@@ -37,6 +37,7 @@ class Explanation(Record):
     direction: Literal["forward", "backward"] | None = None
     module: str | None = None  # "" is the model itself
     module_class: str | None = None
+    candidate_module: str | None = None  # the layer of a candidate that stands for it, with its class
     only_in_whole: bool = False  # The fault needs parts of `module` together: none of them shows it alone.
     operator: str | None = None
     source: str | None = None  # file:line
