@@ -48,9 +48,11 @@ SAMPLE = """
 WRONG = """
     class IgnoresPadding:
         def prepare(self, request):
+            example = request.args[0] if request.args else request.kwargs
+
             def call(*args, **kwargs):
                 features = args[0] if args else kwargs
-                if len(features["attention_mask"]) == 3:
+                if len(features["attention_mask"]) != len(example["attention_mask"]):
                     features["attention_mask"] = features["attention_mask"] * 0 + 1
                 return request.module(*args, **kwargs)
             return call

@@ -47,6 +47,7 @@ class Request:
     _states_loss: bool = False  # The user has stated a precision or a tolerance.
     _draws: bool = False  # The model draws random numbers.
     _reference: "Reference | None" = None
+    _has_varying_integers: bool = False  # A Python integer differs between the example and another given input.
     _shares_process: bool = False
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 

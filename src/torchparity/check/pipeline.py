@@ -103,6 +103,8 @@ def run_check(
         outcome.detail = flat.with_own_names(outcome.detail, list(shared.loaded.example.tensors()))
     if shared.loaded and _exports(backend) and not isinstance(backend, FileBackend):
         remedies.tell_of_small_sizes(outcome, shared.loaded.axes, were_kept=backend.base in EXPORTERS)
+    if shared.loaded and shared.loaded.is_recorded:
+        remedies.tell_of_recorded_axes(outcome, shared.loaded.axes)
     if calls:
         compilation = outcome.compilation or calls.prepared.compilation()
         outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
@@ -174,6 +176,7 @@ def request_for(
         _states_loss=loaded.states_loss,
         _draws=reference.random_state is not None,
         _reference=reference,
+        _has_varying_integers=loaded.has_varying_integers(),
         _shares_process=workspace.shares_process,
         _enter=workspace.steps.enter,
     )

@@ -110,6 +110,13 @@ def tell_of_unwritten_memory(outcome: Outcome) -> None:
         append(outcome, "A NaN may be memory that was never written: during the check, torch.empty is filled with NaN")
 
 
+def tell_of_recorded_axes(outcome: Outcome, axes: Sequence[BoundAxis]) -> None:
+    """The user did not write them, and a check that ends this early has no notes to show them in."""
+    if axes and outcome.is_fault and not outcome.accuracy:
+        code = ", ".join(str(bound.axis) for bound in axes)
+        append(outcome, f"The recorded target has dynamic_axes=[{code}], which from_calls(dynamic_axes=...) replaces")
+
+
 def suggest_metrics(outcome: Outcome, command: str, options: CaseOptions) -> None:
     assert outcome.accuracy and outcome.cause
     has_scores = any("logits" in each.name for each in outcome.accuracy.sample)

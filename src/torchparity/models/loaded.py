@@ -51,6 +51,7 @@ class LoadedModel:
     postprocess: Callable[..., Any] | None = None  # of the outputs, before the metrics
     outputs: Sequence[str] = ()  # as the user has named them
     has_made_up_inputs: bool = False  # Its `more_inputs` come from a suite, and not from the user.
+    is_recorded: bool = False  # by `Target.from_calls`
     left_out: Sequence[str] = ()  # the inputs that its builder left out, for their cost or their structure
     cast: torch.dtype | None = None  # to which the model and its inputs were converted
     # As in Built:
@@ -70,6 +71,11 @@ class LoadedModel:
             return True
         given = inputs.clone()
         return bool(torch.as_tensor(self.valid(*given.args, **given.kwargs)).all())
+
+    def has_varying_integers(self) -> bool:
+        integers = {path: leaf for path, leaf in self.example.leaves().items() if type(leaf) is int}
+        others = (item for inputs in self.more_inputs for item in inputs.leaves().items())
+        return any(type(leaf) is int and leaf != integers.get(path, leaf) for path, leaf in others)
 
     def dynamic_dims(self) -> dict[str, dict[int, str]]:
         """For each input with dynamic dimensions, their axis names."""
@@ -181,6 +187,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         postprocess=target.postprocess,
         outputs=options.outputs,
         has_made_up_inputs=built.has_varied_inputs,
+        is_recorded=target._recording is not None,
         left_out=built.generation.unchecked if built.generation else other_calls,
         cast=cast,
         construct=built.construct,

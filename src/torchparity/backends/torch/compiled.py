@@ -34,6 +34,7 @@ _PRIVATE_APIS = (
     "torch._dynamo:lookup_backend", "torch._dynamo.config:fail_on_recompile_limit_hit",
     "torch._dynamo.pgo:_CODE_STATE", "torch._inductor.config:fallback_random", "torch._inductor.config:freezing",
     "torch._inductor.graph:GraphLowering.save_output_code", "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
+    "torch._dynamo:maybe_mark_dynamic",
 )  # fmt: skip
 INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
 
@@ -73,7 +74,7 @@ class Compiled(BaseBackend):
                     tensors = replace(example, args=args, kwargs=kwargs).tensors()
                     for name, dims in request.dynamic_axes.items():
                         for dim in dims:
-                            dynamo_state.mark_dynamic(tensors[name], dim)
+                            dynamo_state.mark_dynamic(tensors[name], dim, at_once=not request._has_varying_integers)
                 return compiled(*args, **kwargs)
 
             return call

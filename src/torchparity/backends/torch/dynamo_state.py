@@ -33,9 +33,10 @@ def warm_up_inductor() -> None:
     torch.compiler.reset()
 
 
-def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+def mark_dynamic(tensor: torch.Tensor, dim: int, *, at_once: bool = True) -> None:
+    """A size that is tied to a Python integer becomes dynamic only once the compiler has seen that integer change."""
     if tensor.shape[dim] > 1:
-        torch._dynamo.mark_dynamic(tensor, dim)
+        (torch._dynamo.mark_dynamic if at_once else torch._dynamo.maybe_mark_dynamic)(tensor, dim)
 
 
 def _counts() -> dict[str, Counter[str]]:

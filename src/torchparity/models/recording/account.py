@@ -42,13 +42,19 @@ def why_none(module: torch.nn.Module, tally: Tally, returned: Any) -> str:
     )
 
 
-def notes(used: Sample, calls: Sequence[Call], unused: Sequence[Sample], tally: Tally) -> list[str]:
+def notes(
+    used: Sample, calls: Sequence[Call], unused: Sequence[Sample], tally: Tally, *, is_example: bool
+) -> list[str]:
+    """The first of the calls is the example, or else what the example was made from."""
     total = used.count + sum(sample.count for sample in unused) + tally.raised + tally.rejected
     summary = f"recorded {_calls(total)}"
     if used.count < total:
         summary += f", and used {used.count:,}"
-    summary += f": call {calls[0].number} is the example"
-    if len(calls) > 1:
+    number = calls[0].number
+    summary += f": call {number} is the example" if is_example else f": the example is made from call {number}"
+    if not is_example:
+        summary += f", and more_inputs holds {_calls(len(calls))}"
+    elif len(calls) > 1:
         summary += f", and more_inputs holds {len(calls) - 1} of the others"
     lines = [summary]
     if tally.rejected:

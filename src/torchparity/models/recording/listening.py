@@ -20,7 +20,7 @@ def listening(module: torch.nn.Module, listener: Listener) -> Iterator[None]:
 
     So the methods of its class are wrapped. The listener sees the outermost call, before any hook has changed it.
     """
-    inside, finished = threading.local(), threading.Event()
+    inside, finished, wrapped = threading.local(), threading.Event(), set[type]()
 
     def heard(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if finished.is_set() or getattr(inside, "is_calling", False):
@@ -31,6 +31,7 @@ def listening(module: torch.nn.Module, listener: Listener) -> Iterator[None]:
                 return call(*args, **kwargs)
         finally:
             inside.is_calling = False
+            wrap()  # A lazy layer gets another class in its first call.
 
     def method(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)  # Libraries read the signature of `forward` to decide which arguments to pass.
@@ -41,17 +42,25 @@ def listening(module: torch.nn.Module, listener: Listener) -> Iterator[None]:
 
         return wrapper
 
-    kind, forward = type(module), module.forward
-    with ExitStack() as stack:
-        stack.callback(finished.set)  # The program may have kept a wrapper.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would never call the module.
+    def wrap() -> None:
+        kind, forward = type(module), module.forward
+        if kind in wrapped or finished.is_set():
+            return
+        wrapped.add(kind)
         stack.enter_context(_replaced(kind, "__call__", method(kind.__call__)))
         if inspect.isfunction(inspect.getattr_static(kind, "forward")) and "forward" not in vars(module):
             stack.enter_context(_replaced(kind, "forward", method(kind.forward)))
         else:  # It is scripted, or a library has given it a `forward` of its own.
             own = functools.update_wrapper(lambda *args, **kwargs: heard(forward, args, kwargs), forward)
             stack.enter_context(_replaced(module, "forward", own))
-        yield
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would never call the module.
+        wrap()
+        try:
+            yield
+        finally:
+            finished.set()  # The program may have kept a wrapper.
 
 
 @contextmanager

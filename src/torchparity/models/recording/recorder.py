@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -89,16 +89,17 @@ def record(module: torch.nn.Module, run: Callable[[], Any], keep: Keep | None, f
     holding = [sample for sample in recorder.samples.values() if sample.holds_calls]
     used = max(holding, key=lambda sample: (sample.count, sample.first_number))
     calls = used.chosen()
-    example, *others = _in_one_form(calls)
-    dynamic_axes = fields.get("dynamic_axes", axes.infer(example, used.held()))
-    if "dynamic_axes" not in fields:
-        with torch.inference_mode(False):
-            example, others = _without_small_sizes(example, others, dynamic_axes)
+    typical, *others = _in_one_form(calls)
+    seen_axes = [] if "dynamic_axes" in fields else axes.infer(typical, used.held())
+    example = _fit_for_export(typical, seen_axes)
+    if example is not typical:
+        others.insert(0, typical)
     unused = [sample for sample in recorder.samples.values() if sample is not used]
-    recording = Recording(account.notes(used, calls, unused, recorder.tally), account.left_out(used, unused))
+    notes = account.notes(used, calls, unused, recorder.tally, is_example=example is typical)
     more_inputs = [*((inputs.args, inputs.kwargs) for inputs in others), *fields.get("more_inputs", ())]
-    own = {"more_inputs": more_inputs, "dynamic_axes": dynamic_axes, "_recording": recording}
-    return Target(module, example.args, example.kwargs, **{**fields, **own})
+    fields = {"dynamic_axes": seen_axes, **fields, "more_inputs": more_inputs}
+    recording = Recording(notes, account.left_out(used, unused))
+    return Target(module, example.args, example.kwargs, _recording=recording, **fields)
 
 
 def _check_arguments(module: Any, run: Any, keep: Any) -> None:
@@ -120,10 +121,13 @@ def _in_one_form(calls: list[Call]) -> list[Inputs]:
     return [calls[0].inputs.override({name: call.arguments[name] for name in names}) for call in calls]
 
 
-def _without_small_sizes(example: Inputs, others: list[Inputs], found: list[Axis]) -> tuple[Inputs, list[Inputs]]:
-    """Where every call has the size 1 on some axis, the example is an enlarged call."""
-    enlarged = example
-    for bound in (dynamic.bind(axis, example) for axis in found):
-        if bound.size(example) <= 1:
-            enlarged = bound.resize(enlarged, 2)
-    return (example, others) if enlarged is example else (enlarged, [example, *others])
+def _fit_for_export(example: Inputs, found: Sequence[Axis]) -> Inputs:
+    """A tracer takes a size of 0 or 1 for a constant, and a tensor that is passed twice for one input."""
+    repeats = example.repeats()
+    with torch.inference_mode(False):
+        if repeats:
+            example = example.substitute(lambda name, tensor: tensor.clone() if name in repeats else tensor)
+        for bound in [dynamic.bind(axis, example) for axis in found]:
+            if bound.size(example) <= 1:
+                example = bound.resize(example, 2)
+    return example

@@ -51,3 +51,23 @@ def test_the_example_has_no_size_that_a_tracer_takes_for_a_constant(shapes):
     kept = [target.args[0], *(args[0] for args, _ in target.more_inputs)]
     assert min(target.args[0].shape) > 1
     assert all(any(torch.equal(x, each) for each in kept) for x in calls)
+
+
+def test_a_tensor_that_is_passed_twice_is_two_in_the_example_and_one_in_the_call():
+    model, x = Any(), randn(2, 4)
+    target = Target.from_calls(model, lambda: model(x, x))
+    ((args, _),) = target.more_inputs
+    assert target.args[0] is not target.args[1] and args[0] is args[1]
+
+
+class Rows(nn.Module):
+    def forward(self, x, count):
+        return x.tanh().view(count, 4)
+
+
+def test_a_compiler_may_tie_an_axis_to_an_integer_that_varied_with_it(check):
+    model = Rows()
+    target = Target.from_calls(model, lambda: [model(randn(n, 4), n) for n in (2, 4, 9)], probes=False)
+    assert check(target, backend="eager").status == "pass"
+    refused = check(target, backend="export")
+    assert refused.status == "fail_to_run" and "dynamic_axes=[Axis('batch', {'x': 0}, min=2, max=9)]" in refused.detail

@@ -99,3 +99,9 @@ def test_what_was_made_under_inference_mode_can_be_trained_with(check):
         target = Target.from_calls(model, lambda: [model(randn(rows, 4)) for rows in (2, 3)], probes=False)
     assert not target.args[0].is_inference()
     assert check(target, training=True).status == "pass"
+
+
+def test_a_lazy_layer_is_recorded_after_its_class_has_changed():
+    layer, before = nn.LazyLinear(2), [dict(vars(kind)) for kind in (nn.LazyLinear, nn.Linear)]
+    assert shapes(Target.from_calls(layer, lambda: [layer(randn(rows, 4)) for rows in (2, 3)])) == [2, 3]
+    assert [dict(vars(kind)) for kind in (nn.LazyLinear, nn.Linear)] == before
