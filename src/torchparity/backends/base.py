@@ -10,6 +10,7 @@ from torchparity.backends import stepping
 from torchparity.backends.diagnosis import FaultStage, Rerun, Script
 from torchparity.backends.protocol import Request
 from torchparity.calls.quantity import Kind
+from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target, Tolerance
 from torchparity.results.record import Stage
 
@@ -40,8 +41,8 @@ class BaseBackend(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     base: str  # its name in the table of back ends
-    # For a back end that is meant to be less exact than the model
-    precision: Literal["float16", "bfloat16"] | None = None
+    # For a back end that is meant to be less exact than the model. An existing file's is read from its graph.
+    precision: Literal["float16", "bfloat16", "float32"] | None = None
     tolerance: ToleranceSpec | None = None
 
     supports_training: ClassVar[bool] = False
@@ -55,6 +56,11 @@ class BaseBackend(BaseModel):
     preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
     warm_up: ClassVar[Sequence[str]] = ()  # the same, for what pays off only when several workers follow
 
+    @property
+    def ships_a_copy(self) -> bool:
+        """What it makes runs in the model's place, so a cast to half precision is a part of what is checked."""
+        return not (self.compiles_when_called or self.may_edit_model)
+
     def prepare(self, request: Request) -> Callable[..., Any]:
         """Export or compile the model. Returns a function that is called as the model is, or a ``Prepared``."""
         raise NotImplementedError
@@ -66,6 +72,14 @@ class BaseBackend(BaseModel):
     def resolve(self) -> "BaseBackend":
         """The back end that does the work. This runs in a worker, so it may import the user's code."""
         return self
+
+    def stored_precision(self, options: CaseOptions) -> str | None:
+        """The half-precision type that an existing file computes in, if it has one."""
+        return None
+
+    def on_provider(self, name: str) -> "BaseBackend | None":
+        """The same on this execution provider. None where ``--provider`` does not apply."""
+        return None
 
     def validate_for(self, device_type: str) -> None:
         """Refuse what can be told without torch."""

@@ -45,6 +45,7 @@ class FaultStage(StrEnum):
     EXPORTER_OPTIMIZER = "exporter_optimizer"
     RUNTIME_OPTIMIZER = "runtime_optimizer"
     RUNTIME_KERNEL = "runtime_kernel"
+    HALF_PRECISION = "half_precision"
     DYNAMO = "dynamo"
     AOT_AUTOGRAD = "aot_autograd"
     INDUCTOR = "inductor"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from torchparity.calls.emulation import Emulation
 from torchparity.models.case_options import CaseOptions
 from torchparity.results.record import Cause, Compilation, Stage
 
@@ -49,6 +50,7 @@ class Request:
     _reference: "Reference | None" = None
     _has_varying_integers: bool = False  # A Python integer differs between the example and another given input.
     _shares_process: bool = False
+    _emulation: Emulation | None = None  # given where the model is checked in half precision
     _enter: Callable[[Stage], None] = field(default=lambda stage: None)
 
     @property
@@ -92,6 +94,16 @@ class Backend(Protocol):
         ...
 
 
+@dataclass(frozen=True)
+class OtherForm:
+    """A further form in which users run what a back end has made. It must be right on their own inputs too."""
+
+    name: str  # It begins the message of a failure, as in "with its weights compressed".
+    prepare: Callable[[], "Prepared"]
+    precision: str | None = None  # where it is meant to be less exact than the first form
+    advice: str | None = None
+
+
 @dataclass
 class Prepared:
     """What the built-in back ends return: the function, and what the harness may ask of it."""
@@ -113,6 +125,10 @@ class Prepared:
     # Of a candidate:
     unpaired: Sequence[str] = ()  # the model's parameters and buffers that it has no partner for
     extra_parameters: Sequence[str] = ()  # its own that have none in the model
+    other_form: OtherForm | None = None
+    emulation: Emulation = field(default_factory=Emulation)
+    is_emulated: bool = False  # Its settings turn that emulation on.
+    is_on_software_driver: bool = False  # It is meant for a GPU, and runs on the CPU.
     # Of an existing file:
     files: Sequence[Path] = ()  # It and the files of its weights.
     is_quantised: bool = False

@@ -1,6 +1,6 @@
 """A back end's decoder for ``--generate``, from what it makes of each of the model's graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,15 @@ def prepare(prepare_graph: Callable[[Request], Any], request: Request, generatio
         request._enter(Stage.EXPORT)
         call = prepare_graph(replace(request, **own, _example_output=graph.output))  # type: ignore[arg-type]
         parts[graph.name] = call if isinstance(call, Prepared) else Prepared(call)
+    return _joined(parts, generation)
+
+
+def _joined(parts: Mapping[str, Prepared], generation: "Generation") -> Prepared:
+    def in_other_form() -> Prepared:
+        others = {name: part.other_form.prepare() if part.other_form else part for name, part in parts.items()}
+        return _joined(others, generation)
+
+    form = next((part.other_form for part in parts.values() if part.other_form), None)
 
     def release_memory() -> None:
         for part in parts.values():
@@ -32,4 +41,5 @@ def prepare(prepare_graph: Callable[[Request], Any], request: Request, generatio
         frozen_lines=None if any(part.frozen_lines != () for part in parts.values()) else (),
         size_limits={},
         default_call=None,
+        other_form=form and replace(form, prepare=in_other_form),
     )

@@ -26,6 +26,11 @@ class Proposal:
     may_be_refused: bool = False  # The back end may raise an error, but must not give a wrong answer.
     batch: Batch | None = None  # the examples of the user's data that it holds
 
+    @property
+    def is_users_own(self) -> bool:
+        """It has the user's own values, perhaps at another size of an axis that they declared."""
+        return not self.is_generated or self.is_real or bool(self.sizes)
+
 
 @dataclass
 class Trial:

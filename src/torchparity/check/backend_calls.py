@@ -9,6 +9,7 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import unsupported
 from torchparity.backends.protocol import Prepared
 from torchparity.backends.torch.recompiles import Recompiles
+from torchparity.calls.emulation import Emulation
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import EXAMPLE, Trial
 from torchparity.check.workspace import Workspace
@@ -44,6 +45,14 @@ class BackendCalls:
     @property
     def has_default(self) -> bool:
         return self.prepared.default_call is not None
+
+    @property
+    def emulation(self) -> Emulation:
+        return self.prepared.emulation
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.prepared.is_emulated
 
     def reach(self) -> Reach:
         reset_work = _RELOAD_WORK * bool(self.prepared.reload) if self.can_reset else _PREPARE_WORK

@@ -68,4 +68,5 @@ class Checklist:
             advice=deciding.advice,
         )
         status = Status.FAIL_ACCURACY if is_wrong else Status.INCONCLUSIVE
-        return Outcome(status, stage, deciding.reason, cause, wrong=next(iter(deciding.quantities), None))
+        wrong = next(iter(deciding.quantities), None)
+        return Outcome(status, stage, deciding.reason, cause, wrong=wrong, culprit=deciding.culprit)

@@ -21,27 +21,29 @@ _MOST_NEW_GRAPHS = 12  # that the search may make a compiler build
 
 
 class Judging:
-    def __init__(self, search: Search, calls: BackendCalls, effects: Collection[Kind]) -> None:
-        self._search, self._calls, self._steps = search, calls, calls.workspace.steps
+    def __init__(self, search: Search, calls: BackendCalls, effects: Collection[Kind], level: str = "") -> None:
+        """``level`` is that of the search, where it is not the model's."""
+        self.effects = effects
+        self.search, self.calls, self._steps = search, calls, calls.workspace.steps
         sides = Sides(search.reference, calls, effects, calls.prepared.lacks, self._steps, search.profile.runs_within)
         sides.is_handwritten = calls.backend.is_handwritten
         sides.unpaired, sides.extra_parameters = calls.prepared.unpaired, calls.prepared.extra_parameters
         self.sides, self._comparisons = sides, comparisons_for(sides)
-        self._probes = probes_for(search.profile, calls.reach())
+        self._probes = probes_for(search.profile, calls.reach(), level)
         self._inputs: list[str] = []
         self._searched = 0
         self._notes: dict[str, None] = {}
         self.compilation: Compilation | None = None
 
     def run(self, *, strict: bool) -> Checklist:
-        calls = self._calls
-        checklist = items.checklist_for(self._search.reference, calls.prepared.lacks, strict=strict)
-        thorough = self._search.thorough_trials(self._probes)
+        calls = self.calls
+        checklist = items.checklist_for(self.search.reference, calls.prepared.lacks, strict=strict)
+        thorough = self.search.thorough_trials(self._probes)
         self._run(trial for trial in thorough if self._is_wanted(trial.proposal, is_thorough=True))
         # The search makes a compiler build further graphs, which say nothing about the model as it was given.
         self.compilation, fallback = calls.prepared.compilation(), calls.prepared.fallback()
         with self._steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN, "searching for inputs"):
-            self._run(self._search.other_trials(self._probes, self._is_worth_a_call, self._steps))
+            self._run(self.search.other_trials(self._probes, self._is_worth_a_call, self._steps))
         with self._steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN, "comparing the outputs"):
             for comparison in self._comparisons:
                 checklist.add(map(self._reworded, comparison.conclusions()))
@@ -59,9 +61,9 @@ class Judging:
 
     def _is_worth_a_call(self, proposal: Proposal) -> bool:
         assert self.compilation
-        if len(self._calls.errors) >= _MOST_ERRORS or not self._is_wanted(proposal, is_thorough=False):
+        if len(self.calls.errors) >= _MOST_ERRORS or not self._is_wanted(proposal, is_thorough=False):
             return False
-        now = self._calls.prepared.compilation()
+        now = self.calls.prepared.compilation()
         graphs = now.stats.get("unique_graphs", 0) - self.compilation.stats.get("unique_graphs", 0)
         if graphs >= _MOST_NEW_GRAPHS and not (proposal.required or proposal.is_given):
             self._notes[f"the search stopped early, once it had caused {_MOST_NEW_GRAPHS} recompilations"] = None
@@ -76,25 +78,25 @@ class Judging:
                 self._searched += 1
             for probe in self._probes:
                 probe.saw(trial)
-            got = self._calls.observe(trial)
+            got = self.calls.observe(trial)
             if got:
                 with self._steps.attempt(Stage.COMPARE, Status.FAIL_TO_RUN, "comparing the outputs"):
                     for comparison in self._comparisons:
                         comparison.add(trial, got)
             self._steps.current = Stage.REFERENCE
-            if len(self._calls.errors) >= _MOST_ERRORS:
+            if len(self.calls.errors) >= _MOST_ERRORS:
                 return
 
     def _reworded(self, conclusion: Conclusion) -> Conclusion:
         if conclusion.finding == Finding.DIFFERS:
-            for comparison in self._comparisons:
+            for comparison in reversed(self._comparisons):
                 conclusion = comparison.reword(conclusion)
         return conclusion
 
     def accuracy(self, checklist: Checklist) -> Accuracy:
-        reference, deciding = self._search.reference, checklist.deciding()
-        loaded, notes = reference.loaded, [*reference.notes, *self._notes, *self._calls.prepared.notes]
-        notes += self._calls.prepared.later_notes()
+        reference, deciding = self.search.reference, checklist.deciding()
+        loaded, notes = reference.loaded, [*reference.notes, *self._notes, *self.calls.prepared.notes]
+        notes += self.calls.prepared.later_notes()
         fields: dict[str, Any] = {"reference": "eager", "outputs": len(reference.output_paths)}
         fields["precision"] = str(loaded.precision).removeprefix("torch.")
         for comparison in self._comparisons:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from torchparity.calls.emulation import Activation
 from torchparity.calls.quantity import Quantity
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Accuracy, Case, Cause, CauseKind, Compilation, Result, Stage, Status
@@ -26,6 +27,7 @@ class Outcome:
     compilation: Compilation | None = None
     # These are not stored.
     wrong: Quantity | None = None  # the first quantity that differs
+    culprit: Activation | None = None  # the node whose rounding to half precision is the cause
     error: BaseException | None = None
     prepared: "Prepared | None" = None
     loop: "Callable[[], Loop] | None" = None  # for judging the answers of calls that are timed

@@ -14,8 +14,9 @@ from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.registry import EXPORTERS
 from torchparity.calls import state
+from torchparity.calls.emulation import Emulation
 from torchparity.calls.quantity import Kind
-from torchparity.check import file_axes, remedies
+from torchparity.check import file_axes, lowering, other_forms, remedies
 from torchparity.check.backend_calls import BackendCalls, with_missing_operator
 from torchparity.check.judging import Judging
 from torchparity.check.outcome import Outcome
@@ -24,7 +25,6 @@ from torchparity.check.workspace import Workspace
 from torchparity.comparisons.reference import eager
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.data import batches
-from torchparity.models import loaded as loaded_models
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import LoadedModel
@@ -38,7 +38,7 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     built = model if isinstance(model, Built) else Built(model)
     if backend.tolerance:
         built = replace(built, target=backend.tolerance.applied_to(built.target))
-    loaded = loaded_models.prepare(built, options, backend.precision)
+    loaded = lowering.prepare_for(backend, built, options)
     has_data = options.data is not None or options.require
     shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None
     if has_data:
@@ -121,6 +121,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     effects = [kind for kind in calls.backend.side_effects if not (options.freezing and kind == Kind.ALIAS)]
     judging = Judging(search, calls, effects)
     checklist = judging.run(strict=options.strict)
+    accuracy = other_forms.judge(judging, checklist) or judging.accuracy(checklist)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
     outcome.loop = judging.sides.loop
@@ -178,6 +179,7 @@ def request_for(
         _reference=reference,
         _has_varying_integers=loaded.has_varying_integers(),
         _shares_process=workspace.shares_process,
+        _emulation=Emulation() if torch.finfo(loaded.precision).bits == 16 else None,
         _enter=workspace.steps.enter,
     )
 
@@ -206,7 +208,8 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
         with edits(), prepared.settings():
             yield
 
-    return replace(prepared, settings=settings, notes=[*prepared.notes, *notes])
+    emulation = request._emulation or prepared.emulation
+    return replace(prepared, settings=settings, notes=[*prepared.notes, *notes], emulation=emulation)
 
 
 def _call_prepare(backend: BaseBackend, reference: Reference, request: Request) -> Callable[..., Any]:

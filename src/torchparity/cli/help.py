@@ -38,7 +38,7 @@ _RUN_GROUPS = {
 }
 _CHECK_GROUPS = {
     "Models": "target candidate pt2 suite model filter exclude tier samples reduced pretrained seed",
-    "Modes, dtypes and devices": "training mode dtype device freezing compile_mode channels_last",
+    "Modes, dtypes and devices": "training mode dtype device provider freezing compile_mode channels_last",
     "Inputs and shapes": "dynamic_batch shapes batch_size seq_len max_new_tokens search input",
     "Real data": "data column label_column encoding output",
     "What counts as a pass": "strict precision tolerance tolerance_reason",

@@ -81,6 +81,9 @@ class Variant(Options):
     compile_mode: Annotated[
         str | None, Option(metavar="MODE", help="torch.compile's mode for inductor, such as max-autotune.")
     ] = None
+    provider: Annotated[
+        str | None, Option(metavar="NAME", help="ONNX Runtime's execution provider, such as webgpu or cuda.")
+    ] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last memory format.")] = False
     reduced: Annotated[bool, Option("--reduced", help="Build a library's model with few layers.")] = False
     pretrained: Annotated[bool, Option("--pretrained", help="Download real weights in place of seeded ones.")] = False

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from torchparity.calls.emulation import Emulation
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import Proposal, Trial
@@ -26,6 +27,14 @@ class Tested(Protocol):
     @property
     def has_default(self) -> bool:
         """It was made to draw eager's random numbers, and has a plain form too, which draws its own."""
+
+    @property
+    def emulation(self) -> Emulation:
+        """It has no types unless the back end has a half-precision graph."""
+
+    @property
+    def is_emulated(self) -> bool:
+        """Its answers are those with every value rounded to its declared type."""
 
     def reset(self) -> None: ...
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from torchparity.calls.emulation import Activation
 from torchparity.calls.quantity import Quantity
 from torchparity.results.failure import CaseFailed
 
@@ -44,6 +45,7 @@ class Conclusion:
     quantities: Sequence[Quantity] = ()  # those that differ on that input
     deviation: str = ""  # how the first of them differs, in the words that follow its name
     place: tuple[int, ...] = ()  # of its worst element
+    culprit: Activation | None = None  # the node whose rounding to half precision is the cause
     failure: CaseFailed | None = None
 
     @classmethod

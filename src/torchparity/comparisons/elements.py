@@ -8,7 +8,7 @@ from typing import Any
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind
 from torchparity.calls.trial import Proposal, Trial
-from torchparity.comparisons import distribution, generation, mismatches, padding
+from torchparity.comparisons import distribution, generation, half_precision, mismatches, padding
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.choices import boundaries
 from torchparity.comparisons.choices.alternatives import Alternatives
@@ -39,6 +39,7 @@ class Elements(Comparison):
         self._step_errors: dict[str, list[float]] = {}  # for each input of several calls
         self._widened_sensitivity = self._widened_part = 0.0
         self._tie_runs_left = _SEARCH_TIE_RUNS
+        self._is_range_noted = False
 
     @classmethod
     def applies(cls, loaded: LoadedModel) -> bool:
@@ -71,7 +72,19 @@ class Elements(Comparison):
         is_new = any(name not in known for name in wrong(deviations))
         if is_new:
             deviations = self._second_look(trial, answer, got, deviations)
+        if is_new and wrong(deviations) and self._is_beyond_half_precision(trial, answer):
+            return
         self._record(trial, deviations)
+
+    def _is_beyond_half_precision(self, trial: Trial, answer: Answer) -> bool:
+        if not half_precision.is_beyond_the_range(
+            self.sides, trial, lambda got: not wrong(self._deviations(answer, got))
+        ):
+            return False
+        if not self._is_range_noted:
+            self.notes[f"the generated input '{trial.name}' is beyond half precision, so it does not count"] = None
+        self._is_range_noted = True
+        return True
 
     def _hides_a_new_nan(self, trial: Trial) -> bool:
         """Whether eager made a NaN on the way that an operator such as argmax then hid. That is not ordinary use."""

@@ -5,6 +5,8 @@ import pkgutil
 from torchparity.comparisons.base import Comparison, Sides
 
 COMPARISONS = {
+    "half precision": "half_precision:HalfPrecision",
+    "rounding loss": "rounding_loss:RoundingLoss",
     "elements": "elements:Elements",
     "memory": "memory:Memory",
     "reuse": "reuse:Reuse",

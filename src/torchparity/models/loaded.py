@@ -37,6 +37,9 @@ class LoadedModel:
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
     states_loss: bool = False  # The user has stated a precision or a tolerance.
     stated_precision: torch.dtype | None = None  # The back end may compute every value in this type.
+    # Where a float32 model ships in a lower precision: the most that this may cost an output on the user's own inputs.
+    loss_limit: float | None = None
+    uncast: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by name, the weights before --dtype rounded them
     sequences: Mapping[str, Calls] = field(default_factory=dict)  # of several calls, by name
     is_mixed: bool = False  # Its floats are of several types, so each output has a precision of its own.
     search: str = "off"
@@ -117,7 +120,7 @@ def device_of(module: torch.nn.Module, example: Inputs) -> torch.device:
     return tensors[0].device if tensors else torch.device("cpu")
 
 
-def prepare(built: Built, options: CaseOptions, precision: str | None = None) -> LoadedModel:
+def prepare(built: Built, options: CaseOptions) -> LoadedModel:
     """Move and cast the module in place. float32 leaves it in the dtypes that it was built with."""
     target, dtype, device, training = built.target, options.dtype, options.device, options.training
     module, cast = target.module, CASTS.get(dtype)
@@ -159,7 +162,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
             example = bound.resize(example, min([size for size in bound.axis.sizes if size > 1], default=2))
     tensors = [*module.parameters(), *example.tensors().values(), *module.buffers()]
     floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() > 1}
-    stated = {kind for kind in (AUTOCASTS.get(dtype), CASTS.get(precision or "")) if kind}
+    stated = {AUTOCASTS[dtype]} if dtype in AUTOCASTS else set()
     search = options.search if target.probes else "off"
     other_calls = target._recording.left_out if target._recording else ()
     return LoadedModel(
@@ -173,8 +176,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         precision=max(floats | stated, key=lambda kind: torch.finfo(kind).eps, default=torch.float32),
         tolerance=target.tolerance,
         probes=search != "off" and not built.has_varied_inputs,
-        stated_precision=CASTS.get(precision or ""),
-        is_mixed=(len(floats) > 1 or dtype in AUTOCASTS) and not precision,
+        is_mixed=len(floats) > 1 or dtype in AUTOCASTS,
         search="off" if options.saved_input else search,
         saved_input=options.saved_input,
         valid=target.valid,
@@ -195,7 +197,7 @@ def prepare(built: Built, options: CaseOptions, precision: str | None = None) ->
         notes=[*built.notes, *target._notes],
         seed=options.seed,
         grad_inputs=grad_inputs,
-        states_loss=bool(precision or target.tolerance or options.require),
+        states_loss=bool(target.tolerance or options.require),
         weights=built.weights,
         samples=built.samples,
         constants_count=built.constants_count,

@@ -29,7 +29,7 @@ PROBES = {
 }
 
 
-def probes_for(profile: Profile, reach: Reach) -> list[Probe]:
-    level = SEARCH_LEVELS.index(profile.loaded.search)
+def probes_for(profile: Profile, reach: Reach, level: str = "") -> list[Probe]:
+    highest = SEARCH_LEVELS.index(level or profile.loaded.search)
     kinds = (pkgutil.resolve_name(f"torchparity.probes.{home}") for home in PROBES.values())
-    return [kind(profile, reach) for kind in kinds if SEARCH_LEVELS.index(kind.level) <= level]
+    return [kind(profile, reach) for kind in kinds if SEARCH_LEVELS.index(kind.level) <= highest]

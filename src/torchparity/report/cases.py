@@ -128,6 +128,8 @@ def caveats(result: Result) -> list[str]:
             lines.append(f"judged at the precision of {accuracy.precision}")
     if (timed := result.performance) and timed.disturbed:
         lines.append(BUSY)
+    if timed and timed.software_driver:
+        lines.append("timed on a software driver, which runs on the CPU, so the timing says nothing about a GPU")
     if result.weights not in (None, "user", "seeded", "pretrained"):  # Part of a pretrained model is seeded.
         lines.append(f"weights: {result.weights}")
     return lines

@@ -128,6 +128,9 @@ def _cell(entries: Sequence[Entry]) -> Cell | str:
     tone: Tone = worst.tone
     speedup = next((s for entry in entries if (s := cases.speedup_of(entry))), None)
     aside = "known" if tone == "known" else f"{speedup:.2f}x" if speedup and tone == "good" else ""
+    timings = (entry.result.performance for entry in entries if entry.result)
+    if speedup and tone == "good" and any(timed and timed.software_driver for timed in timings):
+        aside += " on a software driver"
     if tone == "bad" and worst.label == Status.PASS:
         aside = "not as expected"
     order = SEVERITY[tone] + (speedup if speedup and tone == "good" else 0)

@@ -159,6 +159,7 @@ class Accuracy(Record):
     failed_input: str | None = None
     dynamic_axes: dict[str, list[int]] = {}
     precision: str = "float32"
+    headroom: float | None = None  # the largest float16 over the largest activation on the user's own inputs
     tolerance: float | None = None
     tolerance_reason: str | None = None
     fingerprint: str = ""  # of the weights and the example input
@@ -249,6 +250,7 @@ class Performance(Record):
     eager_peak_bytes: int | None = None
     backend_peak_bytes: int | None = None
     contention: float | None = None  # the share of their time that the timed threads waited for a core
+    software_driver: bool = False  # The back end is meant for a GPU, and ran on the CPU.
     turns: str | None = None  # the same in two runs whose rounds were timed in turns
     eager_generation: GenerationSpeed | None = None
     backend_generation: GenerationSpeed | None = None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torchparity.backends.base import BaseBackend, Rerunner
 from torchparity.backends.diagnosis import FaultStage, Rerun, Script, as_if_tracing, keywords
 from torchparity.backends.onnx import builds
+from torchparity.backends.onnx.layout import outline
 from torchparity.backends.onnx.options import SessionSettings
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError, unknown
@@ -43,9 +44,12 @@ class OnnxBackend(SessionSettings):
         runtime.preflight(self, device)
 
     def open(self, path: Path, request: Request) -> "Session":
+        from torchparity.backends.onnx.half.session import HalfSession
         from torchparity.backends.onnx.runtime import Session
 
         request._enter(Stage.SESSION)
+        if request._emulation and outline(path).half_types:
+            return HalfSession(path, self, request.device, request.threads, request._emulation)
         return Session(path, self, request.device, request.threads)
 
 
@@ -87,7 +91,8 @@ class OnnxExporter(OnnxBackend):
             onnx.checker.check_model(path, full_check=True)
         session = self.open(path, request)
         call = runtime.serve(session, flat)
-        return Prepared(call, release_memory=session.release_memory, notes=session.notes, **assumed)
+        of_session: dict[str, Any] = {"notes": session.notes, "is_on_software_driver": session.is_on_software_driver}
+        return Prepared(call, release_memory=session.release_memory, **of_session, **assumed)
 
     def preflight(self, device: "torch.device") -> None:
         import torch

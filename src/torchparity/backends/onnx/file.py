@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,18 @@ class OnnxFile(FileBackend, OnnxBackend):
         for each in filter(None, [path, *partners]):
             for weights in outline(each).weight_files:
                 hub.download(f"{folder}/{weights.relative_to(each.parent)}")
+
+    @property
+    def may_be_for_a_gpu(self) -> bool:
+        return not self.providers
+
+    def stored_precision(self, options: CaseOptions) -> str | None:
+        files = [self.path]
+        if options.generate:
+            with suppress(UsageError):  # A user's own module may feed itself, with no such layout.
+                files = layout.find(self.path).files
+        types = {kind for file in files if file.is_file() for kind in outline(file).half_types}
+        return min(types, default=None)  # bfloat16 is the coarser
 
     def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
         if options.generate and (is_library_model or self.path.is_dir()):
@@ -93,6 +106,8 @@ def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> Prepa
         notes=[*session_notes, *prepared.notes, *_processor_notes(outlines)],
         files=list(dict.fromkeys([*sessions, *(file for each in outlines for file in each.weight_files)])),
         is_quantised=any(each.is_quantised for each in outlines),
+        is_on_software_driver=any(session.is_on_software_driver for session in sessions.values()),
+        why_not_timed=lambda: max(session.only_emulated for session in sessions.values()),
         lacks=prepared.lacks,
         pairing=prepared.pairing,
         sessions=sessions,

@@ -34,6 +34,7 @@ class Outline:
     operators: frozenset[str]
     weight_files: list[Path]
     attention: attention.Attention
+    half_types: frozenset[str]  # float16 or bfloat16, if any of its values are
 
     @property
     def cache(self) -> list[str]:
@@ -74,12 +75,14 @@ def outline(path: Path) -> Outline:
 @functools.cache
 def _outline(path: Path, *_version: int) -> Outline:
     import onnx
+    from torchparity.backends.onnx.half.types import half_types_in
 
     try:
-        graph = reading.load(path, with_external_data=False).graph
-        weight_files = {reading.weight_file(path, tensor) for tensor in reading.external_tensors(graph)}
+        model = reading.load(path, with_external_data=False)
+        weight_files = {reading.weight_file(path, tensor) for tensor in reading.external_tensors(model.graph)}
     except Exception:  # It is damaged, and the runtime says how.
-        graph, weight_files = onnx.GraphProto(), set()
+        model, weight_files = onnx.ModelProto(), set()
+    graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     kinds = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
     return Outline(
@@ -89,6 +92,7 @@ def _outline(path: Path, *_version: int) -> Outline:
         frozenset(node.op_type for each in reading.graphs(graph) for node in each.node),
         sorted(weight_files),
         attention.of(graph),
+        half_types_in(model),
     )
 
 

@@ -1,6 +1,5 @@
 """Running an ONNX file in ONNX Runtime, on torch tensors."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,33 +11,13 @@ import torch
 
 import onnx
 from torchparity.backends.flat import FlatModel
+from torchparity.backends.onnx import providers
 from torchparity.backends.onnx.options import SessionSettings
 from torchparity.common.errors import UsageError, describe, unknown
 
-_CPU = "CPUExecutionProvider"
-_DEVICE_PROVIDERS = {"cpu": _CPU, "cuda": "CUDAExecutionProvider", "xpu": "OpenVINOExecutionProvider"}
 _ENUMS = {"graph_optimization_level": ort.GraphOptimizationLevel, "execution_mode": ort.ExecutionMode}
 _BFLOAT16 = "tensor(bfloat16)"
 _ONE_NODE = '<ir_version: 8, opset_import: ["" : 17]> graph (float[2] x) => (float[2] y) { y = Relu(x) }'
-
-
-def providers(backend: SessionSettings, device: torch.device) -> list[tuple[str, dict[str, Any]]]:
-    """The providers to use. ONNX Runtime would only warn about one that it lacks, and use the CPU."""
-    if not backend.providers and device.type not in _DEVICE_PROVIDERS:
-        raise UsageError(f"no execution provider is known for device {device.type}; name one in the back end's config")
-    defaults: dict[str, dict[str, Any]] = {
-        "CUDAExecutionProvider": {"device_id": device.index or 0, "use_tf32": 0},
-        "OpenVINOExecutionProvider": (
-            {"device_type": f"GPU.{device.index or 0}", "precision": "FP32"} if device.type == "xpu" else {}
-        ),
-    }
-    names = backend.providers or [_DEVICE_PROVIDERS[device.type]]
-    for name in names:
-        if name not in ort.get_all_providers():
-            raise unknown("execution provider", name, ort.get_all_providers())
-        if name not in (available := ort.get_available_providers()):
-            raise UsageError(f"this ONNX Runtime has no {name}, only {', '.join(available)}")
-    return [(name, defaults.get(name, {}) | backend.provider_options.get(name, {})) for name in names]
 
 
 def session_options(backend: SessionSettings, threads: int) -> ort.SessionOptions:
@@ -67,8 +46,8 @@ def session_options(backend: SessionSettings, threads: int) -> ort.SessionOption
 
 def preflight(backend: SessionSettings, device: torch.device) -> None:
     """A provider may be listed and yet fail to start, as when a library that it needs is missing."""
-    wanted, options = providers(backend, device), session_options(backend, 1)
-    if all(name == _CPU for name, _ in wanted):
+    wanted, options = providers.chosen(backend, device), session_options(backend, 1)
+    if all(name == providers.CPU for name, _ in wanted):
         return
     try:
         graph = onnx.parser.parse_model(_ONE_NODE).SerializeToString()
@@ -84,25 +63,30 @@ def _config_value(value: str | int | bool) -> str:
 
 
 class Session:
+    only_emulated = ""  # why the provider does not run the file, if so
+    last_feeds: Mapping[str, torch.Tensor] | None = None
+
     def __init__(self, path: Path, backend: SessionSettings, device: torch.device, threads: int) -> None:
-        wanted, options = providers(backend, device), session_options(backend, threads)
-        if (first := wanted[0][0]) != _CPU:
+        wanted, options = providers.chosen(backend, device), session_options(backend, threads)
+        first = wanted[0][0]
+        self.is_on_cpu_provider = first == providers.CPU
+        self.is_on_software_driver = providers.is_on_software_driver(first)
+        if not self.is_on_cpu_provider:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         self._session = ort.InferenceSession(path, options, wanted, enable_fallback=False)
         if missing := [name for name, _ in wanted if name not in self._session.get_providers()]:
             raise RuntimeError(f"ONNX Runtime could not start {missing[0]}")
-        self.notes = [] if first == _CPU else _left_to_others(self._session, first)
+        self.notes = [] if self.is_on_cpu_provider else providers.left_to_others(self._session, first)
         self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
         self.output_names = [value.name for value in self.outputs]
         self._device = device if device.type == "cuda" else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
         self._binds = self._device.type == "cuda" or any(v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs))
-        self.last_feeds: Mapping[str, torch.Tensor] | None = None
 
     def run(self, feeds: Mapping[str, torch.Tensor], options: ort.RunOptions | None = None) -> list[Any]:
         """``feeds`` may hold more than the graph takes: exporters drop inputs that go unused."""
         self.last_feeds, outputs = feeds, self.output_names
-        tensors = {value.name: _real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs}
+        tensors = {value.name: as_real(feeds[value.name]).to(self._device).contiguous() for value in self.inputs}
         if not self._binds:
             arrays = self._session.run(outputs, {name: tensor.numpy() for name, tensor in tensors.items()}, options)
             return [torch.from_numpy(array) if isinstance(array, np.ndarray) else array for array in arrays]
@@ -131,23 +115,7 @@ class Session:
             self.run(self.last_feeds, options)
 
 
-def _left_to_others(session: ort.InferenceSession, provider: str) -> list[str]:
-    """Without a word, ONNX Runtime gives the CPU whatever a provider does not take, be it the whole graph."""
-    if not hasattr(session, "get_provider_graph_assignment_info"):  # an old release, under `bisect`
-        return [f"this ONNX Runtime cannot tell which nodes {provider} ran"]
-    kinds: dict[str, Counter[str]] = {}
-    for part in session.get_provider_graph_assignment_info():
-        kinds.setdefault(part.ep_name, Counter()).update(node.op_type for node in part.get_nodes())
-    if kinds and provider not in kinds:
-        raise RuntimeError(f"{provider} takes no node of the graph, so only {' and '.join(kinds)} would run")
-    return [
-        f"{nodes.total()} node(s) ran on {name}, not on {provider}: {', '.join(dict(nodes.most_common(8)))}"
-        for name, nodes in kinds.items()
-        if name != provider
-    ]
-
-
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """ONNX graphs from torch hold a complex number as two reals."""
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
 
@@ -179,7 +147,7 @@ class Evaluator:
         bfloat16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
         arrays = {}
         for name, tensor in feeds.items():
-            values = _real(tensor).cpu()
+            values = as_real(tensor).cpu()
             arrays[name] = values.float().numpy().astype(bfloat16) if values.dtype == torch.bfloat16 else values.numpy()
         return [
             torch.tensor(array.astype("float32")).bfloat16() if array.dtype == bfloat16 else torch.tensor(array)
@@ -216,7 +184,9 @@ def session_source(backend: SessionSettings, flat: FlatModel, device: torch.devi
             lines.append(
                 f"options.{key} = {f'onnxruntime.{_ENUMS[key].__name__}.{value}' if key in _ENUMS else repr(value)}"
             )
-    lines.append(f"session = onnxruntime.InferenceSession(graph, options, {providers(backend, device)})")
+    wanted = providers.chosen(backend, device)
+    lines += providers.registration_source([name for name, _ in wanted])
+    lines.append(f"session = onnxruntime.InferenceSession(graph, options, {wanted})")
     lines += ["used = {value.name for value in session.get_inputs()}", "", "def run(*inputs):"]
     if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in (*flat.inputs, *flat.example_outputs)):
         lines += [

@@ -34,6 +34,7 @@ _STAGES = {
     "exporter_optimizer": "the exporter's optimizer",
     "runtime_optimizer": "ONNX Runtime's graph optimizations",
     "runtime_kernel": "a kernel of ONNX Runtime",
+    "half_precision": "rounding to half precision",
     "aot_autograd": "AOTAutograd",
     "backend": "the back end itself",
 }

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from torchparity.calls import chunks
 from torchparity.calls.observe import Observation
 from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import EXAMPLE, Trial
@@ -77,6 +78,9 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
             collect(Spread.add_tails, uneven, runs.with_errors(Errors(100 + draw, way, in_tails=True)))
     for name, scales in uneven.items():
         expected[name] = spreads[name].by_slice(expected[name], scales)
+    if loaded.loss_limit and trial.proposal.is_users_own:
+        for name in (name for name in found if name.kind == Kind.OUTPUT):
+            expected[name] = expected[name].limited(loaded.loss_limit, _typical_size(reference, name))
     if loaded.tolerance:
         expected = {name: value.accepting(loaded.tolerance.relative) for name, value in expected.items()}
     values, effects = ({name: expected[name] for name in group} for group in (seen.values, seen.effects))
@@ -99,12 +103,28 @@ def _typical_scales(reference: Reference, name: Quantity) -> Profile:
     """The largest size of each slice over the first inputs, which tells one that is small by nature from chance."""
     if reference.typical_scales is None:
         reference.typical_scales = {}
-        typical = [replace(trial) for trial in reference.trials if trial.proposal.is_typical]
-        for trial in typical[:_TYPICAL_INPUTS]:
+        for trial in _typical_trials(reference):
             for each, value in (trial.eager.values | trial.eager.effects).items():
                 if each.kind in _FORWARD:
                     slices.include(reference.typical_scales.setdefault(each._replace(call=1), {}), value)
     return reference.typical_scales.get(name._replace(call=1), {})
+
+
+def _typical_size(reference: Reference, name: Quantity) -> float:
+    """A single score may be near zero by chance."""
+    if reference.typical_sizes is None:
+        reference.typical_sizes = {}
+        for trial in _typical_trials(reference):
+            for each, value in trial.eager.values.items():
+                tensor, first = as_tensor(value), each._replace(call=1)
+                if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                    size = chunks.largest(lambda chunk: chunk, slices.magnitudes(tensor))
+                    reference.typical_sizes[first] = max(reference.typical_sizes.get(first, 0), size)
+    return reference.typical_sizes.get(name._replace(call=1), 0)
+
+
+def _typical_trials(reference: Reference) -> list[Trial]:
+    return [replace(trial) for trial in reference.trials if trial.proposal.is_typical][:_TYPICAL_INPUTS]
 
 
 def _draws(loaded: LoadedModel, seen: Observation) -> int:

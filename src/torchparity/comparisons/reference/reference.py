@@ -68,6 +68,7 @@ class Reference:
     trials: list[Trial] = field(default_factory=list)  # of the thorough probes, the example first
     answers: dict[str, Answer] = field(default_factory=dict)  # to those, by name, once they have been needed
     typical_scales: dict[Quantity, dict[int, torch.Tensor]] | None = None  # of each output's rows and columns
+    typical_sizes: dict[Quantity, float] | None = None  # of each output as a whole
     writes_to_arguments: bool = False
     writes_to_buffers: bool = False
     dropped: dict[str, str] = field(default_factory=dict)

@@ -85,6 +85,7 @@ class Expected:
     # After quantisation: the further error allowed at each element, and the most that their root mean square may be.
     steps: torch.Tensor | None = None
     rms_limit: float | None = None
+    limit: float | None = None  # the share of its scale that is allowed, where rounding would explain more
 
     @property
     def sensitivity(self) -> float:
@@ -119,7 +120,22 @@ class Expected:
             return self
         tiers = [tier._replace(allowed=max(tier.allowed, share * tier.size)) for tier in self.tiers]
         slices = {dim: allowed.clamp(min=share * tiers[0].size) for dim, allowed in self.slices.items()}
-        return replace(self, tiers=tiers, slices=slices)
+        return replace(self, tiers=tiers, slices=slices, limit=None)
+
+    def limited(self, share: float, usual_size: float) -> "Expected":
+        """With no error allowed above a share of the output's scale, even one that rounding explains."""
+        if not self.tiers:
+            return self
+        least = usual_size if len(self.tiers) == 1 else 0
+        limits = [share * max(tier.scale, least) or tier.allowed for tier in self.tiers]
+        tiers = [
+            tier._replace(allowed=min(tier.allowed, limit)) for tier, limit in zip(self.tiers, limits, strict=True)
+        ]
+        slices = {dim: allowed.clamp(max=tiers[0].allowed) for dim, allowed in self.slices.items()}
+        is_limited = tiers[0].allowed < self.tiers[0].allowed
+        return replace(
+            self, tiers=tiers, slices=slices, overflows=self.overflows[:0], limit=share if is_limited else None
+        )
 
     def allowed(self) -> torch.Tensor | float:
         """The error allowed at each element."""
@@ -189,6 +205,8 @@ class Expected:
         is_by_slice = bool(self.slices) and there < self.tiers[0].allowed
         if is_by_slice:
             message += " at the scale of that row or column"
+        elif self.limit:
+            message += f", since a lower precision may cost at most {self.limit:.0%} of the output's scale"
         return Deviation(worst, message, signature.size(error / (self.size or 1)), found.place, is_by_slice)
 
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:

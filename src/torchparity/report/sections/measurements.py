@@ -55,6 +55,7 @@ def speedups(entries: Sequence[Entry]) -> Section:
         interval = interval if interval and all(map(math.isfinite, interval)) else None
         bars.append(Bar(name(entry.case), entry.case.backend, value, interval))
         spread = "({:.2f} to {:.2f})".format(*interval) if interval else "(no interval)"
+        spread += ", on a software driver" * figure.software_driver
         rows.append(
             [
                 entry.link(bars[-1].row),

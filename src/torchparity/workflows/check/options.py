@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS, NAMES
+from torchparity.backends.registry import DEFAULT_BACKENDS, EXPORTERS, FILE_FLAGS, NAMES
 from torchparity.common import flags as o
 from torchparity.common.axes import SCENARIOS, SHAPES, choose, parse_mode
 from torchparity.comparisons.metrics.requirement import METRICS
@@ -112,7 +112,10 @@ class CheckOptions(o.Variant):
     )
     batch_size: o.BatchSize = None
     precision: Annotated[
-        str | None, Option(metavar="DTYPE", help="Accept float16 or bfloat16 rounding from the back end.")
+        str | None,
+        Option(
+            metavar="DTYPE", help="Accept the rounding of float16, bfloat16 or float32. [default: an ONNX file's own]"
+        ),
     ] = None
     tolerance: Annotated[
         float | None, Option(metavar="SHARE", help="Accept errors up to this share of an output's largest value.")
@@ -152,6 +155,8 @@ class CheckOptions(o.Variant):
         ``dtype`` may stay empty, since its default is the suite's.
         """
         usual = configured.resolved() if configured else _DEFAULTS
+        if self.provider and usual.backend == _DEFAULTS.backend:
+            usual = replace(usual, backend=list(EXPORTERS))
         scenarios = {choose("scenario", text, SCENARIOS) for text in self.scenario}
         given = {
             "mode": [*map(parse_mode, self.mode), *["training"] * self.training],
@@ -194,6 +199,7 @@ class CheckOptions(o.Variant):
             device=o.parse_devices(self.device)[1][:1],
             freezing="freezing" in case.variant,
             compile_mode=self.compile_mode if "compile_mode" in case.variant else None,
+            provider=self.provider if "provider" in case.variant else None,
             performance=False,
             repeat=self.repeat if case.scenario == "performance" else None,
             keep_exports=False,

@@ -101,6 +101,7 @@ def _measure(
         "backend_peak_bytes": None if backend_growth is None else backend_weights + inputs + backend_growth,
     }
     timed = paired(eager_samples, backend_samples, threads, waited)
+    timed = timed.model_copy(update={"software_driver": prepared.is_on_software_driver})
     return timed.model_copy(update=peaks if timed.disturbed else peaks | speeds)
 
 

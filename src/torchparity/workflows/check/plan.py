@@ -11,6 +11,7 @@ from typing import Any
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
 from torchparity.backends.existing import FileBackend
+from torchparity.backends.onnx.options import short_name
 from torchparity.common.axes import COMPILE_MODES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError, nearest, unknown
 from torchparity.common.files import digest
@@ -63,6 +64,8 @@ class Planner:
             raise UsageError("a file of --onnx or --pt2 cannot train, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
+        if options.provider and self.cases and not any("provider" in case.variant for case in self.cases):
+            raise UsageError("--provider applies to the back ends that run in ONNX Runtime, and none is selected")
         if options.compile_mode and self.cases and not any("compile_mode" in case.variant for case in self.cases):
             raise UsageError("--compile-mode applies to inductor, and no such case is selected")
 
@@ -138,6 +141,8 @@ class Planner:
             freezing = self._backend(backend).is_compiler and options.freezing and mode == "inference"
             compile_mode = options.compile_mode if self._backend(backend).base == "inductor" else None
             compile_mode = compile_mode and choose("compile mode", compile_mode, COMPILE_MODES)
+            has_provider = options.provider and self._backend(backend).on_provider(options.provider)
+            provider = short_name(options.provider or "") if has_provider else None
             usual_size = (
                 default_batch_size(mode == "training", shapes) if suite_name and suite.takes_batch_size else None
             )
@@ -149,7 +154,7 @@ class Planner:
                 backend=backend,
                 device=self._device,
                 batch_size=self._batch_sizes.get(model) or options.batch_size or usual_size,
-                variant=replace(options, freezing=freezing, compile_mode=compile_mode).variant(),
+                variant=replace(options, freezing=freezing, compile_mode=compile_mode, provider=provider).variant(),
                 **axes,
             )
             suite.check_options(CaseOptions.of(case))
@@ -162,12 +167,14 @@ class Planner:
                 name.partition("=") if name.startswith(_FILE_PREFIXES) else (name, "", options.files.get(name))
             )
             backend = registry.create(base, file=str(file)) if file else self.config.backend(name)
+            if options.provider:
+                backend = backend.on_provider(options.provider) or backend
             backend.validate_for(self._device)
             stated: dict[str, Any] = (
                 {"static": True} if options.keeps_sizes and isinstance(backend, FileBackend) else {}
             )
             if options.precision:
-                stated["precision"] = choose("precision", options.precision, ["float16", "bfloat16"])
+                stated["precision"] = choose("precision", options.precision, ["float16", "bfloat16", "float32"])
             if options.tolerance is not None or options.tolerance_reason:
                 if not (options.tolerance and 0 < options.tolerance < 1 and (options.tolerance_reason or "").strip()):
                     raise UsageError("--tolerance takes a share between 0 and 1, and goes with --tolerance-reason")
@@ -286,8 +293,10 @@ def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     # The inputs that a file takes, and a user's edits of the module, must not reach other back ends.
     is_alone = isinstance(backend, FileBackend) or backend.may_edit_model
     alone = case.backend if is_alone else (backend.precision, backend.tolerance)
+    keeps_uncast = case.dtype != "float32" and backend.ships_a_copy
     fused = backend.fuses and suites.get(case.suite).has_samples
-    return case.suite, case.model, replace(CaseOptions.of(case), freezing=False, compile_mode=None), alone, fused
+    options = replace(CaseOptions.of(case), freezing=False, compile_mode=None, provider=None)
+    return case.suite, case.model, options, alone, fused, keeps_uncast
 
 
 def _job(members: list[Case], settings: Settings) -> Job:

@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from torchparity.backends.diagnosis import FaultStage
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Stage, Status
 from torchparity.runner import machine
@@ -33,7 +34,7 @@ def run(task: Task, channel: Channel) -> None:
             found = Explanation.read(task.out).noted(f"the search was not finished: {death.detail}; the log says why")
         else:
             found = Explanation.read(task.out)  # It is not yet complete, in case the drafts take too long.
-            if found.stage:
+            if drafts or found.stage not in (None, FaultStage.HALF_PRECISION):  # An overflow shows only on a device.
                 found = _with_reproducer(found, drafts, child, task.out)
             found = found.model_copy(update={"complete": True})
     found.write(task.out)

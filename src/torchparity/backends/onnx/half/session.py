@@ -1,0 +1,154 @@
+"""A session that can also run its graph with every value rounded to its declared type."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime as ort
+import torch
+
+import onnx
+from torchparity.backends.diagnosis import unsupported
+from torchparity.backends.onnx import providers, reading, runtime
+from torchparity.backends.onnx.half.rewriting import PEAKS, Rewritten, switch
+from torchparity.backends.onnx.layout import outline
+from torchparity.backends.onnx.options import SessionSettings
+from torchparity.calls.emulation import Activation, Emulation, Mode
+from torchparity.common.errors import describe
+
+_HARM = 0.05  # a share of an output's largest value
+Feeds = Mapping[str, np.ndarray]
+
+
+class _Graph:
+    """One rewritten form of the file."""
+
+    def __init__(self, path: Path, options: ort.SessionOptions, *, switches: bool) -> None:
+        rewritten = Rewritten(reading.load(path, with_external_data=False), switches=switches)
+        self.sites, self._has_switches = rewritten.sites, switches
+        files = outline(path).weight_files
+        self._weights = [np.memmap(file, mode="r") for file in files]
+        if files:
+            names, sizes = [str(file.relative_to(path.parent)) for file in files], list(map(len, self._weights))
+            options.add_external_initializers_from_files_in_memory(names, self._weights, sizes)
+        self._session = ort.InferenceSession(rewritten.model.SerializeToString(), options, [providers.CPU])
+
+    def run(self, feeds: Feeds, outputs: Sequence[str], rounded: int = 0) -> tuple[list[Any], np.ndarray]:
+        """The outputs, and each site's peak. With switches, the first ``rounded`` sites are rounded."""
+        switches = {
+            switch(number): np.array(number < rounded) for number in range(len(self.sites) * self._has_switches)
+        }
+        *results, peaks = self._session.run([*outputs, PEAKS], {**feeds, **switches})
+        return results, peaks
+
+
+class _Declared(NamedTuple):
+    """An input or output, as a session describes it."""
+
+    name: str
+    type: str
+
+
+class HalfSession(runtime.Session):
+    def __init__(
+        self, path: Path, backend: SessionSettings, device: torch.device, threads: int, emulation: Emulation
+    ) -> None:
+        self._path, self._backend, self._threads, self._emulation = path, backend, threads, emulation
+        self._graphs: dict[bool, _Graph] = {}
+        try:
+            super().__init__(path, backend, device, threads)
+        except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
+            if not (backend.may_be_for_a_gpu and self.is_on_cpu_provider):
+                raise
+            self._open_without_kernels(error)
+        emulation.types |= outline(path).half_types
+        emulation.is_hidden |= self.is_on_cpu_provider
+
+    def _open_without_kernels(self, error: Exception) -> None:
+        """A file for a GPU may need half-precision kernels that the CPU provider lacks, as most in bfloat16 do."""
+        self._graph(switches=True)
+        graph = reading.load(self._path, with_external_data=False).graph
+        self.inputs = [_declared(value) for value in graph.input if value.name in outline(self._path).inputs]
+        self.outputs, self.output_names = list(map(_declared, graph.output)), outline(self._path).outputs
+        self.only_emulated = (
+            f"the CPU provider cannot open this file ({unsupported(str(error)) or describe(error, 120)}), so it ran "
+            "only in emulation. To check a provider that can, name it with --provider"
+        )
+        self.notes = [self.only_emulated]
+
+    def _graph(self, *, switches: bool) -> _Graph:
+        if switches not in self._graphs:
+            options = runtime.session_options(self._backend, self._threads)
+            levels = ort.GraphOptimizationLevel
+            if options.graph_optimization_level != levels.ORT_DISABLE_ALL:
+                options.graph_optimization_level = levels.ORT_ENABLE_BASIC  # Its rewrites cross no cast.
+            options.optimized_model_filepath, options.log_severity_level = "", 3
+            self._graphs[switches] = _Graph(self._path, options, switches=switches)
+        return self._graphs[switches]
+
+    def run(self, feeds: Mapping[str, torch.Tensor], options: ort.RunOptions | None = None) -> list[Any]:
+        emulation = self._emulation
+        if emulation.mode == Mode.OFF and not self.only_emulated:
+            return super().run(feeds, options)
+        arrays = {value.name: _widened(runtime.as_real(feeds[value.name])) for value in self.inputs}
+        graph = self._graph(switches=emulation.mode != Mode.ROUNDED)
+        results, peaks = graph.run(arrays, self.output_names, len(graph.sites) * (emulation.mode == Mode.LOCATING))
+        if emulation.mode == Mode.ROUNDED:
+            self._note_largest(graph.sites, peaks)
+        if emulation.mode == Mode.LOCATING:
+            self._note_loss(graph, arrays, results)
+        return [
+            torch.from_numpy(array).to(runtime.dtype_of(value)) if isinstance(array, np.ndarray) else array
+            for value, array in zip(self.outputs, results, strict=True)
+        ]
+
+    def _note_largest(self, sites: Sequence[Activation], peaks: np.ndarray) -> None:
+        counted = np.where(np.isfinite(peaks) & np.array([site.dtype == "float16" for site in sites], bool), peaks, 0)
+        so_far = self._emulation.largest.value if self._emulation.largest else 0
+        if counted.max(initial=0) > so_far:
+            self._emulation.largest = replace(sites[int(counted.argmax())], value=float(counted.max()))
+
+    def _note_loss(self, graph: _Graph, feeds: Feeds, rounded: Sequence[Any]) -> None:
+        """Of several runs, as in generation, the first that is harmed is kept. Later ones only inherit the harm."""
+        emulation = self._emulation
+        if emulation.loss >= _HARM:
+            return
+        exact, _ = graph.run(feeds, self.output_names)
+        loss = _loss(exact, rounded)
+
+        def is_harmed(last_site: int) -> bool:
+            return _loss(exact, graph.run(feeds, self.output_names, last_site + 1)[0]) >= min(loss / 2, _HARM)
+
+        def locate() -> Activation:
+            first = bisect.bisect_left(range(len(graph.sites) - 1), True, key=is_harmed)
+            return replace(graph.sites[first], value=float(graph.run(feeds, self.output_names, first)[1][first]))
+
+        if loss > emulation.loss:
+            emulation.loss, emulation.locate = loss, locate
+
+
+def _declared(value: Any) -> _Declared:
+    kind = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type)
+    return _Declared(value.name, f"tensor({kind.lower()})")
+
+
+def _widened(tensor: torch.Tensor) -> np.ndarray:
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return (tensor.float() if is_half else tensor).cpu().contiguous().numpy()
+
+
+def _loss(exact: Sequence[Any], rounded: Sequence[Any]) -> float:
+    """The largest error of any output, as a share of its largest value. Integers count only where there is no float."""
+    pairs = [(a, b) for a, b in zip(exact, rounded, strict=True) if isinstance(a, np.ndarray) and a.size]
+    worst = 0.0
+    for one, other in [pair for pair in pairs if pair[0].dtype.kind == "f"] or pairs:
+        finite = np.isfinite(one)
+        if one.shape != other.shape or not np.isfinite(other[finite]).all():
+            return math.inf
+        wide = one[finite].astype(np.float64)
+        worst = max(worst, np.abs(wide - other[finite]).max(initial=0) / (np.abs(wide).max(initial=0) or 1))
+    return float(worst)

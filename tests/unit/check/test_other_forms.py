@@ -1,0 +1,159 @@
+"""A half-precision graph is also checked as a device computes it, and OpenVINO's model as it is usually saved."""
+
+import pytest
+import torch
+from torch import nn
+
+import decoders
+import halves
+import onnx
+from torchparity import Target
+from torchparity.backends import registry
+from torchparity.check.pipeline import run_check
+from torchparity.check.workspace import Workspace
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import generation
+
+OVERFLOWING = {"sum of squares": "Mul", "exp": "Exp", "residual stream": "Add"}
+
+
+@pytest.fixture
+def check(tmp_path):
+    def run(model, backend, **options):
+        target = Target(model, (halves.example(),)) if isinstance(model, nn.Module) else model
+        return run_check(target, backend, CaseOptions(**options), Workspace(tmp_path / "out"))
+
+    return run
+
+
+@pytest.mark.parametrize("name", halves.LAYERS)
+def test_a_sound_float16_file_passes_with_no_flag_and_reports_its_headroom(check, tmp_path, name):
+    model = halves.net(name, is_sound=True)
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx", keep_io_types=name != "exp"))
+    assert outcome.status == "pass", outcome.detail
+    assert outcome.accuracy.precision == "float16"
+    assert any("headroom" in note for note in outcome.accuracy.notes)
+    if name == "sum of squares":
+        largest = model.blocks[1].widen(model.blocks[0](halves.example())).abs().max().item()
+        assert outcome.accuracy.headroom == pytest.approx(65504 / largest**2, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "dynamo"), [*((name, False) for name in OVERFLOWING), ("sum of squares", True)])
+def test_an_overflow_that_the_cpu_provider_hides_fails_with_its_node_and_module(check, tmp_path, name, dynamo):
+    model = halves.net(name, is_sound=False)
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx", dynamo=dynamo))
+    assert outcome.status == "fail_accuracy"
+    assert f"({OVERFLOWING[name]}) in module blocks.1.layer: its value is" in outcome.detail
+    assert "CPU provider hides this" in outcome.detail
+    assert outcome.culprit.value > 65504
+
+
+@pytest.mark.parametrize("name", halves.LAYERS)
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_an_export_in_float16_is_held_against_the_float32_model(check, name, is_sound):
+    outcome = check(halves.net(name, is_sound=is_sound), registry.create("torchscript-onnx"), dtype="float16")
+    assert outcome.status == ("pass" if is_sound else "fail_accuracy"), outcome.detail
+    assert is_sound or name == "phase" or "in module blocks.1.layer: its value" in outcome.detail
+
+
+def test_a_loss_above_five_percent_fails_although_rounding_explains_it(check, tmp_path):
+    model = halves.net("phase", is_sound=False)
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"))
+    assert outcome.status == "fail_accuracy"
+    assert "may cost at most 5% of the output's scale" in outcome.detail
+
+
+class Table(nn.Module):
+    """float16 stores these angles in steps of a half."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.register_buffer("angles", start + torch.linspace(0, 3, 16))
+
+    def forward(self, x):
+        return torch.where(x > 0, self.angles, 0).sin() * x
+
+
+def test_the_rounding_of_the_weights_counts_as_a_loss(check):
+    assert check(Table(1000), registry.create("export"), dtype="float16").status == "fail_accuracy"
+    assert check(Table(0), registry.create("export"), dtype="float16").status == "pass"
+
+
+def test_an_overflow_that_does_no_harm_passes_with_a_note(check, tmp_path):
+    model = halves.Net(halves.NaiveSigmoid(), 20)
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"))
+    assert outcome.status == "pass", outcome.detail
+    assert outcome.accuracy.headroom < 1
+    assert any("the outputs do not suffer" in note for note in outcome.accuracy.notes)
+
+
+def test_the_precision_of_a_file_can_be_overridden(check, tmp_path):
+    model = halves.net("exp", is_sound=True)
+    backend = halves.half_file(model, tmp_path / "half.onnx").model_copy(update={"precision": "float32"})
+    assert check(model, backend).status == "fail_accuracy"
+
+
+def test_weights_in_a_file_of_their_own_are_read(check, tmp_path):
+    model = halves.net("exp", is_sound=False)
+    backend = halves.half_file(model, tmp_path / "half.onnx", save_as_external_data=True, size_threshold=64)
+    assert "overflows first" in check(model, backend).detail
+
+
+@pytest.mark.parametrize("gain", [1, 10])
+def test_under_requirements_an_overflow_in_one_example_fails(check, tmp_path, gain):
+    model, rows = halves.net("sum of squares", is_sound=True), torch.randn(64, 4, 16)
+    rows[40] *= torch.tensor([gain, 1, 1, 1])[:, None]
+    backend = halves.half_file(model, tmp_path / "half.onnx")
+    outcome = check(model, backend, data=[(each,) for each in rows], require=("cosine>=0.9",))
+    assert outcome.status == ("pass" if gain == 1 else "fail_accuracy"), outcome.detail
+    assert gain == 1 or "overflows first at node /blocks/blocks.1/layer/Mul" in outcome.detail
+
+
+@pytest.mark.parametrize("gain", [1, 30_000])
+def test_generation_is_checked_in_true_float16(check, tmp_path, gain):
+    model = decoders.mistral()
+    model.model.embed_tokens.weight.data *= 10
+    model.model.layers[0].mlp.down_proj.weight.data *= gain
+    model.model.layers[0].mlp.up_proj.weight.data *= 100
+    backend = halves.converted(decoders.export_decoder(model, tmp_path / "model.onnx"), keep_io_types=False)
+    options = {"generate": True, "max_new_tokens": 3}
+    outcome = check(generation.build(model, "user", CaseOptions(**options)), backend, **options)
+    assert outcome.status == ("pass" if gain == 1 else "fail_accuracy"), outcome.detail
+    assert gain == 1 or "(Pow) in module model.layers.1.input_layernorm" in outcome.detail
+
+
+@pytest.mark.parametrize(("name", "is_sound"), [("sum of squares", True), ("phase", False)])
+def test_a_bfloat16_file_is_emulated_where_the_cpu_provider_has_no_kernels(check, tmp_path, name, is_sound):
+    path, example = tmp_path / "half.onnx", (halves.example().bfloat16(),)
+    torch.onnx.export(halves.net(name, is_sound=is_sound).bfloat16(), example, path, dynamo=False)
+    backend = registry.create("onnx-file", file=str(path))
+    outcome = check(halves.net(name, is_sound=is_sound), backend)
+    assert outcome.status == ("pass" if is_sound else "fail_accuracy"), outcome.detail
+    assert "only in emulation" in outcome.accuracy.notes[0] and outcome.prepared.why_not_timed()
+    assert check(halves.net(name, is_sound=is_sound), backend.on_provider("cpu")).status == "fail_to_run"
+
+
+def test_a_graph_that_cannot_be_rounded_is_inconclusive(check, tmp_path):
+    """BitCast reads the bits of its input, so it has no float32 form."""
+    text = """<ir_version: 13, opset_import: ["" : 26]> graph (float16[8, 16] x) => (float16[8, 16] y) {
+        bits = BitCast <to = 5> (x)
+        y = BitCast <to = 10> (bits)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "bits.onnx")
+    outcome = check(nn.Identity(), registry.create("onnx-file", file=str(tmp_path / "bits.onnx")), search="normal")
+    assert outcome.status == "inconclusive"
+    assert "could not be run with every value rounded to float16" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("start", "options", "status"),
+    [(1000, {}, "fail_accuracy"), (1000, {"compress_to_fp16": False}, "pass"), (0, {"device": "AUTO"}, "pass")],
+)
+def test_openvino_is_also_checked_with_compressed_weights(check, start, options, status):
+    outcome = check(Table(start), registry.create("openvino", **options))
+    assert outcome.status == status, outcome.detail
+    if status == "pass":
+        assert outcome.accuracy.sensitivity < 1e-2 and outcome.accuracy.precision == "float32"
+    else:
+        assert outcome.detail.startswith("with its weights compressed to float16")
+        assert "compress_to_fp16" in outcome.cause.advice
