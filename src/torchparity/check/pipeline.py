@@ -123,7 +123,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     checklist = judging.run(strict=options.strict)
     accuracy = other_forms.judge(judging, checklist) or judging.accuracy(checklist)
     outcome, deciding = checklist.decide(), checklist.deciding()
-    outcome.accuracy, outcome.compilation = judging.accuracy(checklist), judging.compilation
+    outcome.accuracy, outcome.compilation = accuracy, judging.compilation
     outcome.loop = judging.sides.loop
     if calls.backend.is_handwritten:
         remedies.tell_of_unwritten_memory(outcome)

@@ -125,7 +125,7 @@ def test_generation_is_checked_in_true_float16(check, tmp_path, gain):
 @pytest.mark.parametrize(("name", "is_sound"), [("sum of squares", True), ("phase", False)])
 def test_a_bfloat16_file_is_emulated_where_the_cpu_provider_has_no_kernels(check, tmp_path, name, is_sound):
     path, example = tmp_path / "half.onnx", (halves.example().bfloat16(),)
-    torch.onnx.export(halves.net(name, is_sound=is_sound).bfloat16(), example, path, dynamo=False)
+    torch.onnx.export(halves.net(name, is_sound=is_sound).bfloat16(), example, path, dynamo=False, opset_version=22)
     backend = registry.create("onnx-file", file=str(path))
     outcome = check(halves.net(name, is_sound=is_sound), backend)
     assert outcome.status == ("pass" if is_sound else "fail_accuracy"), outcome.detail
