@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import decoders
+import genai_decoders
 from torchparity import Axis, Target, assert_parity
 from torchparity.backends import registry, user
 from torchparity.backends.candidate.backend import Candidate
@@ -260,14 +261,32 @@ def decoder_file(folder, fault):
     return registry.create("onnx-file", file=str(path))
 
 
+def genai_decoder(seed=0):
+    return genai_decoders.model("qwen2", seed, **genai_decoders.WINDOW, use_sliding_window=True)
+
+
+@functools.cache
+def genai_file(folder, fault):
+    model = genai_decoder(fault == OTHER_WEIGHTS)
+    model.lm_head.weight.data *= 3 if fault == RESCALED else 1
+    model.lm_head.weight.data[3] *= fault != COLUMN
+    damage = {ONE_SIZE: "a longer window", PADDING: "the mask is ignored", LATER_CALL: "keys and values swapped"}.get(
+        fault
+    )
+    built = genai_decoders.build(model, folder / f"genai {fault}")
+    return registry.create("onnx-file", file=str(genai_decoders.damaged(built, damage) if damage else built))
+
+
 @dataclass(frozen=True)
 class Generate:
     require: tuple = ()
+    model: object = decoder
+    file: object = decoder_file
 
     def complaint(self, folder, row, fault):
         options = CaseOptions(generate=True, max_new_tokens=3, require=self.require)
-        backend = decoder_file(folder, fault)
-        model = shared("decoder", lambda: generation.build(decoder(), "user", options), backend, options)
+        backend = self.file(folder, fault)
+        model = shared(self.model, lambda: generation.build(self.model(), "user", options), backend, options)
         outcome = run_check(model, backend, options, Workspace(folder / "out"))
         assert outcome.status in ("pass", "fail_accuracy", "inconclusive"), outcome.detail
         return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
@@ -288,6 +307,7 @@ WAYS = {
     "--require percentile": requiring("p99(kl)<=0.5"),
     "--require file.py:function": requiring(f"{__name__}:mean_error<=0.1"),
     "--generate": Generate(),
+    "--generate, from onnxruntime-genai": Generate(model=genai_decoder, file=genai_file),
     "--generate --require kl": Generate(("kl<=0.01",)),
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
     "--onnx": Check(onnx_file),

@@ -3,7 +3,7 @@
 GroupQueryAttention takes no mask. It is told how many tokens each row has, and takes those to be the row's first ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,16 @@ from torchparity.backends.onnx import reading
 _COUNTS = {"GroupQueryAttention": 5, "SparseAttention": 8}  # the place of the input with each row's count of tokens
 _CACHE = slice(3, 5)  # of the inputs of both
 _COPIES = ("Cast", "Identity")
-_SHAPE_ONLY = ("Shape", "Size")
+_AFTER_SUM = (
+    *_COPIES,
+    "Sub",
+    "Add",
+    "Clip",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+)  # These keep each row's own.
 
 
 @dataclass(frozen=True)
@@ -25,35 +34,24 @@ def of(graph: Any) -> Attention:
     nodes = [node for each in reading.graphs(graph) for node in each.node]
     makers = {name: node for node in nodes for name in node.output if name}
 
-    def source(name: str) -> str:
-        while name in makers and makers[name].op_type in _COPIES:
+    def source(name: str, through: Sequence[str] = _COPIES) -> str:
+        seen = set()  # A damaged graph may have a cycle.
+        while name in makers and makers[name].op_type in through and name not in seen:
+            seen.add(name)
             name = makers[name].input[0]
         return name
 
-    def sums_mask(node: Any) -> bool:
-        return bool(node.op_type == "ReduceSum" and source(node.input[0]) == "attention_mask")
+    def is_sum_of_mask(name: str) -> bool:
+        node = makers.get(source(name, _AFTER_SUM))
+        return node is not None and node.op_type == "ReduceSum" and source(node.input[0]) == "attention_mask"
 
     counting, windows = "", {}
     for node in nodes:
         if len(node.input) <= _COUNTS.get(node.op_type, len(node.input)):
             continue
-        if not counting and _comes_from(node.input[_COUNTS[node.op_type]], sums_mask, makers):
+        if is_sum_of_mask(node.input[_COUNTS[node.op_type]]):
             counting = node.op_type
         numbers = {each.name: each.i for each in node.attribute}
         if numbers.get("sliding_window_cache"):
             windows |= dict.fromkeys(map(source, node.input[_CACHE]), max(numbers.get("local_window_size", 0), 0))
     return Attention(counting, windows)
-
-
-def _comes_from(name: str, is_wanted: Callable[[Any], bool], makers: dict[str, Any]) -> bool:
-    """Whether a value is computed from the result of such a node, and not merely from its shape."""
-    waiting, seen = [name], {name}
-    while waiting:
-        node = makers.get(waiting.pop())
-        if node is None or node.op_type in _SHAPE_ONLY:
-            continue
-        if is_wanted(node):
-            return True
-        waiting += set(node.input) - seen
-        seen.update(node.input)
-    return False

@@ -45,6 +45,8 @@ class FileDecoder(Decoder):
         states = [name for name in self._later.cache if kind_of(name) in _STATES]
         if states:
             return f"that would enter the state {states[0]}"
+        if self._later.attention.windows:
+            return "the cache of a sliding window takes no padded prompt"
         if self.takes_one_row or self.takes_one_token:
             return f"it takes one {'row' if self.takes_one_row else 'token'} at a time"
         ids = torch.ones(1, 2, dtype=torch.long, device=device)
