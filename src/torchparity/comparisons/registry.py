@@ -15,6 +15,7 @@ COMPARISONS = {
     "padding": "padding:Padding",
     "distribution": "distribution:Distribution",
     "metrics": "metrics.comparison:Metrics",
+    "batching": "batching:Batching",
     "tokens": "generation:Tokens",
 }
 

@@ -26,6 +26,13 @@ def start_of(prompt: Prompt) -> tuple[Tensor, Tensor]:
     return prompt["input_ids"], prompt["attention_mask"]
 
 
+def without_padding(prompt: Prompt, row: int) -> dict[str, Tensor]:
+    """One row of a prompt or of a check's inputs, for a model without an encoder."""
+    is_real = prompt["attention_mask"][row].bool()
+    tokens = {TOKENS: prompt[TOKENS][row : row + 1]} if TOKENS in prompt else {}
+    return {name: prompt[name][row, is_real][None] for name in ("input_ids", "attention_mask")} | tokens
+
+
 def greedy(logits: Tensor, pad: int | None) -> Tensor:
     """The likeliest token but for padding, to which some models give no position."""
     if pad is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchparity.backends.onnx.layout import BRANCH, KEEP, Layout, kind_of, outline, present_of
 from torchparity.backends.onnx.runtime import Session, dtype_of
 from torchparity.common.errors import UsageError
-from torchparity.models.decoding import DECODER_IDS, Decoder, Generation, Prompt, positions_of
+from torchparity.models.decoding import DECODER_IDS, Decoder, Generation, Prompt, positions_of, without_padding
 
 _STATES = ("conv_states", "recurrent_states")
 
@@ -152,9 +152,3 @@ class FileDecoder(Decoder):
         present = {name: outputs[output] for name, output in fed.items() if output in outputs}
         logits = outputs["logits"] if outputs["logits"].dim() == 3 else outputs["logits"][:, None]
         return logits[:, -keep:].to(self._logits_dtype or logits.dtype), cache | present
-
-
-def without_padding(prompt: Prompt, row: int) -> dict[str, Tensor]:
-    """One row of a prompt, for a model without an encoder."""
-    is_real = prompt["attention_mask"][row].bool()
-    return {name: prompt[name][row, is_real][None] for name in ("input_ids", "attention_mask")}

@@ -114,7 +114,9 @@ def test_an_int4_file_is_judged_by_a_requirement(built, generate, kind):
     assert "The file is quantised" in generate(kind, folder).detail
     sound = generate(kind, folder, ("cosine>=0.7",))
     assert sound.status == "pass", sound.detail
-    assert generate(kind, genai_decoders.damaged(folder, "the mask is ignored"), ("cosine>=0.7",)).status != "pass"
+    for fault in ("the mask is ignored", "every row has the longest length"):
+        damaged = generate(kind, genai_decoders.damaged(folder, fault), ("cosine>=0.7",))
+        assert damaged.status == "fail_accuracy" and "left-padded batch" in damaged.detail, damaged.detail
 
 
 @pytest.mark.nightly

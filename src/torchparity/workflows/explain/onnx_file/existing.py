@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchparity.backends.base import BaseBackend
-from torchparity.backends.onnx.decoder import FileDecoder, without_padding
+from torchparity.backends.onnx.decoder import FileDecoder
 from torchparity.backends.onnx.file import PreparedFiles
 from torchparity.calls import saved, state
 from torchparity.calls.observe import call_once
@@ -22,7 +22,7 @@ from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.comparisons.reference.tolerance import margin
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.decoding import TOKENS, Generation
+from torchparity.models.decoding import TOKENS, Generation, without_padding
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain import steps
 from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
@@ -104,7 +104,7 @@ def _alike_on_both_sides(inputs: Inputs, decoder: Any, generation: Generation) -
     if not decoder.counting or prompt["attention_mask"].all():
         return inputs
     row = int(prompt["attention_mask"].sum(1).argmax())
-    return replace(inputs, kwargs=without_padding(prompt, row) | {TOKENS: prompt[TOKENS][row : row + 1]})
+    return replace(inputs, kwargs=without_padding(prompt, row))
 
 
 def _fused_away(points: Sequence[Point], values: Values, noise: float) -> set[Key]:
