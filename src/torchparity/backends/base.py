@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     import torch
 
     from torchparity.models.decoding import Generation
+    from torchparity.models.dynamic import BoundAxis
+    from torchparity.models.loaded import LoadedModel
+
+_ROOM = 4  # An axis without a `max` ends at this many times the largest given input, where it has to end.
 
 # Checks the failing part on another back end. The label must be unique to that variant.
 Rerunner = Callable[[str, "BaseBackend"], Rerun]
@@ -51,6 +55,7 @@ class BaseBackend(BaseModel):
     compiles_when_called: ClassVar[bool] = False  # It wraps the live module, where others copy it into a graph.
     fuses: ClassVar[bool] = False  # It generates one kernel for neighbouring operators.
     may_edit_model: ClassVar[bool] = False  # It is the user's code, whose changes to the module are checked too.
+    plans_memory: ClassVar[bool] = False  # It is built for a largest size of each dynamic axis.
     # It is another implementation, which may have the faults of a kernel, and claims to take whatever the model does.
     is_handwritten: ClassVar[bool] = False
     preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
@@ -86,6 +91,13 @@ class BaseBackend(BaseModel):
 
     def preflight(self, device: "torch.device") -> None:
         """Refuse, in a worker and before any case runs, what cannot work on this machine."""
+
+    def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
+        """Refuse, likewise, a kind of check that it cannot serve."""
+
+    def largest_size(self, loaded: "LoadedModel", bound: "BoundAxis") -> int | None:
+        """How far it can follow an axis, if that is less far than the axis goes."""
+        return _ROOM * loaded.largest_given(bound) if self.plans_memory and not bound.axis.max else None
 
     def sources(self) -> dict[str, str]:
         """Hashes of the user's files behind it."""

@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from torchparity.backends.protocol import Request
+from torchparity.common.errors import TorchParityError
 from torchparity.results.record import Stage, Status
 
 # Exporters and runtimes give the operator that they lack in no other form than the text of their errors.
@@ -28,8 +29,14 @@ _UNSUPPORTED = {
 }
 
 
-def unsupported(message: str) -> str:
+class Unsupported(TorchParityError):
+    """Raised by a back end that knows which operator it lacks. The message says that, and nothing else."""
+
+
+def unsupported(message: str, error_type: str = "") -> str:
     """What a back end lacks, if its error says that it has no translation or kernel for an operator."""
+    if error_type == Unsupported.__name__:
+        return message
     for pattern, reason in _UNSUPPORTED.items():
         if match := re.search(pattern, message):
             return reason.format(*match.groups())
@@ -46,6 +53,8 @@ class FaultStage(StrEnum):
     RUNTIME_OPTIMIZER = "runtime_optimizer"
     RUNTIME_KERNEL = "runtime_kernel"
     HALF_PRECISION = "half_precision"
+    LOWERING = "lowering"
+    DELEGATE = "delegate"
     DYNAMO = "dynamo"
     AOT_AUTOGRAD = "aot_autograd"
     INDUCTOR = "inductor"

@@ -1,5 +1,6 @@
 """What the back ends for existing files share."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,7 +14,10 @@ from torchparity.models.transformers import extras, hub
 from torchparity.results.record import Stage
 
 if TYPE_CHECKING:
+    import torch
+
     from torchparity.backends.flat import FlatModel
+    from torchparity.models.inputs import Inputs
 
 FreeDims = Mapping[str, Mapping[int, str]]  # for each input, its dimensions of any size, with their names if it has any
 
@@ -25,6 +29,7 @@ class FileBackend(BaseBackend):
     static: bool = False  # The file's own dynamic axes are not varied.
 
     flag: ClassVar[str]  # that names such a file, and its usual ending
+    shows_values: ClassVar[bool] = False  # `explain` can read those inside the file.
 
     @property
     def path(self) -> Path:
@@ -61,7 +66,6 @@ class FileBackend(BaseBackend):
         return options.shapes == "dynamic" or (options.shapes == "static" and not self.static)
 
     def check_case(self, options: CaseOptions, *, is_library_model: bool) -> None:
-        """Refuse, in a worker and before any case runs, a kind of check that the file cannot serve."""
         if options.generate and is_library_model:
             raise UsageError(f"--generate cannot run a {self.flag.upper()} file, for which there is no usual layout")
 
@@ -112,6 +116,33 @@ def serve(
         remark += f". They are swapped: {', and '.join(paired.swapped)}. Give them the model's names or its order"
     lacks = frozenset(path for name, path in paths.items() if name not in paired.places.values())
     return Prepared(flat.restore(run), notes=notes, lacks=lacks, pairing=remark)
+
+
+def input_type(name: str, kind: "torch.dtype", tensor: "torch.Tensor", casts_floats: bool) -> "torch.dtype":
+    """The type in which a file that takes an input as ``kind`` is given the model's tensor."""
+    import torch
+
+    if not (kind.is_floating_point and tensor.is_floating_point()):
+        return kind if {kind, tensor.dtype} == {torch.int32, torch.int64} else tensor.dtype
+    if kind != tensor.dtype and not casts_floats:
+        raise UsageError(
+            f"the file takes {name} as {kind}, but the model as {tensor.dtype}; "
+            "check the model in that dtype, or state a tolerance"
+        )
+    return kind
+
+
+def positional_arguments(
+    module: "torch.nn.Module", example: "Inputs", count: int, keywords: Sequence[str], flat_names: Sequence[str]
+) -> list[str]:
+    """For a file that keeps the call that it was exported with: the model's arguments that it takes by position."""
+    given = example.by_name()
+    order = [*inspect.signature(module.forward).parameters, *given]
+    others = sorted((name for name in given if name not in keywords), key=order.index)
+    if set(keywords) - {*given, *flat_names} or count > len(others):
+        takes = ", ".join([f"{count} argument(s) by position", *keywords])
+        raise UsageError(f"the file takes {takes}, but the target gives {', '.join(given)}")
+    return others[:count]
 
 
 def match_inputs(in_file: Sequence[str], in_model: Sequence[str]) -> list[int]:

@@ -87,12 +87,19 @@ class FlatModel(torch.nn.Module):
         if self.is_scripted:
             raise UsageError("torch.export takes no scripted module; give the module itself, or use torchscript-onnx")
 
-    def exported(self, **options: Any) -> torch.export.ExportedProgram:
-        """From ``torch.export``. The program takes its tensors by keyword and returns a dict, so it keeps the names."""
+    def exported(
+        self, largest: Mapping[str, Mapping[int, int]] | None = None, **options: Any
+    ) -> torch.export.ExportedProgram:
+        """From ``torch.export``. The program takes its tensors by keyword and returns a dict, so it keeps the names.
+
+        ``largest`` bounds the dynamic dimensions of each input, which is named by its path.
+        """
         self.refuse_scripted()
         named, shapes = dict(zip(self.input_names, self.inputs, strict=True)), torch.export.ShapesCollection()
+        paths = dict(zip(self.input_names, self._input_paths, strict=True))
         for name, dims in self.dynamic_axes.items():
-            shapes[named[name]] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
+            bounds = (largest or {}).get(paths[name], {})
+            shapes[named[name]] = {dim: torch.export.Dim.DYNAMIC(max=bounds.get(dim)) for dim in dims}
         dynamic_shapes = shapes if self.dynamic_axes else None
         return torch.export.export(_Named(self), (), named, dynamic_shapes=dynamic_shapes, **options)
 

@@ -43,6 +43,7 @@ class Request:
     threads: int
     folder: Path
     _example_output: Any
+    _largest_sizes: Mapping[str, Mapping[int, int]] = field(default_factory=dict)  # as in `dynamic_axes`
     _autocast_dtype: "torch.dtype | None" = None
     _options: CaseOptions = field(default_factory=CaseOptions)
     _states_loss: bool = False  # The user has stated a precision or a tolerance.

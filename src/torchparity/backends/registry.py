@@ -18,11 +18,13 @@ BACKENDS = {
     "export": "torch.export:Export",
     "aot-inductor": "torch.aot_inductor:AotInductor",
     "openvino": "openvino:OpenVino",
+    "executorch": "executorch:ExecuTorch",
     "candidate": "candidate.backend:Candidate",
     "onnx-file": "onnx.file:OnnxFile",
     "pt2-file": "torch.pt2_file:Pt2File",
+    "pte-file": "pte_file:PteFile",
 }
-FILE_FLAGS = {"onnx": "onnx-file", "pt2": "pt2-file"}  # the flags that name an existing file
+FILE_FLAGS = {name.removesuffix("-file"): name for name in BACKENDS if name.endswith("-file")}  # as in --onnx FILE
 NAMES = [name for name in BACKENDS if name not in (*FILE_FLAGS.values(), "candidate")]
 EXPORTERS = ("dynamo-onnx", "torchscript-onnx")
 DEFAULT_COMPILER = "inductor"

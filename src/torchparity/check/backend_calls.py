@@ -110,5 +110,6 @@ class BackendCalls:
 def with_missing_operator(failure: CaseFailed) -> CaseFailed:
     """Its cause then says what the back end lacks, if the error is about an unsupported operator."""
     if failure.cause:
-        failure.cause = failure.cause.model_copy(update={"lacking": unsupported(failure.cause.message)})
+        lacking = unsupported(failure.cause.message, failure.cause.error_type)
+        failure.cause = failure.cause.model_copy(update={"lacking": lacking})
     return failure

@@ -39,6 +39,7 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     if backend.tolerance:
         built = replace(built, target=backend.tolerance.applied_to(built.target))
     loaded = lowering.prepare_for(backend, built, options)
+    loaded = loaded_models.cut_short(loaded, backend.largest_size)
     has_data = options.data is not None or options.require
     shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None
     if has_data:
@@ -172,6 +173,7 @@ def request_for(
         threads=workspace.threads,
         folder=workspace.folder,
         _example_output=reference.example_output,
+        _largest_sizes=loaded.largest_dims(),
         _autocast_dtype=loaded.autocast_dtype,
         _options=options,
         _states_loss=loaded.states_loss,

@@ -21,6 +21,7 @@ class BoundAxis:
     dims: dict[str, tuple[int, ...]]
     given_size: int | None = None  # where the user's example had 0 or 1, and has been enlarged
     is_from_file: bool = False  # An existing file declares it, and the user did not.
+    is_cut_short: bool = False  # Its `max` is the back end's, and not the user's.
 
     def size(self, inputs: Inputs) -> int:
         """Its size in the first of its tensors. The others keep their distance from that."""
@@ -37,7 +38,8 @@ class BoundAxis:
         """A `min` of 1 is only the default."""
         if self.is_from_file:
             return False
-        return size in (*self.axis.sizes, self.axis.max) or size == self.axis.min != 1
+        largest = None if self.is_cut_short else self.axis.max
+        return size in (*self.axis.sizes, largest) or size == self.axis.min != 1
 
     def resize(self, inputs: Inputs, size: int, *, turn: bool = True) -> Inputs:
         """Cut the tensors, or lengthen them with their own slices. Without ``turn``, those are exact copies."""

@@ -1,5 +1,6 @@
 """A target made ready for one case: on its device, in its dtype and mode, with its axes bound."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -91,6 +92,35 @@ class LoadedModel:
                     has_offset = tensors[name].shape[dim] != size
                     dims.setdefault(name, {})[dim] = bound.axis.name + (f"_of_{name}" if has_offset else "")
         return dims
+
+    def largest_given(self, bound: BoundAxis) -> int:
+        """Among the example and the further inputs."""
+        name, dim = next(iter(bound.dims.items()))
+        tensors = (inputs.tensors().get(name) for inputs in (self.example, *self.more_inputs))
+        return max(tensor.shape[dim] for tensor in tensors if tensor is not None and tensor.dim() > dim)
+
+    def largest_dims(self) -> dict[str, dict[int, int]]:
+        """As ``dynamic_dims``, with the largest size that each is known to take."""
+        tensors = self.example.tensors()
+        dims: dict[str, dict[int, int]] = {}
+        for bound in self.axes:
+            largest = max(self.largest_given(bound), bound.axis.max or 0, *bound.axis.sizes)
+            for name, dim in bound.dims.items():
+                dims.setdefault(name, {})[dim] = tensors[name].shape[dim] + largest - bound.size(self.example)
+        return dims
+
+
+def cut_short(loaded: LoadedModel, limit_of: Callable[[LoadedModel, BoundAxis], int | None]) -> LoadedModel:
+    """The model with its axes ending where a back end's do. A range or sizes that the user has declared stay."""
+    axes, notes = [], list(loaded.notes)
+    for bound in loaded.axes:
+        axis, limit = bound.axis, limit_of(loaded, bound)
+        may_change = not axis.sizes and (axis.max is None or loaded.weights != "user")
+        if may_change and limit and axis.min < limit < (axis.max or math.inf):
+            bound = replace(bound, axis=replace(axis, max=limit), is_cut_short=True)
+            notes.append(f"the back end is built for {axis.name} up to {limit}, so no larger size was checked")
+        axes.append(bound)
+    return replace(loaded, axes=axes, notes=notes)
 
 
 def as_target(value: Any) -> Target:

@@ -20,7 +20,7 @@ from torchparity.results.plan import Environment
 _PACKAGES = (
     "torch", "torchvision", "triton", "triton-xpu", "pytorch-triton-xpu", "onnx", "onnxruntime",
     "onnxruntime-gpu", "onnxruntime-openvino", "onnxscript", "onnx-ir", "transformers", "timm", "accelerate",
-    "datasets", "numpy", "openvino",
+    "datasets", "numpy", "openvino", "executorch", "torchao",
 )  # fmt: skip
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -144,6 +144,18 @@ def pt2_file(folder, fault):
     return registry.create("pt2-file", file=str(path))
 
 
+@functools.cache
+def pte_file(folder, fault):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    example, path = tuple(inputs(4, 0).values()), folder / f"{fault}.pte"
+    shapes = [{0: torch.export.Dim("batch", max=LARGEST_BATCH)}] * len(example)
+    program = torch.export.export(Net(fault), example, dynamic_shapes=shapes)
+    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+    return registry.create("pte-file", file=str(path))
+
+
 def twin(folder, *faults):
     return user.adopt(Twin(*faults))
 
@@ -312,6 +324,7 @@ WAYS = {
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
     "--onnx": Check(onnx_file),
     "--pt2": Check(pt2_file),
+    "--pte": Check(pte_file),
     "--candidate": Check(candidate),
     "--candidate --training": Check(candidate, options={"training": True}),
     "--candidate --require": requiring("snr>=30", candidate),
@@ -338,7 +351,11 @@ NOT_APPLICABLE = {
 CELLS = [cell for cell in itertools.product(FAULTS, WAYS) if cell not in NOT_APPLICABLE]
 
 
-@pytest.mark.parametrize(("fault", "way"), CELLS)
+def marked(cells):
+    return [pytest.param(row, way, marks=[pytest.mark.executorch] if way == "--pte" else []) for row, way in cells]
+
+
+@pytest.mark.parametrize(("fault", "way"), marked(CELLS))
 def test_a_fault_does_not_pass(folder, fault, way):
     assert WAYS[way].complaint(folder, fault, fault)
 
@@ -346,7 +363,7 @@ def test_a_fault_does_not_pass(folder, fault, way):
 # The honest twin is the same for all rows, but for the one whose target feeds an output back.
 @pytest.mark.parametrize(
     ("row", "way"),
-    [*itertools.product([ONE_SIZE], WAYS), *((LATER_CALL, way) for way in WAYS if way not in GENERATING)],
+    marked([*itertools.product([ONE_SIZE], WAYS), *((LATER_CALL, way) for way in WAYS if way not in GENERATING)]),
 )
 def test_its_honest_twin_passes(folder, row, way):
     assert WAYS[way].complaint(folder, row, None) == ""

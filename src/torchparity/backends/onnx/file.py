@@ -32,6 +32,7 @@ class PreparedFiles(Prepared):
 
 class OnnxFile(FileBackend, OnnxBackend):
     flag = "onnx"
+    shows_values = True
 
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None

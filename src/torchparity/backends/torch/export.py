@@ -1,6 +1,6 @@
 """``torch.export``, saved to a ``.pt2`` file and loaded again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,9 +27,12 @@ class ExportedBackend(BaseBackend):
         """Convert the program, save it in the request's folder, and open it again."""
         raise NotImplementedError
 
+    def _largest_sizes(self, request: Request) -> Mapping[str, Mapping[int, int]]:
+        return request._largest_sizes if self.plans_memory else {}
+
     def prepare(self, request: Request) -> Prepared:
         flat = request.flatten()
-        program = flat.exported(strict=self.strict)
+        program = flat.exported(self._largest_sizes(request), strict=self.strict)
         limits = flat.size_limits(program)
         return replace(self.load(flat, program, request), size_limits=limits, frozen_lines=())
 
@@ -53,8 +56,15 @@ class ExportedBackend(BaseBackend):
 
     def export_source(self, request: Request) -> str:
         """The line of a reproducer that gives ``program``."""
-        dims = [request.dynamic_axes.get(name, ()) for name in request._inputs.tensors()]
-        shapes = ", ".join("{" + ", ".join(f"{dim}: torch.export.Dim.DYNAMIC" for dim in each) + "}" for each in dims)
+        largest = self._largest_sizes(request)
+
+        def dynamic(name: str, dim: int) -> str:
+            return f"{dim}: torch.export.Dim.DYNAMIC" + (f"(max={largest[name][dim]})" if name in largest else "")
+
+        dims = [
+            [dynamic(name, dim) for dim in request.dynamic_axes.get(name, ())] for name in request._inputs.tensors()
+        ]
+        shapes = ", ".join("{" + ", ".join(each) + "}" for each in dims)
         options = (f", dynamic_shapes=[{shapes}]" if any(dims) else "") + (", strict=True" if self.strict else "")
         return f"program = torch.export.export(model, example{options})"
 

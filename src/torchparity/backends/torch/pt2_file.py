@@ -1,13 +1,12 @@
 """A ``.pt2`` file that already exists, matched to the PyTorch model: an exported program or an AOTInductor package."""
 
-import inspect
 import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, serve
+from torchparity.backends.existing import FileBackend, positional_arguments, serve
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch.aot_inductor import in_layout, load_package
 from torchparity.backends.torch.export import Reloadable
@@ -73,12 +72,9 @@ class Pt2File(FileBackend):
         program = Reloadable(lambda: self._open(request.device))
         signature = program.function
         assert isinstance(signature, _Program)
-        order = [*inspect.signature(request.module.forward).parameters, *example.by_name()]
-        others = sorted((name for name in example.by_name() if name not in signature.keywords), key=order.index)
-        if set(signature.keywords) - {*example.by_name(), *flat.input_names} or signature.positional > len(others):
-            takes = ", ".join([f"{signature.positional} argument(s) by position", *signature.keywords])
-            raise UsageError(f"the file takes {takes}, but the target gives {', '.join(example.by_name())}")
-        positional = others[: signature.positional]
+        positional = positional_arguments(
+            request.module, example, signature.positional, signature.keywords, flat.input_names
+        )
 
         def outputs_of(*tensors: torch.Tensor) -> dict[str, Any]:
             given = flat.arguments(tensors).by_name() | dict(zip(flat.input_names, tensors, strict=True))

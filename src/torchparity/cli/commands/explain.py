@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from torchparity.backends.registry import FILE_FLAGS
 from torchparity.cli.command import SCHEDULING, RunFlags, Without
 from torchparity.common.errors import UsageError
 from torchparity.common.files import near
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 # `explain` and `bisect` are about one case, so they take each flag once.
 OneCase = Annotated[
     CheckOptions,
-    Without({"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", "pt2"}),
+    Without(
+        {"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", *set(FILE_FLAGS) - {"onnx"}}
+    ),
 ]
 OneRun = Annotated[
     RunFlags, Without({*SCHEDULING, "expected", "update_expected", "record_load_failures"} - {"threads", "timeout"})
@@ -33,7 +36,7 @@ _STAGES = {
     "translation": "translation to the back end's operators",
     "exporter_optimizer": "the exporter's optimizer",
     "runtime_optimizer": "ONNX Runtime's graph optimizations",
-    "runtime_kernel": "a kernel of ONNX Runtime",
+    "runtime_kernel": "a kernel of the runtime",
     "half_precision": "rounding to half precision",
     "aot_autograd": "AOTAutograd",
     "backend": "the back end itself",

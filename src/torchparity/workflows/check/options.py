@@ -42,6 +42,7 @@ class CheckOptions(o.Variant):
     pt2: Annotated[
         list[Path], Option(metavar="FILE", help="Check this exported program or AOTInductor package likewise.")
     ] = o.repeatable()
+    pte: Annotated[list[Path], Option(metavar="FILE", help="Check this ExecuTorch program likewise.")] = o.repeatable()
     candidate: Annotated[
         _Words,
         Option(

@@ -61,7 +61,7 @@ class Planner:
         if options.require and any(case.mode == "training" for case in self.cases):
             raise UsageError("--require judges a model's outputs in inference, so --training does not apply")
         if options.files and self.cases and all(case.mode == "training" for case in self.cases):
-            raise UsageError("a file of --onnx or --pt2 cannot train, so --training does not apply")
+            raise UsageError("an existing file cannot train, so --training does not apply")
         if options.freezing and self.cases and not any("freezing" in case.variant for case in self.cases):
             raise UsageError("--freezing applies to inference on a compiler, and no such case is selected")
         if options.provider and self.cases and not any("provider" in case.variant for case in self.cases):
@@ -74,7 +74,8 @@ class Planner:
         options, configured = self.options, self.config.targets
         typed = [*options.targets, *options.target]
         if options.files and (len(typed) != 1 or options.suite):
-            raise UsageError("--onnx and --pt2 need exactly one TARGET, the model that the file was made from")
+            flag = next(flag for flag in registry.FILE_FLAGS if getattr(options, flag))
+            raise UsageError(f"--{flag} needs exactly one TARGET, the model that the file was made from")
         if not (typed or options.suite or configured):
             raise UsageError(
                 f"name a TARGET, such as model.py:build or timm:resnet18, or list targets under [tool.torchparity] "
@@ -189,7 +190,8 @@ class Planner:
         return replace(options, input=Path(saved)) if saved else options
 
     def cannot_explain(self, case: Case) -> str:
-        if self.backends[case.backend].base == "pt2-file":
+        backend = self.backends[case.backend]
+        if isinstance(backend, FileBackend) and not backend.shows_values:
             return f"{case.backend}: the values inside such a file cannot be read; explain the back end that made it"
         return suites.get(case.suite).cannot_explain
 
@@ -292,7 +294,7 @@ def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     """Equal for cases that can use one loaded model and one reference, which a tolerance changes."""
     # The inputs that a file takes, and a user's edits of the module, must not reach other back ends.
     is_alone = isinstance(backend, FileBackend) or backend.may_edit_model
-    alone = case.backend if is_alone else (backend.precision, backend.tolerance)
+    alone = case.backend if is_alone else (backend.precision, backend.tolerance, backend.plans_memory)
     keeps_uncast = case.dtype != "float32" and backend.ships_a_copy
     fused = backend.fuses and suites.get(case.suite).has_samples
     options = replace(CaseOptions.of(case), freezing=False, compile_mode=None, provider=None)

@@ -47,9 +47,7 @@ def preflight(task: Task) -> dict[str, str | int]:
         loading.check_name(model)
     for case in task.cases:
         is_library_model = bool(case.suite or names.split(settings.model_name(case)).library)
-        backend = settings.backends[case.backend]
-        if isinstance(backend, FileBackend):
-            backend.check_case(CaseOptions.of(case), is_library_model=is_library_model)
+        settings.backends[case.backend].check_case(CaseOptions.of(case), is_library_model=is_library_model)
     for spec in {
         options.data: options for case in task.cases if (options := settings.options(case, task.device)).data
     }.values():

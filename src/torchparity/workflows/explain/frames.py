@@ -8,10 +8,13 @@ from pathlib import Path
 
 import torch
 
+from torchparity.backends.registry import BACKENDS
+
 Line = tuple[str, int]
 
 _TORCH = Path(torch.__file__).parent
-_MACHINERY = {"openvino", "onnx", "onnxruntime", "onnxscript", "onnx_ir", "sympy", "numpy", "typing_extensions.py"}
+# A back end that has a package of its own is named after it.
+_MACHINERY = {*BACKENDS, "onnx", "onnxruntime", "onnxscript", "onnx_ir", "sympy", "numpy", "typing_extensions.py"}
 
 
 def installed_package(file: str) -> str | None:
