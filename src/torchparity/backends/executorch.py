@@ -206,10 +206,11 @@ def _some(names: Iterable[str]) -> str:
 def _operators(module: "torch.fx.GraphModule") -> tuple[int, Counter[str]]:
     """How many operators the delegates have taken, and the names of the rest. Branches and loops count too."""
     import torch
+    from executorch.exir.lowered_backend_module import LoweredBackendModule
 
     delegated, kept = 0, Counter[str]()
     for part in module.modules():
-        if hasattr(part, "original_module"):
+        if isinstance(part, LoweredBackendModule):
             delegated += len(_names(part.original_module.graph))
         elif isinstance(part, torch.fx.GraphModule):
             kept.update(_names(part.graph))
