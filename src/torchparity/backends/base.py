@@ -97,7 +97,9 @@ class BaseBackend(BaseModel):
 
     def largest_size(self, loaded: "LoadedModel", bound: "BoundAxis") -> int | None:
         """How far it can follow an axis, if that is less far than the axis goes."""
-        return _ROOM * loaded.largest_given(bound) if self.plans_memory and not bound.axis.max else None
+        if not self.plans_memory or bound.axis.max:
+            return None
+        return max(_ROOM * loaded.largest_given(bound), loaded.largest_given(bound, with_data=True))
 
     def sources(self) -> dict[str, str]:
         """Hashes of the user's files behind it."""

@@ -93,13 +93,16 @@ class PteFile(FileBackend):
         return {name: tensor.sizes for name, tensor in zip(names, tensors, strict=True)}
 
     def largest_size(self, loaded: "LoadedModel", bound: "BoundAxis") -> int | None:
-        inputs = dict(zip(self._paths(loaded.module, loaded.example), self._outline().inputs, strict=True))
+        try:
+            inputs = dict(zip(self._paths(loaded.module, loaded.example), self._outline().inputs, strict=True))
+        except UsageError:  # `prepare` says so, at its own stage.
+            return None
         tensors, size = loaded.example.tensors(), bound.size(loaded.example)
-        limits = []
-        for path, dim in bound.dims.items():
+        limits: list[int] = []
+        for path, dims in bound.dims.items():
             taken = inputs.get(path)
-            if taken and taken.is_dynamic and dim < len(taken.sizes):
-                limits.append(size + taken.sizes[dim] - tensors[path].shape[dim])
+            if taken and taken.is_dynamic and len(taken.sizes) == tensors[path].dim():
+                limits += [size + taken.sizes[dim] - tensors[path].shape[dim] for dim in dims]
         return min(limits, default=None)
 
     def _paths(self, module: "torch.nn.Module", example: "Inputs") -> list[str]:

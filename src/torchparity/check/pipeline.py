@@ -25,6 +25,7 @@ from torchparity.check.workspace import Workspace
 from torchparity.comparisons.reference import eager
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.data import batches
+from torchparity.models import loaded as loaded_models
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import LoadedModel
@@ -39,14 +40,15 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     if backend.tolerance:
         built = replace(built, target=backend.tolerance.applied_to(built.target))
     loaded = lowering.prepare_for(backend, built, options)
-    loaded = loaded_models.cut_short(loaded, backend.largest_size)
+    if isinstance(backend, FileBackend):  # The data is fitted to a file, and any other back end to the data.
+        loaded = loaded_models.cut_short(loaded, backend.largest_size)
     has_data = options.data is not None or options.require
     shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None
     if has_data:
         loaded = batches.attach(built, loaded, options, shapes)
     if isinstance(backend, FileBackend) and backend.varies_sizes(options) and built.target.probes:
         loaded = file_axes.attach(built, loaded, backend.free_dims())
-    return loaded
+    return loaded_models.cut_short(loaded, backend.largest_size)
 
 
 class SharedModel:

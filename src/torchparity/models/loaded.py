@@ -1,5 +1,6 @@
 """A target made ready for one case: on its device, in its dtype and mode, with its axes bound."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -93,10 +94,12 @@ class LoadedModel:
                     dims.setdefault(name, {})[dim] = bound.axis.name + (f"_of_{name}" if has_offset else "")
         return dims
 
-    def largest_given(self, bound: BoundAxis) -> int:
-        """Among the example and the further inputs."""
-        name, dim = next(iter(bound.dims.items()))
-        tensors = (inputs.tensors().get(name) for inputs in (self.example, *self.more_inputs))
+    def largest_given(self, bound: BoundAxis, *, with_data: bool = False) -> int:
+        """Among the example and the further inputs. ``with_data`` reads all of the data too."""
+        name, (dim, *_) = next(iter(bound.dims.items()))
+        batches = self.data.batches() if self.data and with_data else ()
+        given = itertools.chain([self.example], self.more_inputs, (batch.inputs for batch in batches))
+        tensors = (inputs.tensors().get(name) for inputs in given)
         return max(tensor.shape[dim] for tensor in tensors if tensor is not None and tensor.dim() > dim)
 
     def largest_dims(self) -> dict[str, dict[int, int]]:
@@ -105,8 +108,9 @@ class LoadedModel:
         dims: dict[str, dict[int, int]] = {}
         for bound in self.axes:
             largest = max(self.largest_given(bound), bound.axis.max or 0, *bound.axis.sizes)
-            for name, dim in bound.dims.items():
-                dims.setdefault(name, {})[dim] = tensors[name].shape[dim] + largest - bound.size(self.example)
+            growth = largest - bound.size(self.example)
+            for name, own in bound.dims.items():
+                dims.setdefault(name, {}).update({dim: tensors[name].shape[dim] + growth for dim in own})
         return dims
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, randn
@@ -77,6 +78,14 @@ def test_the_portable_kernels_run_alone_and_an_open_axis_gets_an_end(check):
     assert (outcome.status, max(outcome.accuracy.dynamic_axes["rows"])) == ("pass", 12), outcome.detail
     assert outcome.accuracy.notes == ["the back end is built for rows up to 12, so no larger size was checked"]
     assert outcome.compilation.stats["delegated_operators"] == 0
+
+
+@needs_executorch
+def test_an_open_axis_has_room_for_the_data(check, tmp_path):
+    np.savez(tmp_path / "data.npz", input=randn(60, 4).numpy())
+    options = {"data": str(tmp_path / "data.npz"), "data_batch_size": 50, "shapes": "dynamic_batch"}
+    outcome = check(nn.Linear(4, 2), randn(2, 4), backend="executorch", **options)
+    assert (outcome.status, max(outcome.accuracy.dynamic_axes["batch"])) == ("pass", 50), outcome.detail
 
 
 @needs_executorch
