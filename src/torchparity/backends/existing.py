@@ -127,7 +127,7 @@ def input_type(name: str, kind: "torch.dtype", tensor: "torch.Tensor", casts_flo
     if kind != tensor.dtype and not casts_floats:
         raise UsageError(
             f"the file takes {name} as {kind}, but the model as {tensor.dtype}; "
-            "check the model in that dtype, or state a tolerance"
+            "state the file's precision with --precision"
         )
     return kind
 

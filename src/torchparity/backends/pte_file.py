@@ -14,6 +14,7 @@ from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls.quantity import OUTPUT
 from torchparity.common import private_api
 from torchparity.common.errors import UsageError, describe, unknown
+from torchparity.models.case_options import CaseOptions
 from torchparity.results.record import Compilation, Stage
 
 if TYPE_CHECKING:
@@ -91,6 +92,9 @@ class PteFile(FileBackend):
         is_named = not found.args and len(found.kwargs) == len(tensors) == len(found.inputs)
         names = list(found.kwargs) if is_named else [f"input {index}" for index in range(len(tensors))]
         return {name: tensor.sizes for name, tensor in zip(names, tensors, strict=True)}
+
+    def stored_precision(self, options: CaseOptions) -> str | None:
+        return min(self._outline().types & {"bfloat16", "float16"}, default=None)  # bfloat16 is the coarser
 
     def largest_size(self, loaded: "LoadedModel", bound: "BoundAxis") -> int | None:
         try:

@@ -1,5 +1,6 @@
 """The back end `executorch` and `--pte`. All but the first test run in `nox -s executorch`."""
 
+import copy
 import sys
 
 import numpy as np
@@ -164,6 +165,25 @@ def test_a_quantised_file_is_known_by_what_its_delegate_holds(check, tmp_path):
     observed(x)
     file = write(tmp_path / "m.pte", convert_pt2e(observed), (x,))
     assert "The file is quantised" in check(model, x, backend=file).detail
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x):
+        y = self.layer(x)
+        return y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-3)
+
+
+@needs_executorch
+def test_a_float16_file_needs_no_flag_and_its_overflow_fails(check, tmp_path):
+    model, x = Normed(), randn(4, 16)
+    file = write(tmp_path / "m.pte", copy.deepcopy(model).half(), (x.half(),))
+    sound = check(model, x, backend=file)
+    assert (sound.status, sound.accuracy.precision) == ("pass", "float16"), sound.detail
+    assert check(model, x * 800, backend=file).status == "fail_accuracy"
 
 
 @needs_executorch

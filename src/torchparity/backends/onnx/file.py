@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, FreeDims, match_inputs, serve
+from torchparity.backends.existing import FileBackend, FreeDims, input_type, match_inputs, serve
 from torchparity.backends.onnx import layout
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
@@ -116,19 +116,9 @@ def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> Prepa
 
 
 def _input_type(wanted: Any, tensor: "torch.Tensor", casts_floats: bool) -> "torch.dtype":
-    import torch
-
     from torchparity.backends.onnx.runtime import dtype_of
 
-    kind = dtype_of(wanted) or tensor.dtype
-    if not (kind.is_floating_point and tensor.is_floating_point()):
-        return kind if {kind, tensor.dtype} == {torch.int32, torch.int64} else tensor.dtype
-    if kind != tensor.dtype and not casts_floats:
-        raise UsageError(
-            f"the file takes {wanted.name} as {kind}, but the model as {tensor.dtype}; "
-            "state the file's precision with --precision"
-        )
-    return kind
+    return input_type(wanted.name, dtype_of(wanted) or tensor.dtype, tensor, casts_floats)
 
 
 def _processor_notes(files: Sequence[layout.Outline]) -> list[str]:
