@@ -5,6 +5,8 @@ import transformers
 
 import onnx
 from onnx import helper
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import generation
 
 SIZES = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -91,6 +93,31 @@ def export_decoder(model, path, fault=None):
     _export(path, model, step, inputs, ["logits", *_names("present", layers)])
     if window:
         config.sliding_window = window
+    return path
+
+
+def export_recurrent(model, path, fault=None):
+    """A decoder for one token at a time, whose states are named as on the hub."""
+    side = generation.build(model, "user", CaseOptions(generate=True, max_new_tokens=1)).generation
+    side.inputs(dict)
+    (graph,) = side.graphs()
+    forms = {"keys": "past_key_values.{}.key", "values": "past_key_values.{}.value"}
+    forms |= {"conv_states": "past_conv.{}", "recurrent_states": "past_ssm.{}"}
+    names = [forms[kind].format(layer) for layer, kind, _ in graph.module.slots]
+    outputs = [name.replace("past_key_values", "past").replace("past", "present") for name in names]
+
+    def step(ids, mask, *past):
+        output = graph.module(ids, mask, list(past))
+        return output["logits"], output["present"][0] * (0 if fault else 1), *output["present"][1:]
+
+    axes = {name: {0: "batch"} | ({2: "past"} if "key_values" in name else {}) for name in names}
+    axes |= {"input_ids": {0: "batch"}, "attention_mask": {0: "batch", 1: "total"}}
+    example = (graph.example["input_ids"], graph.example["attention_mask"], *graph.example["past"])
+    with torch.no_grad():
+        torch.onnx.export(
+            Call(model, step), example, str(path), dynamo=False, dynamic_axes=axes,
+            input_names=["input_ids", "attention_mask", *names], output_names=["logits", *outputs],
+        )  # fmt: skip
     return path
 
 

@@ -178,11 +178,13 @@ class Check:
     backend: object = twin
     has_data: bool = False
     options: dict = field(default_factory=dict)
+    declares_axes: bool = True
 
     def outcome(self, folder, row, *faults):
         data, backend = data_file(folder) if self.has_data else None, self.backend(folder, *faults)
         options = CaseOptions(**self.options, data=data, data_batch_size=DATA_BATCH)
-        model = shared(row == LATER_CALL, lambda: target(row), backend, options)
+        built = target(row) if self.declares_axes else replace(target(row), dynamic_axes=[])
+        model = shared((row == LATER_CALL, self.declares_axes), lambda: built, backend, options)
         return run_check(model, backend, options, Workspace(folder / "out"))
 
     def complaint(self, folder, row, fault):
@@ -323,6 +325,7 @@ WAYS = {
     "--generate --require kl": Generate(("kl<=0.01",)),
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
     "--onnx": Check(onnx_file),
+    "--onnx, with the file's axes": Check(onnx_file, declares_axes=False),
     "--pt2": Check(pt2_file),
     "--pte": Check(pte_file),
     "--candidate": Check(candidate),

@@ -24,11 +24,9 @@ class FileDecoder(Decoder):
     ) -> None:
         """With ``logits_dtype``, the files' logits are cast to it."""
         self._layout, self._sessions, self._logits_dtype = layout, sessions, logits_dtype
-        self._cache_shapes, self._first, self._later = (
-            generation.cache_shapes(),
-            outline(layout.first),
-            outline(layout.later),
-        )
+        self._first, self._later = outline(layout.first), outline(layout.later)
+        self._cache_shapes = generation.cache_shapes()
+        self._states = [name for name in self._later.cache if kind_of(name) in _STATES]
         if (layout.encoder is not None) != generation.model.config.is_encoder_decoder:
             raise UsageError(f"of {layout.later} and the model, only one has an encoder")
         shape = self._first.inputs.get("input_ids") or [None, None]
@@ -42,9 +40,8 @@ class FileDecoder(Decoder):
 
     def _why_no_padding(self, device: torch.device) -> str:
         """Why padding on the right does not work either, if it does not."""
-        states = [name for name in self._later.cache if kind_of(name) in _STATES]
-        if states:
-            return f"that would enter the state {states[0]}"
+        if self._states:
+            return f"that would enter the state {self._states[0]}"
         if self._later.attention.windows:
             return "the cache of a sliding window takes no padded prompt"
         if self.takes_one_row or self.takes_one_token:
@@ -121,8 +118,8 @@ class FileDecoder(Decoder):
             cache["encoder_attention_mask"] = prompt.get("attention_mask", ids.new_ones(encoded.shape[:2]))
         positions = positions_of(mask)[:, mask.shape[1] - ids.shape[1] :]
         if not self.counting or mask.all():
-            logits, cache = self._step(ids, mask, positions, cache, is_first=is_first)
-            return logits[:, -1:], cache
+            logits, after = self._step(ids, mask, positions, cache, is_first=is_first)
+            return logits, after | self._states_kept(cache, after, mask)
         # The padding goes to the right. The file writes each row's later tokens over it.
         mask, order = mask.sort(dim=1, descending=True, stable=True)
         if is_first:
@@ -131,6 +128,17 @@ class FileDecoder(Decoder):
         if is_first:
             logits = logits[torch.arange(len(ids)), mask.sum(1).cpu() - 1][:, None]
         return logits, cache
+
+    def _states_kept(self, before: dict[str, Tensor], after: dict[str, Tensor], mask: Tensor) -> dict[str, Tensor]:
+        """Where a prompt is fed one token at a time, padding leaves a row's states as they are, as it does in eager."""
+        if not self._states or mask[:, -1].all():
+            return {}
+        kept = {}
+        for name in self._states:
+            old, new = before[name].to(after[name]), after[name]
+            is_real = mask[:, -1].bool().view(-1, *[1] * (new.dim() - 1)).to(new.device)
+            kept[name] = new.where(is_real, old)
+        return kept
 
     def _step(
         self, ids: Tensor, mask: Tensor, positions: Tensor, cache: dict[str, Tensor], *, is_first: bool, keep: int = 1

@@ -1,10 +1,11 @@
-"""Decoders from the model builder of onnxruntime-genai, sound and damaged."""
+"""Decoders from the model builder of onnxruntime-genai, and others with states, sound and damaged."""
 
 import functools
 
 import onnxruntime
 import pytest
 
+import decoders
 import genai_decoders
 import onnx
 from torchparity.backends import registry
@@ -97,6 +98,14 @@ def test_the_states_may_have_the_names_that_the_hub_gives_them(built, generate, 
         values[:] = [names.get(name, name) for name in values]
     onnx.save(model, tmp_path / "model.onnx")
     assert generate("lfm2", tmp_path).status == "pass"
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("kind", ["lfm2", "mamba"])
+@pytest.mark.parametrize(("fault", "status"), [(None, "pass"), ("a state is lost", "fail_accuracy")])
+def test_an_export_with_states_for_one_token_at_a_time(generate, tmp_path, kind, fault, status):
+    outcome = generate(kind, decoders.export_recurrent(genai_decoders.model(kind), tmp_path / "model.onnx", fault))
+    assert outcome.status == status, outcome.detail
 
 
 def test_a_folder_may_hold_the_decoder_as_an_ort_file(built, generate, tmp_path):
