@@ -149,7 +149,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
 
 def _is_own_export(backend: BaseBackend, outcome: Outcome) -> bool:
     """Whether what failed was made here for the example. A user's code may be no export, unless it refuses an input."""
-    if backend.compiles_when_called or isinstance(backend, FileBackend):
+    if not _exports(backend) or isinstance(backend, FileBackend):
         return False
     return outcome.status == Status.FAIL_TO_RUN or bool(outcome.wrong and not backend.may_edit_model)
 

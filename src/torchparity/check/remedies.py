@@ -51,7 +51,7 @@ def tell_of_unlike_input(outcome: Outcome, loaded: LoadedModel, trial: Trial) ->
 def _for_other_tensor(
     example: Mapping[str, Any], given: Mapping[str, Any], dynamic: Mapping[str, Mapping[int, str]]
 ) -> str:
-    for path in example | given:
+    for path in {**example, **given}:
         usual, other = example.get(path), given.get(path)
         if isinstance(usual, torch.Tensor) != isinstance(other, torch.Tensor):
             where = "the example" if isinstance(usual, torch.Tensor) else "this input"

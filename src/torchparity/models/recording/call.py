@@ -66,7 +66,7 @@ def _copied(inputs: Inputs) -> Inputs:
     most = _MOST_PADDING * sum(tensor.nbytes for tensor in dense)
     slices = {id(tensor) for tensor in dense if tensor.untyped_storage().nbytes() > most}  # as of a whole data set
     inputs = inputs.map(lambda _, tensor: tensor.detach().clone() if id(tensor) in slices else tensor).clone()
-    mutable = np.ndarray | set | bytearray
+    mutable = (np.ndarray, set, bytearray)
     return inputs.with_leaves(
         {path: copy.copy(leaf) for path, leaf in inputs.leaves().items() if isinstance(leaf, mutable)}
     )
@@ -77,7 +77,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _structure(arguments: Mapping[str, Any]) -> dict[str, str]:
-    found, flags = {}, {}
+    found, flags = dict[str, str](), dict[str, str]()
     for name, value in arguments.items():
         for path, node, is_leaf in tree.walk(value, name):
             found[path] = _described(node) if is_leaf else f"a {type(node).__name__}"

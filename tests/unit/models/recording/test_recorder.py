@@ -169,3 +169,7 @@ def test_the_steps_of_generate_are_checked_with_their_cache():
     with pytest.warns(UserWarning, match="call 1 was not checked"):
         measured = assert_parity(target, backend="torchscript-onnx")["torchscript-onnx"]
     assert [sorted(sizes) for sizes in measured.dynamic_axes.values()] == [[4, 5, 6]]
+    first = Target.from_calls(
+        model, lambda: model.generate(prompt, **options), keep=lambda call: call["input_ids"].shape[1] > 1
+    )
+    assert torch.equal(first.kwargs["input_ids"], prompt) and assert_parity(first, backend="torchscript-onnx")
