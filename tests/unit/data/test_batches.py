@@ -23,7 +23,7 @@ class Model(torch.nn.Module):
 
 def first_batch(path, *example, **options):
     built, chosen = Built(Target(Model(), example)), CaseOptions(data=str(path), **options)
-    return next(Data(built, loaded.prepare(built, chosen, None), chosen, None).batches())
+    return next(Data(built, loaded.prepare(built, chosen), chosen, None).batches())
 
 
 def numbers(tmp_path, text, dtype=torch.float64):
