@@ -45,7 +45,7 @@ def of(graph: Any) -> Attention:
         node = makers.get(source(name, _AFTER_SUM))
         return node is not None and node.op_type == "ReduceSum" and source(node.input[0]) == "attention_mask"
 
-    counting, windows = "", {}
+    counting, windows = "", dict[str, int]()
     for node in nodes:
         if len(node.input) <= _COUNTS.get(node.op_type, len(node.input)):
             continue
