@@ -17,7 +17,13 @@ COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.mark.needs("g++")
-@pytest.mark.parametrize("page", [*manual.TASK_PAGES, pytest.param("README.md", marks=pytest.mark.nightly)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        *manual.TASK_PAGES,
+        *(pytest.param(page, marks=pytest.mark.nightly) for page in ("README.md", "docs/candidates.md")),
+    ],
+)
 def test_a_page_shows_what_its_commands_print(page, tmp_path):
     manual.follow(manual.ROOT / page, tmp_path, Path(sys.executable).parent)
 

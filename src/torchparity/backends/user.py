@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     import torch
 
 
+class _IsAModule(UsageError):
+    """Its message needs no preface."""
+
+
 class UserBackend(Compiled):
     """``module:object``. Until a worker has imported it, it counts as a compiler, which can do the most."""
 
@@ -35,7 +39,7 @@ class UserBackend(Compiled):
 
         is_module = issubclass(value if inspect.isclass(value) else type(value), torch.nn.Module)
         if is_module and not hasattr(value, "prepare"):
-            raise UsageError(
+            raise _IsAModule(
                 f"{self.base} is a module, and no back end. To compare it with the model, pass it as candidate=, "
                 "or name it with --candidate"
             )
@@ -61,6 +65,8 @@ class UserBackend(Compiled):
     def preflight(self, device: "torch.device") -> None:
         try:
             self.resolve()
+        except _IsAModule:
+            raise
         except (Exception, SystemExit) as error:
             raise UsageError(f"cannot load back end {self.base}: {describe(error)}") from None
 

@@ -101,11 +101,13 @@ class Elements(Comparison):
 
     def _second_look(self, trial: Trial, answer: Answer, got: Observation, deviations: Deviations) -> Deviations:
         """More than one answer may be right. Finding the others costs eager runs, so only a mismatch pays for that."""
-        mended = padding.without_padding(self.reference, trial, got)
+        mended, note = padding.without_padding(self.reference, trial, got), padding.NOTE
+        if not mended and self.sides.is_handwritten:
+            mended, note = padding.without_leading_padding(trial, got), padding.LEADING_NOTE
         if mended:
             got, deviations = mended, self._deviations(answer, mended)
             if not wrong(deviations):
-                self.notes[padding.NOTE] = None
+                self.notes[note] = None
                 return deviations
         if cached := generation.answer_with_cache(self.reference, answer):
             self.notes[f"on '{trial.name}' the reference is eager with its cache, because {generation.RESCALED}"] = None

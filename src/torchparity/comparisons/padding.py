@@ -12,7 +12,7 @@ import torch
 
 from torchparity.calls.flow import Monitor
 from torchparity.calls.observe import Observation
-from torchparity.calls.quantity import Quantity
+from torchparity.calls.quantity import Kind, Quantity
 from torchparity.calls.trial import Trial
 from torchparity.comparisons.base import Comparison
 from torchparity.comparisons.conclusion import Conclusion
@@ -23,6 +23,7 @@ from torchparity.models.loaded import LoadedModel
 
 _CAUSE = "eager's TransformerEncoder returns zeros at padded positions, which no export or compilation does"
 NOTE = f"the outputs differ at padded positions only: {_CAUSE}"
+LEADING_NOTE = "the outputs differ only at the padding before a sequence, where attention has no token to attend to"
 _ADVICE = "Mask the padded positions before you use them, or build the encoder with enable_nested_tensor=False."
 _PLAIN_SHARE = 1e-3  # of an output's largest value: a difference that no rounding explains
 
@@ -89,6 +90,28 @@ def without_padding(reference: Reference, trial: Trial, got: Observation) -> Obs
                 padded |= placed
         if (theirs.shape, theirs.dtype) == (eager.shape, eager.dtype) and (padded & differing).any():
             mended[name] = torch.where(padded & differing, eager, theirs)
+    return replace(got, values=got.values | mended) if mended else None
+
+
+def without_leading_padding(trial: Trial, got: Observation) -> Observation | None:
+    """The back end's answer with eager's values at the padding before each sequence, if there is any.
+
+    Under a causal mask such a position sees no token at all, and each implementation of attention has its own answer.
+    """
+    mask = trial.inputs.by_name().get("attention_mask")
+    if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or len(trial.calls.inputs) > 1:
+        return None
+    is_real = mask.cpu() == 1
+    leading = (is_real.cumsum(1) == 0) & is_real.any(1, keepdim=True)
+    mended: dict[Quantity, torch.Tensor] = {}
+    for name, eager in trial.eager.values.items() if leading.any() and (is_real | (mask.cpu() == 0)).all() else ():
+        theirs = got.values.get(name)
+        if name.kind != Kind.OUTPUT or not (isinstance(eager, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+            continue
+        is_alike = (theirs.shape, theirs.dtype) == (eager.shape, eager.dtype) and eager.dim() in (3, 4)
+        if is_alike and (len(eager), eager.shape[-2]) == leading.shape:  # hidden states and logits, or a cache
+            places = leading.view(len(leading), *[1] * (eager.dim() - 3), -1, 1)
+            mended[name] = torch.where(places & theirs.isfinite(), eager, theirs)
     return replace(got, values=got.values | mended) if mended else None
 
 

@@ -48,7 +48,7 @@ class _Loop:
         self._sides, self._reference, self._kinds = sides, sides.reference, kinds
         self._held = known[0].inputs.clone()
         self._tensors = self._held.tensors()
-        self._known = [each for each in known if self._can_hold(each.inputs)]
+        self._known = [known[0], *(each for each in known[1:] if self._can_hold(each.inputs))]
         self._now, self.calls = known[0], 0
         # The others may be constants, which a back end is free to keep.
         self._varying = [
@@ -78,7 +78,8 @@ class _Loop:
         """The known inputs in turn, each time with other last bits, so that a cache of answers saves no time."""
         self.calls += 1
         reference = self._reference
-        self._now = self._known[0 if same else self.calls % len(self._known)]
+        following = next(n for n, each in enumerate(self._known) if each is self._now) + 1
+        self._now = self._known[0 if same else following % len(self._known)]
         self._fill(self._now.inputs)
         if not same:
             self._nudge()
@@ -132,7 +133,7 @@ class _Loop:
         calls = Calls.single(self._held.clone())
         trial = Trial(Proposal(f"call {self.calls}", lambda: calls), calls, reference.run_eager)
         values = trial.eager.values | {name: copies[name].cpu() for name in self._now.values if name in copies}
-        return elements.is_right(Sides(reference), trial, replace(trial.eager, values=values))
+        return elements.is_right(Sides(reference, is_handwritten=True), trial, replace(trial.eager, values=values))
 
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:

@@ -188,9 +188,9 @@ ROWS = {
     Backward: "gradient of weight",
     LowerPrecision: "values are off",
     StillRunning: "NaN",
-    WhileTimed: "in timed call",
-    OnRepeats: "in timed call",
-    StillRunningWhenTimed: "in timed call",
+    WhileTimed: "while it was timed",
+    OnRepeats: "while it was timed",
+    StillRunningWhenTimed: "while it was timed",
     PutsOff: "no plain tensor",
 }
 TIMED = (WhileTimed, OnRepeats, StillRunningWhenTimed, PutsOff)
@@ -213,7 +213,6 @@ def verdict(models, tmp_path, monkeypatch):
     stopwatch = timing.Stopwatch
     monkeypatch.setattr(timing, "Stopwatch", lambda: stopwatch(lambda: next(ticks) / 100))
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    monkeypatch.setattr(timing, "until", lambda step, *_: [step() for _ in range(20)])
 
     def run(kind, *, is_wrong):
         training = kind is Backward

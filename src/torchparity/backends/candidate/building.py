@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +20,7 @@ from torchparity.hardware import devices
 from torchparity.models.inputs import Calls
 
 _FORMS = "a candidate's function takes a copy of the model, or no argument, and returns a module or a function"
+_TENSOR_NAME = re.compile(r"[a-lo-z]|inputs?|tensor|data")  # `lambda x: x` is no function of the model
 _MOST_DEPTH = 3  # of functions that hold functions
 
 
@@ -36,8 +38,13 @@ class Implementation:
             return nn.ModuleList([self.function])
         held, loose = list(_held_by(self.function)), nn.Module()
         for name, tensor in held:
-            if isinstance(tensor, torch.Tensor) and not hasattr(loose, name):
-                (loose.register_parameter if isinstance(tensor, nn.Parameter) else loose.register_buffer)(name, tensor)
+            name = name.replace(".", "_")
+            while hasattr(loose, name):
+                name += "_"
+            if isinstance(tensor, nn.Parameter):
+                loose.register_parameter(name, tensor)
+            elif isinstance(tensor, torch.Tensor):
+                loose.register_buffer(name, tensor)
         return nn.ModuleList([*(value for _, value in held if isinstance(value, nn.Module)), loose])
 
     @functools.cached_property
@@ -67,12 +74,14 @@ def _held_by(value: Any, name: str = "held", depth: int = 0) -> Iterator[tuple[s
         inside = {"self": value.__self__}
     elif isinstance(value, functools.partial):
         inside = {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
+    elif isinstance(value, dict):
+        inside = value
     elif isinstance(value, list | tuple):
         inside = {f"{name}[{index}]": item for index, item in enumerate(value)}
     elif depth <= 1 and callable(value) and not inspect.isclass(value):
         inside = getattr(value, "__dict__", {})
     for key, item in inside.items() if depth < _MOST_DEPTH else ():
-        yield from _held_by(item, str(key), depth + 1)
+        yield from _held_by(item, str(key) or name, depth + 1)
 
 
 def build(value: Any, reference: Reference) -> Implementation:
@@ -83,7 +92,7 @@ def build(value: Any, reference: Reference) -> Implementation:
         made = Implementation(value)
     elif inspect.isclass(value) and loaded.construct:
         return _with_the_models_weights(_placed(Implementation(loaded.construct(value)), reference), reference)
-    elif _names_the_models_inputs(value, reference):
+    elif _takes_the_inputs(value, reference):
         return Implementation(value)
     else:
         made = _from_function(value, reference)
@@ -102,12 +111,15 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _names_the_models_inputs(function: Callable[..., Any], reference: Reference) -> bool:
+def _takes_the_inputs(function: Callable[..., Any], reference: Reference) -> bool:
     """Then it is the implementation itself, and does not make one."""
     if inspect.isclass(function) or not (inspect.isfunction(function) or inspect.ismethod(function)):
         return False
-    first = next(iter(inspect.signature(function).parameters), None)
-    return first in reference.loaded.example.by_name() or not (_takes(function, 0) or _takes(function, 1))
+    for first in list(inspect.signature(function).parameters.values())[:1]:
+        is_tensor = first.annotation in (torch.Tensor, "Tensor", "torch.Tensor") or _TENSOR_NAME.fullmatch(first.name)
+        if is_tensor or first.name in reference.loaded.example.by_name():
+            return True
+    return not (_takes(function, 0) or _takes(function, 1))
 
 
 def _from_function(function: Callable[..., Any], reference: Reference) -> Implementation:

@@ -10,7 +10,7 @@ from torch import nn
 from torchparity.backends.candidate import building
 from torchparity.backends.candidate.building import Implementation
 from torchparity.backends.candidate.partners import Partners
-from torchparity.backends.candidate.surroundings import INTERPRETED, NOT_TIMED, Surroundings
+from torchparity.backends.candidate.surroundings import Surroundings
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls import state
 from torchparity.results import provenance
@@ -55,7 +55,7 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         settings=settings,
         frozen_lines=(),
         later_notes=lambda: list(surroundings.notes),
-        why_not_timed=lambda: NOT_TIMED if INTERPRETED in surroundings.notes else "",
+        why_not_timed=surroundings.why_not_timed,
         # In inference a buffer shows in the outputs of later calls, and a rewrite may lay it out as it likes.
         unpaired=[name for name, _ in request.module.named_buffers()],
     )

@@ -17,11 +17,13 @@ from torchparity.measure import memory, timing
 from torchparity.measure.statistics import generation_speed, paired
 from torchparity.measure.step import Step
 from torchparity.models.decoding import TOKENS, Decoder
+from torchparity.models.inputs import Inputs
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Cause, CauseKind, Performance, Stage, Status
 
 _PAUSE_SECONDS = 1.0
-_REPEATED_SAMPLES, _REPEATED_SECONDS = 10, 1.0
+_MOST_REPEATS, _REPEATS_MS = 2000, 300
+_ADVICE = "Have it compute the answer anew in every call, and return only when that is finished."
 
 
 def measure(
@@ -82,7 +84,7 @@ def _measure(
         )
         if loop:
             with edited():
-                judged.repeat_one_input()
+                judged.repeat_one_input(min(backend_samples))
         speeds = {}
         if loaded.generation:
             firsts = timing.interleave(
@@ -118,34 +120,43 @@ class _Judged:
     clock: timing.Stopwatch
     reference: Reference
 
-    def __call__(self, *, same: bool = False) -> None:
+    def __call__(self) -> None:
         loaded = self.reference.loaded
         self.clock.stop()
-        inputs = self.loop.next_inputs(same=same)
+        inputs = self.loop.next_inputs()
         devices.synchronize(loaded.device)
         self.clock.start()
-        output = self.step(inputs, self.call)
-        devices.synchronize(loaded.device)
+        output = self._answer(inputs)
         self.clock.stop()
         if self.call is loaded.module:
             self.loop.take(output, overwrites=False)
-        elif wrong := self.loop.judge(output, is_timed=True):
-            name, how = wrong
-            advice = "Have it compute the answer anew in every call, and return only when that is finished."
-            cause = Cause(
-                kind=CauseKind.WRONG_OUTPUT, outputs=[str(name)], differences={str(name): "timed"}, advice=advice
-            )
-            raise CaseFailed(
-                Status.FAIL_ACCURACY, Stage.TIMING, f"in timed call {self.loop.calls}, {name} {how}", cause
-            )
+        else:
+            self._judge(output)
         del output
         self.clock.start()
 
-    def repeat_one_input(self) -> None:
-        """As most benchmarks do, and as a shortcut may wait for."""
-        timing.until(
-            lambda: self(same=True), _REPEATED_SAMPLES, time.perf_counter() + _REPEATED_SECONDS, time.perf_counter
-        )
+    def _answer(self, inputs: Inputs) -> Any:
+        output = self.step(inputs, self.call)
+        devices.synchronize(self.reference.loaded.device)
+        return output
+
+    def _judge(self, output: Any) -> None:
+        if wrong := self.loop.judge(output, is_timed=True):
+            name, how = str(wrong[0]), wrong[1]
+            cause = Cause(kind=CauseKind.WRONG_OUTPUT, outputs=[name], differences={name: "timed"}, advice=_ADVICE)
+            raise CaseFailed(Status.FAIL_ACCURACY, Stage.TIMING, f"while it was timed, {name} {how}", cause)
+
+    def repeat_one_input(self, milliseconds: float) -> None:
+        """With no pause between the calls, as most benchmarks do, and as a shortcut may wait for."""
+        can_keep_inputs = not (self.reference.loaded.training or self.reference.writes_to_arguments)
+        calls = min(_MOST_REPEATS, 1 + int(_REPEATS_MS / max(milliseconds, 1e-6)))
+        with timing.undisturbed(), devices.empty_as_nan():  # Freed memory holds the right answer here.
+            for ends_alike in (True, False):
+                inputs = self.loop.next_inputs(same=True)
+                for _ in range(calls):
+                    self._answer(inputs)
+                    inputs = inputs if can_keep_inputs else self.loop.next_inputs(same=True)
+                self._judge(self._answer(inputs if ends_alike else self.loop.next_inputs()))
 
 
 def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], None]]:

@@ -200,6 +200,8 @@ class Planner:
             return None
         if (result.status, result.stage) == (Status.FAIL_ACCURACY, Stage.TIMING):  # `explain` times nothing.
             return None
+        if self.backends[result.backend].is_handwritten and result.stage == Stage.EXPORT:  # It could not be built.
+            return None
         options = replace(self.narrowed(result), scenario=[], repeat=None)
         return None if self.cannot_explain(result) else ["explain", *options.flags()]
 

@@ -6,7 +6,10 @@ import runpy
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn, randn
+from triton.language.extra import libdevice
 
 from torchparity import Target, assert_parity
 from torchparity.backends.candidate.backend import Candidate
@@ -58,9 +61,9 @@ def test_the_function_edits_a_copy():
     assert torch.equal(first[0].bias, bias)
 
 
-def test_a_function_of_the_models_own_argument_is_not_handed_the_model():
+def test_a_function_of_a_tensor_is_not_handed_the_model():
     with pytest.raises(AssertionError, match="fail_accuracy"):
-        quickly(nn.ReLU(), lambda input: input)
+        quickly(nn.ReLU(), lambda x: x)
 
 
 def test_mistakes_in_the_call_are_named():
@@ -117,8 +120,6 @@ def outcome_of(folder, problem, candidate):
 
 
 def test_the_triton_example_passes_and_is_not_timed(repository, tmp_path):
-    import triton.language  # noqa: F401 (Its own kernels are then defined before the interpreter is asked for.)
-
     kernels = runpy.run_path(str(repository / "examples/kernel/solution.py"))
     right, wrong = (
         outcome_of(tmp_path, repository / "examples/kernel/problem.py", Candidate.of(kernels[name]))
@@ -126,6 +127,25 @@ def test_the_triton_example_passes_and_is_not_timed(repository, tmp_path):
     )
     assert right.status == "pass" and right.prepared.why_not_timed() == NOT_TIMED
     assert wrong.status == "fail_accuracy" and "x of shape (19, 32)" in wrong.detail
+
+
+def test_a_kernel_that_is_autotuned_and_uses_libdevice():
+    @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["count"])
+    @triton.jit
+    def kernel(x, out, count, BLOCK: tl.constexpr):
+        index = tl.arange(0, BLOCK)
+        values = libdevice.tanh(tl.load(x + index, mask=index < count, other=0.0))
+        tl.store(out + index, values - tl.sum(values), mask=index < count)
+
+    def launch(x):
+        kernel[(1,)](x, out := torch.empty_like(x), x.numel())
+        return out
+
+    class Centred(nn.Module):
+        def forward(self, x):
+            return x.tanh() - x.tanh().sum()
+
+    assert any("only the first config" in note for note in quickly(Centred(), launch)["candidate"].notes)
 
 
 def test_a_solution_gets_the_problems_weights_however_it_holds_them(repository, tmp_path):

@@ -22,6 +22,15 @@ def test_sdpa_passes_for_eager_attention(training):
     assert_parity(*rewrites.build(), candidate=rewrites.sdpa, training=training, strict=True)
 
 
+def test_only_the_padding_before_a_sequence_may_differ():
+    padded = rewrites.tokens()
+    padded["attention_mask"][1, :3] = 0
+    target = Target(rewrites.llama(), (), padded, more_inputs=[rewrites.tokens(1)], probes=False)
+    assert any("padding before" in note for note in assert_parity(target, candidate=rewrites.sdpa)["candidate"].notes)
+    with pytest.raises(AssertionError, match="on input 'example'"):
+        assert_parity(target, candidate=lambda model: lambda input_ids, attention_mask: model(input_ids))
+
+
 def test_int8_passes_only_where_the_loss_is_stated():
     data = [rewrites.tokens(seed, rows=20) for seed in range(3)]
     assert_parity(*rewrites.build(), candidate=rewrites.int8, data=data, require="cosine>=0.999")

@@ -62,6 +62,20 @@ def explain(tmp_path, monkeypatch, server):
     return run
 
 
+@pytest.mark.nightly
+def test_a_fixed_model_gets_a_layer_as_a_candidate_and_none_as_a_back_end(explain, repository, tmp_path):
+    file = repository / "examples/rewrite.py"
+    (tmp_path / "fixed.py").write_text(
+        f"import runpy, torch\nnames = runpy.run_path({str(file)!r})\n"
+        "class Backend:\n    def prepare(self, request):\n        torch.manual_seed(0)\n"
+        "        return names['mine'](names['build']()[0])\n"
+    )
+    found = explain(f"{file}:build", f"{tmp_path}/fixed.py:Backend")
+    assert found.module is None and "ignores the module" in found.notes[0]
+    found = explain(f"{file}:build", f"candidate={file}:mine")
+    assert (found.module, found.candidate_module) == ("norm", "norm (MyNorm)")
+
+
 @pytest.mark.parametrize(
     ("fault", "backend", "flags", "stage", "operator", "line"),
     [

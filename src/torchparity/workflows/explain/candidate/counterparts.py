@@ -81,7 +81,7 @@ class Counterparts:
 
     def named(self, ours: Value) -> list[Value]:
         """What the layers of the same names return, or else take."""
-        found = []
+        found: list[Value] = []
         for side, calls in (("outputs", ours.made_by), ("inputs", ours.taken_by)):
             for call in calls if not found else ():
                 place = getattr(call, side).index(ours)

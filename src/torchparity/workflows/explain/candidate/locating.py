@@ -2,7 +2,7 @@
 
 import inspect
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -80,7 +80,7 @@ class Locator:
             return {"note": "the fault is in which memory the candidate writes to or returns, so no layer is named"}
         model = Trace(self._paths, self._number)
         eager = self._reference.observe(model.following(self._eager()), self._calls, model)
-        pairs = Counterparts(model, other, _names(made))
+        pairs = Counterparts(model, other, _names(made, self._layers))
         if self._loaded.requirements:
             return self._largest_loss(model, pairs)
         labels = model.outputs.get(self._wrong) if not self._loaded.training else None
@@ -104,7 +104,7 @@ class Locator:
             return reference.observe(trace.following(prepared.call), self._calls, trace)
 
     def _raised(self, other: Trace) -> Findings:
-        names = _names(self._prepared.made)
+        names = _names(self._prepared.made, self._layers)
         known = (name for call in reversed(other.stack) for name in names.get(call.layer, ()) if name in self._layers)
         return self._blame(next(known, "")) | _source(self._whole.raised_at)
 
@@ -204,15 +204,18 @@ class Locator:
         return max(holders, key=lambda call: len(call.path), default=outermost)
 
 
-def _names(made: Implementation) -> dict[object, list[str]]:
+def _names(made: Implementation, model: Mapping[str, nn.Module]) -> dict[object, list[str]]:
     """For each layer of the candidate, the paths that it may have in the model: by its place, and by its origin."""
     names: dict[object, list[str]] = {}
 
     def visit(layer: nn.Module, paths: list[str]) -> None:
         if layer not in names:
             names[layer] = list(dict.fromkeys([*paths, *filter(None, [made.origins.get(layer)])]))
+            count = len(list(layer.children()))
+            # In a list of another length, a layer's number says nothing.
+            alike = [path for path in names[layer] if path in model and len(list(model[path].children())) == count]
             for key, child in layer.named_children():
-                visit(child, [f"{path}.{key}" if path else key for path in names[layer]])
+                visit(child, [f"{path}.{key}" if path else key for path in (alike if key.isdigit() else names[layer])])
 
     for root in made.layers:
         visit(root, [made.origins.get(root, "")])

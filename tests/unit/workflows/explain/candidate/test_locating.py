@@ -145,6 +145,12 @@ def test_where_layers_were_fused_or_renamed(locate, candidate, layers):
     assert locate(net(), candidate)["module"] in layers
 
 
+def test_layers_that_have_other_numbers(locate):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 4))
+    found = locate((model, (randn(3, 4),)), lambda old: nn.Sequential(old[0], old[2], nn.Sigmoid(), old[4]))
+    assert (found["module"], found["candidate_module"]) == ("3", "2 (Sigmoid)")
+
+
 class Leaky(nn.Module):
     def forward(self, x):
         return functional.gelu(x) + 0.01 * (x - x.detach())

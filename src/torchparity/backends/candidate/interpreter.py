@@ -1,0 +1,61 @@
+"""Running Triton kernels on the CPU, in Triton's own interpreter.
+
+``TRITON_INTERPRET`` would come too late for the kernels that are defined already, such as ``tl.sum``.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import scipy.special
+import triton.language as tl
+from triton import knobs
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime import Autotuner, JITFunction
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+_INTERPRETED = "its Triton kernels ran in Triton's interpreter, on the CPU"
+_FIRST_CONFIG = "the interpreter cannot autotune, so only the first config of each Triton kernel was checked"
+# The interpreter has no libdevice. Its fast approximations are left out, since an exact function would flatter them.
+_AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
+_LIBDEVICE: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
+_LIBDEVICE |= {"pow": np.power, "abs": np.abs, "rsqrt": lambda x: 1 / np.sqrt(x), "atan": np.arctan}
+_LIBDEVICE |= {"erf": scipy.special.erf, "erfc": scipy.special.erfc}
+
+
+def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
+    arrays = [each.handle.data if isinstance(each, tl.tensor) else getattr(each, "value", each) for each in operands]
+    like = max((each for each in operands if isinstance(each, tl.tensor)), key=lambda each: each.handle.data.size)
+    if like.dtype not in (tl.float32, tl.float64):
+        raise TypeError(f"libdevice takes float32 or float64, not {like.dtype}")
+    return tl.tensor(TensorHandle(function(*arrays).astype(like.handle.data.dtype), like.dtype), like.type)
+
+
+def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
+    """Until the stack is closed. ``notes`` gets what a reader must know, once a kernel has run."""
+    interpret = InterpretedFunction.run
+
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        notes[_INTERPRETED] = None
+        with np.errstate(all="ignore"):  # A GPU does not warn of an overflow either.
+            return interpret(InterpretedFunction(kernel.fn), *args, **kwargs)
+
+    def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        return InterpretedFunction(kernel.fn)(*args, **kwargs)
+
+    def equal_times(*args: Any, **kwargs: Any) -> list[float]:
+        notes[_FIRST_CONFIG] = None
+        return [1.0]
+
+    stack.enter_context(knobs.runtime.scope())
+    knobs.runtime.interpret = True
+    stack.enter_context(mock.patch.multiple(JITFunction, run=launch, __call__=call))
+    stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
+    stack.enter_context(mock.patch.object(Autotuner, "_bench", equal_times))
+    functions = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
+    for module in (libdevice, cuda_libdevice):
+        stack.enter_context(mock.patch.dict(vars(module), functions))
