@@ -105,6 +105,10 @@ class OtherForm:
     advice: str | None = None
 
 
+class OutOfBounds(Exception):
+    """A back end was stopped before it used memory that is not its own. That is no refusal of the input."""
+
+
 @dataclass
 class Prepared:
     """What the built-in back ends return: the function, and what the harness may ask of it."""

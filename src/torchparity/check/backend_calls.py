@@ -7,7 +7,7 @@ from typing import Any
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import unsupported
-from torchparity.backends.protocol import Prepared
+from torchparity.backends.protocol import OutOfBounds, Prepared
 from torchparity.backends.torch.recompiles import Recompiles
 from torchparity.calls.emulation import Emulation
 from torchparity.calls.observe import Observation
@@ -96,7 +96,8 @@ class BackendCalls:
                 failure.detail = f"at step {self.prepared.call.step_number}{' ' if context else ': '}{failure.detail}"
             if is_example or failure.status != Status.FAIL_TO_RUN:
                 raise
-            if not trial.proposal.may_be_refused:
+            is_out_of_bounds = failure.cause and failure.cause.error_type == OutOfBounds.__name__
+            if is_out_of_bounds or not trial.proposal.may_be_refused:
                 self.errors.append(Conclusion.of(with_missing_operator(failure), trial))
             elif not self.refusals:
                 reason = f"it refuses another size, which the model takes: {failure.detail}"

@@ -355,7 +355,9 @@ CELLS = [cell for cell in itertools.product(FAULTS, WAYS) if cell not in NOT_APP
 
 
 def marked(cells):
-    return [pytest.param(row, way, marks=[pytest.mark.executorch] if way == "--pte" else []) for row, way in cells]
+    marks = {"--pte": [pytest.mark.executorch]}
+    marks |= {way: [pytest.mark.nightly] for way in ("--candidate --training", "--candidate --require")}
+    return [pytest.param(row, way, marks=marks.get(way, [])) for row, way in cells]
 
 
 @pytest.mark.parametrize(("fault", "way"), marked(CELLS))

@@ -90,8 +90,9 @@ def build(value: Any, reference: Reference) -> Implementation:
     devices.seed(loaded.seed)
     if isinstance(value, nn.Module):
         made = Implementation(value)
-    elif inspect.isclass(value) and loaded.construct:
-        return _with_the_models_weights(_placed(Implementation(loaded.construct(value)), reference), reference)
+    elif inspect.isclass(value) and issubclass(value, nn.Module) and loaded.construct:
+        module = loaded.construct(value).to(device=loaded.device, dtype=loaded.cast)
+        return _with_the_models_weights(Implementation(module), reference)
     elif _takes_the_inputs(value, reference):
         return Implementation(value)
     else:
@@ -152,11 +153,15 @@ def _first_is_a_model(function: Callable[..., Any]) -> bool:
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """``deepcopy`` refuses a tensor that was computed from parameters, as the weight of ``weight_norm`` is."""
-    plain = (value for layer in module.modules() for value in vars(layer).values())
+    """``deepcopy`` refuses a tensor that was computed from parameters, as the weight of ``weight_norm`` is.
+
+    It also refuses an extension and a Triton kernel, which both copies can share.
+    """
+    plain = [value for layer in module.modules() for value in vars(layer).values()]
+    code = {id(each): each for each in plain if inspect.ismodule(each) or type(each).__module__.startswith("triton.")}
     computed = {id(each): each.detach().clone() for each in plain if torch.is_tensor(each) and not each.is_leaf}
     try:
-        return copy.deepcopy(module, computed)
+        return copy.deepcopy(module, computed | code)
     except Exception as error:
         raise UsageError(
             f"the model cannot be copied for the candidate ({describe(error, 120)}); "

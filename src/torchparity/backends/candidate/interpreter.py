@@ -4,22 +4,27 @@
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import scipy.special
+import torch
 import triton.language as tl
 from triton import knobs
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import Autotuner, JITFunction
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+from torchparity.backends.protocol import OutOfBounds
+from torchparity.calls.flow import tensors_in
 
 _INTERPRETED = "its Triton kernels ran in Triton's interpreter, on the CPU"
 _FIRST_CONFIG = "the interpreter cannot autotune, so only the first config of each Triton kernel was checked"
+_LEAST_ADDRESS = 2**24
 # The interpreter has no libdevice. Its fast approximations are left out, since an exact function would flatter them.
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
 _LIBDEVICE: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
@@ -35,13 +40,49 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     return tl.tensor(TensorHandle(function(*arrays).astype(like.handle.data.dtype), like.dtype), like.type)
 
 
+def _memory_of(arguments: list[Any]) -> list[tuple[int, int]] | None:
+    """The addresses that a kernel may use. None if it may get further ones in a tensor or as a number."""
+    tensors = tensors_in([getattr(each, "base", each) for each in arguments])  # A descriptor has a base.
+    numbers = [each for each in arguments if isinstance(each, int)]
+    numbers += [int(t.view(torch.int64).max()) for t in tensors if t.dtype in (torch.int64, torch.uint64) and t.numel()]
+    if max(numbers, default=0) >= _LEAST_ADDRESS:
+        return None
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+
+
+@contextmanager
+def _within(memory: list[tuple[int, int]] | None, kernel: str) -> Iterator[None]:
+    """The interpreter follows any pointer, so a missing mask would spoil the check's own memory, or go unseen."""
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def check(verb: str, pointers: Any, mask: Any) -> None:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        for start, end in memory or ():
+            addresses = addresses[(addresses < start) | (addresses >= end)]
+        if memory and addresses.size:
+            raise OutOfBounds(f"the Triton kernel {kernel} {verb} {addresses.size} values outside its tensors")
+
+    def checked_load(builder: Any, pointers: Any, mask: Any, *more: Any, **named: Any) -> Any:
+        check("reads", pointers, mask)
+        return load(builder, pointers, mask, *more, **named)
+
+    def checked_store(builder: Any, pointers: Any, value: Any, mask: Any, *more: Any, **named: Any) -> Any:
+        check("writes", pointers, mask)
+        return store(builder, pointers, value, mask, *more, **named)
+
+    with mock.patch.multiple(InterpreterBuilder, create_masked_load=checked_load, create_masked_store=checked_store):
+        yield
+
+
 def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     """Until the stack is closed. ``notes`` gets what a reader must know, once a kernel has run."""
     interpret = InterpretedFunction.run
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         notes[_INTERPRETED] = None
-        with np.errstate(all="ignore"):  # A GPU does not warn of an overflow either.
+        memory = _memory_of([*args, *kwargs.values()])
+        with _within(memory, kernel.fn.__name__), np.errstate(all="ignore"):  # A GPU does not warn of an overflow.
             return interpret(InterpretedFunction(kernel.fn), *args, **kwargs)
 
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """The forms that a candidate may have, and what it is checked for."""
 
-import copy
 import functools
 import runpy
 
@@ -12,6 +11,7 @@ from torch import nn, randn
 from triton.language.extra import libdevice
 
 from torchparity import Target, assert_parity
+from torchparity.backends.candidate import building
 from torchparity.backends.candidate.backend import Candidate
 from torchparity.backends.candidate.surroundings import NOT_TIMED
 from torchparity.check.pipeline import run_check
@@ -41,7 +41,8 @@ def in_a_new_layer(twin):
 
 def test_every_form_passes_and_is_left_as_it_was():
     first = model()
-    other = copy.deepcopy(first)
+    other = building.copy_of(first)
+    other.extension = torch  # It cannot be copied.
     forms = [other, lambda: other, lambda twin: twin, model, lambda x: first[0](x).tanh(), in_a_new_layer]
     forms.append(lambda twin: functools.partial(lambda layer, x: layer(x).tanh(), twin[0]))
     assert list(quickly(first, forms)) == [f"candidate {number}" for number in range(1, 8)]
@@ -146,6 +147,20 @@ def test_a_kernel_that_is_autotuned_and_uses_libdevice():
             return x.tanh() - x.tanh().sum()
 
     assert any("only the first config" in note for note in quickly(Centred(), launch)["candidate"].notes)
+
+
+def test_a_kernel_without_a_mask_fails_although_its_answers_would_be_right(check):
+    @triton.jit
+    def kernel(x, out):
+        index = tl.program_id(0) * 8 + tl.arange(0, 8)
+        tl.store(out + index, 2 * tl.load(x + index))
+
+    def launch(x):
+        kernel[(triton.cdiv(len(x), 8),)](x.contiguous(), out := x.new_empty(len(x)))
+        return out
+
+    outcome = check(lambda x: 2 * x, randn(16), backend=Candidate.of(launch))
+    assert outcome.status == "fail_to_run" and "reads 5 values outside its tensors" in outcome.detail
 
 
 def test_a_solution_gets_the_problems_weights_however_it_holds_them(repository, tmp_path):
