@@ -64,6 +64,7 @@ def run_job(session: nox.Session, job: Any, name: str, arguments: list[str], own
     env["ORT_DISABLE_TELEMETRY"] = os.environ.get("ORT_DISABLE_TELEMETRY", "1")  # Some scripts import it before us.
     if job.tools and session.venv_backend != "none":
         session.run(python, "ci/system_tools.py", *job.tools, external=True)
+        env |= json.loads((ROOT / ".nox" / "tools" / "environment.json").read_text())
     if job.covered:
         data = ROOT / "reports" / (owner or name) / "coverage"
         if not owner:

@@ -1,9 +1,12 @@
 """The programs that some tests need. Run as a script, it installs those that are missing, as far as it can.
+It then writes the variables that they need to .nox/tools/environment.json.
 
 As a pytest plugin, it skips a test marked ``needs(TOOL)`` where the tool is missing, and says what to install.
 In CI such a test fails.
 """
 
+import ctypes.util
+import json
 import os
 import shutil
 import subprocess
@@ -18,22 +21,52 @@ ADVICE = {
     "browser": "install Chromium, as with `apt-get install chromium`",
     "g++": "install a C++ compiler, as with `apt-get install g++`",
     "actionlint": "install actionlint, as with `go install github.com/rhysd/actionlint/cmd/actionlint@latest`",
+    "vulkan": "install a Vulkan driver, as with `micromamba create -p .nox/tools/vulkan mesa-lavapipe libvulkan-loader`",
 }
 _NAMES = {"browser": ("chromium", "chromium-browser", "google-chrome"), "g++": (os.environ.get("CXX", "g++"),)}
 _INSTALL_SECONDS = 600
 
 
 def find(tool: str) -> str | None:
+    if tool == "vulkan":
+        return _vulkan_of_a_gpu() or _software_vulkan()
     path = os.pathsep.join([os.environ.get("PATH", ""), str(HOME / "bin"), str(HOME / "conda" / "bin")])
     found = [shutil.which(name, path=path) for name in _NAMES.get(tool, (tool,))]
     found += map(str, HOME.glob("playwright/*/*/*headless?shell")) if tool == "browser" else ()
     return next(filter(None, found), None)
 
 
+def _vulkan_of_a_gpu() -> str | None:
+    """The loader. Some virtual machines have a display adapter, but no render node."""
+    has_gpu = any(Path("/dev").glob("dri/renderD*")) or Path("/dev/nvidia0").exists()
+    return ctypes.util.find_library("vulkan") if has_gpu else None
+
+
+def _software_vulkan() -> str | None:
+    return next(map(str, HOME.glob("vulkan/share/vulkan/icd.d/lvp_icd*.json")), None)
+
+
+def environment(tool: str) -> dict[str, str]:
+    """The variables that make other programs use a tool that was installed here."""
+    driver = _software_vulkan() if tool == "vulkan" and not _vulkan_of_a_gpu() else None
+    if driver is None:
+        return {}
+    # The loader gets a folder of its own, since the other libraries beside it would take the place of torch's.
+    loader = HOME / "vulkan" / "loader" / "libvulkan.so.1"
+    loader.parent.mkdir(exist_ok=True)
+    if not loader.exists():
+        loader.symlink_to(Path("..", "lib", loader.name))
+    libraries = os.pathsep.join(filter(None, [str(loader.parent), os.environ.get("LD_LIBRARY_PATH")]))
+    return {"VK_ICD_FILENAMES": driver, "LD_LIBRARY_PATH": libraries, "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+
+
 def _installers(tool: str) -> list[list[list[str]]]:
     """Each way is a list of commands. System packages are installed only by root, as in a container."""
     ways = []
-    if tool != "actionlint" and os.geteuid() == 0:
+    if tool == "vulkan":  # The Mesa of Debian 12 is too old for WebGPU.
+        create = ["create", "-qy", "-p", str(HOME / tool), "--override-channels", "-c", "conda-forge"]
+        ways += [[[manager, *create, "mesa-lavapipe>=26.2", "libvulkan-loader"]] for manager in ("micromamba", "conda")]
+    if tool in _NAMES and os.geteuid() == 0:
         package = "chromium" if tool == "browser" else tool
         ways.append([["apt-get", "update", "-qq"], ["apt-get", "install", "-y", "-qq", package]])
     if tool == "browser":
@@ -77,5 +110,9 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
 
 
 if __name__ == "__main__":
+    variables: dict[str, str] = {}
     for name in sys.argv[1:]:
         install(name)
+        variables |= environment(name)
+    HOME.mkdir(parents=True, exist_ok=True)
+    (HOME / "environment.json").write_text(json.dumps(variables))
