@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TASK_PAGES = tuple(
-    f"docs/{name}.md" for name in ("own-models", "quantised", "generation", "gate", "back-ends", "explain")
+    f"docs/{name}.md" for name in ("own-models", "quantised", "generation", "gate", "back-ends", "explain", "devices")
 )
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?")
 

@@ -21,7 +21,7 @@ ADVICE = {
     "browser": "install Chromium, as with `apt-get install chromium`",
     "g++": "install a C++ compiler, as with `apt-get install g++`",
     "actionlint": "install actionlint, as with `go install github.com/rhysd/actionlint/cmd/actionlint@latest`",
-    "vulkan": "install a Vulkan driver, as with `micromamba create -p .nox/tools/vulkan mesa-lavapipe libvulkan-loader`",
+    "vulkan": "install a Vulkan driver, or micromamba so that `nox -s webgpu` can install Mesa's",
 }
 _NAMES = {"browser": ("chromium", "chromium-browser", "google-chrome"), "g++": (os.environ.get("CXX", "g++"),)}
 _INSTALL_SECONDS = 600

@@ -1,4 +1,7 @@
-"""An RMS norm on activations near 400. Their squares do not fit into float16, which a CPU does not show."""
+"""An RMS norm on activations near 400. Their squares do not fit into float16, which a CPU does not show.
+
+torchparity check examples/half_precision.py:build --backend dynamo-onnx --dtype float16
+"""
 
 import torch
 from torch import nn

@@ -39,7 +39,7 @@ class Phase(nn.Module):
 
 # By name: the layer, and the largest value that reaches it in a sound model and in one that float16 spoils.
 LAYERS = {
-    "sum of squares": (RmsNorm, 60, 400),
+    "sum of squares": (RmsNorm, 15, 400),
     "exp": (NaiveSoftmax, 4, 14),
     "residual stream": (Residual, 8_000, 50_000),
     "phase": (Phase, 2, 2_000),

@@ -6,6 +6,8 @@ torchparity only builds the model or the operator's samples here. Exporting, run
 would, so a failure that does not show again may be torchparity's own. STATUS is fail_to_run unless given.
 """
 
+import functools
+import importlib
 import io
 import logging
 import multiprocessing
@@ -53,14 +55,17 @@ def _calls(result: Result) -> Iterator[_Call]:
         )
 
 
-def _status(call: _Call, dynamo: bool) -> str:
+def _status(call: _Call, dynamo: bool, providers: list[str] | None) -> str:
     example, file = tuple(call.inputs().clone().tensors().values()), io.BytesIO()
     names = [f"x{number}" for number in range(len(example))]
     destination: Any = None if dynamo else file
     try:
         if program := torch.onnx.export(call, example, destination, dynamo=dynamo, input_names=names):
             file.write(program.model_proto.SerializeToString())
-        session, feeds = onnxruntime.InferenceSession(file.getvalue()), call.inputs().tensors().values()
+        session, feeds = (
+            onnxruntime.InferenceSession(file.getvalue(), providers=providers),
+            call.inputs().tensors().values(),
+        )
         used = {value.name for value in session.get_inputs()}
         arrays = session.run(None, {n: t.contiguous().numpy() for n, t in zip(names, feeds, strict=True) if n in used})
     except Exception:
@@ -76,9 +81,20 @@ def _status(call: _Call, dynamo: bool) -> str:
     return "pass"
 
 
+@functools.cache
+def _providers(name: str) -> list[str]:
+    """Only plugins are looked for."""
+    plugin = importlib.import_module(f"onnxruntime_ep_{name}")
+    onnxruntime.register_execution_provider_library(name, plugin.get_library_path())
+    return [plugin.get_ep_name()]
+
+
 def shows_again(result: Result) -> bool:
+    providers = _providers(str(result.variant["provider"])) if "provider" in result.variant else None
     with torch.no_grad(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return any(_status(call, result.backend == "dynamo-onnx") == result.status for call in _calls(result))
+        return any(
+            _status(call, result.backend == "dynamo-onnx", providers) == result.status for call in _calls(result)
+        )
 
 
 def main() -> int:
@@ -92,7 +108,7 @@ def main() -> int:
     for result in (each for each in store.load(Path(sys.argv[1])).results if each.status == status and each.cause):
         assert result.cause
         distinct.setdefault(
-            (result.backend, result.cause.errors[0] if status == "fail_to_run" else result.model), result
+            (result.backend, result.cause.errors[0] if status == "fail_to_run" else result.case_id), result
         )
     operator_samples.database()
     torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)  # for its imports

@@ -7,6 +7,7 @@ The rows that depend on the dtype are in ``test_fault_matrix_by_dtype.py``, and 
 
 import functools
 import itertools
+import shutil
 from dataclasses import dataclass, field, replace
 
 import coverage
@@ -17,6 +18,7 @@ from torch import nn
 
 import decoders
 import genai_decoders
+import halves
 from torchparity import Axis, Target, assert_parity
 from torchparity.backends import registry, user
 from torchparity.backends.candidate.backend import Candidate
@@ -33,8 +35,8 @@ OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of seve
 PADDING, LATER_CALL = "wrong under padding", "wrong on a later call"
 RARE, MISSING = "wrong for one example in a hundred", "a missing output"
 RESCALED, COLUMN = "a rescaled output", "one zeroed column"
-PAST_EXP = "wrong past the range of exp"
-FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING, RESCALED, COLUMN, PAST_EXP]
+PAST_EXP, OVERFLOW = "wrong past the range of exp", "an overflow of float16"
+FAULTS = [OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE, PADDING, LATER_CALL, RARE, MISSING, RESCALED, COLUMN, PAST_EXP, OVERFLOW]
 SLIGHT, GENERATED = "slightly wrong", "wrong only on a generated input"
 
 
@@ -60,6 +62,8 @@ class Net(nn.Module):
             logits = torch.where(x[:, 0, :1] > 2.33, -logits, logits)
         if PAST_EXP in self.faults:
             logits = logits + (x[:, 0].exp().log1p() - nn.functional.softplus(x[:, 0])).sum(1, keepdim=True).round()
+        if OVERFLOW in self.faults:
+            logits = logits.sign() * (500 * logits).square().clamp(max=1e30).sqrt() / 500
         if RESCALED in self.faults:
             logits = logits * 3
         if COLUMN in self.faults:
@@ -137,6 +141,11 @@ def onnx_file(folder, fault):
 
 
 @functools.cache
+def float16_file(folder, fault):
+    return halves.converted(shutil.copy(onnx_file(folder, fault).path, folder / f"{fault} in float16.onnx"))
+
+
+@functools.cache
 def pt2_file(folder, fault):
     example, path = tuple(inputs(4, 0).values()), folder / f"{fault}.pt2"
     shapes = [{0: torch.export.Dim("batch")}] * len(example)
@@ -170,7 +179,7 @@ _MODELS = {}
 def shared(key, build, backend, options):
     """Eager answers each input once for a whole column."""
     model = SharedModel(lambda: load(build(), backend, options))
-    return _MODELS.setdefault((key, type(backend), options), model)
+    return _MODELS.setdefault((key, type(backend), backend.stored_precision(options), options), model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -326,6 +335,8 @@ WAYS = {
     "--generate --require perplexity_ratio": Generate(("perplexity_ratio<=1.05",)),
     "--onnx": Check(onnx_file),
     "--onnx, with the file's axes": Check(onnx_file, declares_axes=False),
+    "--onnx in float16": Check(float16_file),
+    "--onnx in float16 --require": requiring("cosine>=0.9", float16_file),
     "--pt2": Check(pt2_file),
     "--pte": Check(pte_file),
     "--candidate": Check(candidate),
@@ -348,6 +359,7 @@ NOT_APPLICABLE = {
     **{(PAST_EXP, way): "requirements are judged on real values alone" for way in WAYS if "--require" in way},
     **{(PAST_EXP, way): "a decoder takes only tokens" for way in GENERATING},
     **{(PAST_EXP, way): "the user has turned the search off" for way in WAYS if "--search off" in way},
+    **{(OVERFLOW, way): "it is no fault in float32" for way in WAYS if "float16" not in way},
     (PADDING, "--search off"): "the user has turned the search off, and gives no padded input",
     (RARE, "--search off"): "the user has turned the search off, and gives no such example",
 }

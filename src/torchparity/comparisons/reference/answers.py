@@ -24,6 +24,9 @@ _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000
 # A layer may err by the margin at its largest value, but a run with errors moves it by the margin at a typical one,
 # which is about this many times less. A ReLU between the two can rightly flip, and takes its gradient along.
 _EDGE_REACH = 8
+# Where eager computes in a finer type than the back end, its own error says nothing, and the run with errors takes its
+# place. True rounding to float16 moves a transformer's output about 3/4 as far as that run, and gets the usual margin of 4.
+_LOWERED_REACH = 3
 _CAREFUL_DRAWS = 6
 _TYPICAL_INPUTS = 4
 _FORWARD = (Kind.OUTPUT, Kind.ARGUMENT, Kind.BUFFER)
@@ -65,8 +68,9 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
         up, down = (runs.with_errors(Errors(draws, way * size, of_inputs=1), repeats_choices=False) for way in (1, -1))
         collect(Spread.add_flips if is_half else Spread.add_jumps, backward, up, down)
     usual = of(reference, reference.trials[0]).values if trial.proposal.is_generated else {}
+    reach = _LOWERED_REACH if loaded.stated_precision else 1
     expected = {
-        name: spread.expected(_least_size(usual.get(name._replace(call=1)))) for name, spread in spreads.items()
+        name: spread.expected(_least_size(usual.get(name._replace(call=1))), reach) for name, spread in spreads.items()
     }
     uneven = {}
     for name in (name for name in found if name not in backward):

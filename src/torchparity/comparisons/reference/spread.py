@@ -69,7 +69,8 @@ class Spread:
         if one is not None and other is not None and not identical(one, other):
             self._include(other, one, margin(self._precision))
 
-    def expected(self, least_size: float = 0.0) -> Expected:
+    def expected(self, least_size: float = 0.0, reach: float = 1.0) -> Expected:
+        """``reach`` is the multiple of the farthest move that is allowed."""
         if not self._is_float:
             return Expected(self._kind, self._eager)
         info, factor, eager, centre = torch.finfo(self._precision), margin(self._precision), self._eager, self._centre
@@ -85,7 +86,8 @@ class Spread:
             inside = len(limits) == 1 or chunks.computed(lambda m, a, b: (m >= a) & (m < b), magnitude, low, limit)
             size = _largest(magnitude, inside)
             scale = max(size, 1.0 if limit != limits[-1] else least_size if len(limits) == 1 else 0.0)
-            allowed = max(allowed, factor * info.eps * max(scale, info.smallest_normal), _largest(self._moved, inside))
+            allowed = max(allowed, factor * info.eps * max(scale, info.smallest_normal))
+            allowed = max(allowed, reach * _largest(self._moved, inside))
             if _largest(own_error, inside) > 64 * allowed:
                 apart = _apart(own_error, inside, max(64 * allowed, size / 100))
                 centre = chunks.computed(torch.where, apart, eager, centre)
