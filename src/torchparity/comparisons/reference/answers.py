@@ -25,7 +25,7 @@ _SMALL_OUTPUT, _SMALL_MODEL = 32, 2_000_000
 # which is about this many times less. A ReLU between the two can rightly flip, and takes its gradient along.
 _EDGE_REACH = 8
 # Where eager computes in a finer type than the back end, its own error says nothing, and the run with errors takes its
-# place. True rounding to float16 moves a transformer's output about 3/4 as far as that run, and gets the usual margin of 4.
+# place. True rounding to float16 moves a transformer's output about 3/4 as far, and gets the usual margin of 4.
 _LOWERED_REACH = 3
 _CAREFUL_DRAWS = 6
 _TYPICAL_INPUTS = 4
