@@ -14,8 +14,8 @@ import scipy.special
 import torch
 import triton.language as tl
 from triton import knobs
+from triton.language import extra
 from triton.language.extra import libdevice
-from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import Autotuner, JITFunction
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
@@ -98,5 +98,5 @@ def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
     stack.enter_context(mock.patch.object(Autotuner, "_bench", equal_times))
     functions = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
-    for module in (libdevice, cuda_libdevice):
+    for module in (libdevice, getattr(extra, "cuda", extra).libdevice):  # Not every build has the second.
         stack.enter_context(mock.patch.dict(vars(module), functions))
