@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchparity.backends.protocol import Backend, Request
-    from torchparity.models.target import Axis, Target, Tolerance
+    from torchparity.models.axis import Axis
+    from torchparity.models.target import Target, Tolerance
     from torchparity.workflows.assertion import assert_parity
 
 # Both libraries would report usage, with the names of models. They read these when they start, in any of our processes.
@@ -20,7 +21,7 @@ __version__ = "0.2.0"
 __all__ = ["Axis", "Backend", "Request", "Target", "Tolerance", "assert_parity"]
 
 _HOMES = {
-    "Axis": "models.target",
+    "Axis": "models.axis",
     "Backend": "backends.protocol",
     "Request": "backends.protocol",
     "Target": "models.target",

@@ -13,11 +13,11 @@ from torchparity.calls.observe import call_once
 from torchparity.common.errors import UsageError
 from torchparity.hardware import devices
 from torchparity.models import dynamic
+from torchparity.models.axis import Axis
 from torchparity.models.built import Built
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
-from torchparity.models.target import Axis
 
 Place = tuple[str, int]  # an input of the model, and one of its dimensions
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from torchparity.models.axis import Axis
 from torchparity.models.examples import Preprocess
-from torchparity.models.target import Axis, Target
+from torchparity.models.target import Target
 
 if TYPE_CHECKING:
     from torchparity.models.decoding import Generation

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from torchparity.common.errors import UsageError
+from torchparity.models.axis import Axis
 from torchparity.models.inputs import Inputs
-from torchparity.models.target import Axis
 
 BATCH = "batch"
 # The dimension, and the changes of its size in order of preference. Many models need a multiple of 32.

@@ -5,41 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torchparity.models.axis import Axis
+
 if TYPE_CHECKING:
     import torch
 
-
-@dataclass(frozen=True)
-class Axis:
-    """A size that may change after export, such as the batch or the sequence length.
-
-    ``dims`` maps an argument, by name or position, to its dimension, or to a tuple of them as for a
-    square mask. Every tensor inside that argument is meant. The model is exported once, then run at
-    sizes from ``min`` to ``max``; or at exactly ``sizes``, for a model that accepts only some.
-
-    Example:
-        >>> from torchparity import Axis
-        >>> Axis("sequence", {"input_ids": 1, "attention_mask": 1}, min=2, max=512).max
-        512
-    """
-
-    name: str
-    dims: Mapping[Any, int | tuple[int, ...]]
-    _: KW_ONLY
-    min: int = 1
-    max: int | None = None
-    sizes: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.dims, Mapping) or not self.dims or any(dim in ((), []) for dim in self.dims.values()):
-            raise ValueError(f"axis {self.name!r}: dims maps inputs to dimensions, such as {{'x': 0}}")
-        if self.min < 0 or (self.max is not None and self.max <= self.min):
-            raise ValueError(f"axis {self.name!r}: min must be at least 0 and below max")
-
-    def __str__(self) -> str:
-        """As code."""
-        sizes = f", sizes={list(self.sizes)}" if self.sizes else ""
-        return f"Axis({self.name!r}, {dict(self.dims)}, min={self.min}, max={self.max}{sizes})"
+    from torchparity.models.recording.recorder import Recording
 
 
 @dataclass(frozen=True)
@@ -60,14 +31,6 @@ class Tolerance:
             raise ValueError(f"a tolerance is a share between 0 and 1, not {self.relative}")
         if not self.reason.strip():
             raise ValueError("a tolerance needs its reason")
-
-
-@dataclass(frozen=True)
-class Recording:
-    """What ``Target.from_calls`` has to say about the calls that it saw."""
-
-    notes: Sequence[str]
-    left_out: Sequence[str]  # the calls that one export cannot take along with the example
 
 
 @dataclass(frozen=True)
@@ -113,7 +76,7 @@ class Target:
     preprocess: Callable[[list[Any]], Any] | None = None
     fixed_decisions: Sequence[str] = ()
     postprocess: Callable[..., Any] | None = None
-    _recording: Recording | None = field(default=None, repr=False)
+    _recording: "Recording | None" = field(default=None, repr=False)
 
     @classmethod
     def from_calls(
@@ -149,7 +112,8 @@ class Target:
         """
         from torchparity.models.recording import recorder
 
-        return recorder.record(module, run, keep, fields)
+        cls(module, **fields)  # A mistake in these shows before a long run.
+        return cls(module, **recorder.record(module, run, keep, fields))
 
     def __str__(self) -> str:
         return "\n".join([*self._notes, *self._recording.left_out]) if self._recording else repr(self)

@@ -9,8 +9,8 @@ import torch
 
 from torchparity.calls.trial import Proposal
 from torchparity.models import dynamic
+from torchparity.models.axis import Axis
 from torchparity.models.inputs import Calls, Inputs
-from torchparity.models.target import Axis
 from torchparity.probes.base import Probe
 from torchparity.probes.values import edges
 

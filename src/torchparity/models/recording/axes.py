@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from torchparity.models import dynamic, tree
+from torchparity.models.axis import Axis
 from torchparity.models.inputs import Inputs
 from torchparity.models.recording.call import Call, Dimension
-from torchparity.models.target import Axis
 
 
 def infer(example: Inputs, calls: Sequence[Call]) -> list[Axis]:

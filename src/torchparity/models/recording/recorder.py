@@ -5,20 +5,29 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchparity.common.errors import describe
 from torchparity.models import dynamic
+from torchparity.models.axis import Axis
 from torchparity.models.inputs import Inputs
 from torchparity.models.recording import account, axes, listening
 from torchparity.models.recording.call import Call
 from torchparity.models.recording.sample import Sample
-from torchparity.models.target import Axis, Recording, Target
 
 Keep = Callable[[dict[str, Any]], Any]
 _MOST_STRUCTURES = 8  # of which calls are held at one time
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What ``Target.from_calls`` has to say about the calls that it saw."""
+
+    notes: Sequence[str]
+    left_out: Sequence[str]  # the calls that one export cannot take along with the example
 
 
 class Recorder:
@@ -74,9 +83,11 @@ def _defaults(module: torch.nn.Module) -> dict[str, Any]:
     return {}
 
 
-def record(module: torch.nn.Module, run: Callable[[], Any], keep: Keep | None, fields: Mapping[str, Any]) -> Target:
+def record(
+    module: torch.nn.Module, run: Callable[[], Any], keep: Keep | None, fields: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The fields of the target."""
     _check_arguments(module, run, keep)
-    Target(module, **fields)  # A mistake in these shows before a long run.
     recorder = Recorder(module, keep)
     with listening.listening(module, recorder.hear):
         returned = run()
@@ -99,7 +110,7 @@ def record(module: torch.nn.Module, run: Callable[[], Any], keep: Keep | None, f
     more_inputs = [*((inputs.args, inputs.kwargs) for inputs in others), *fields.get("more_inputs", ())]
     fields = {"dynamic_axes": seen_axes, **fields, "more_inputs": more_inputs}
     recording = Recording(notes, account.left_out(used, unused))
-    return Target(module, example.args, example.kwargs, _recording=recording, **fields)
+    return {**fields, "args": example.args, "kwargs": example.kwargs, "_recording": recording}
 
 
 def _check_arguments(module: Any, run: Any, keep: Any) -> None:

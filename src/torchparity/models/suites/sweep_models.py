@@ -9,13 +9,14 @@ from torch import nn
 
 from torchparity.common.errors import UsageError
 from torchparity.models import conditioning, loading, names
+from torchparity.models.axis import Axis
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.dynamic import BATCH
 from torchparity.models.loaded import as_target
 from torchparity.models.suites import catalogue
 from torchparity.models.suites.catalogue import Entry
-from torchparity.models.target import Axis, Target
+from torchparity.models.target import Target
 from torchparity.models.vision import image_models
 from torchparity.results import provenance
 

@@ -10,11 +10,12 @@ import transformers
 
 from torchparity.common.errors import UsageError, describe, unknown
 from torchparity.models import conditioning, dynamic
+from torchparity.models.axis import Axis
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.suites.catalogue import Entry
-from torchparity.models.target import Axis, Target
+from torchparity.models.target import Target
 from torchparity.models.transformers import generation, hub, pooling, preprocessing
 
 REDUCED_LAYERS, REDUCED_SEQ_LEN = 2, 128

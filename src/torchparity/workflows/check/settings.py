@@ -8,8 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsA
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend, ToleranceSpec
 from torchparity.common.axes import SearchLevel
+from torchparity.models.axis import Axis
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.target import Axis, Target
+from torchparity.models.target import Target
 from torchparity.results.record import Case
 
 # The type of a field that holds a back end of any class.

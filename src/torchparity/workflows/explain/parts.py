@@ -15,10 +15,10 @@ from torchparity.check.pipeline import SharedModel
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.hardware import devices
 from torchparity.models import tree
+from torchparity.models.axis import Axis
 from torchparity.models.dynamic import BoundAxis
 from torchparity.models.inputs import Calls, Inputs
 from torchparity.models.loaded import LoadedModel
-from torchparity.models.target import Axis
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
 

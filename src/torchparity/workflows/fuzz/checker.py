@@ -12,8 +12,9 @@ from torchparity.check import pipeline
 from torchparity.check.outcome import Outcome
 from torchparity.check.workspace import Workspace
 from torchparity.hardware import devices
+from torchparity.models.axis import Axis
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.target import Axis, Target
+from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.runner.channel import YOUNG_OBJECTS, Channel
 from torchparity.runner.forkserver import CopyOfThisProcess
