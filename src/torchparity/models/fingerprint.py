@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from torchparity.models import tree
-from torchparity.models.target import Target
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -33,12 +32,10 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, bool | int | float | None) or (isinstance(value, str) and "/" not in value)
 
 
-def of_target(target: Target, *, with_inputs: bool) -> str:
-    """The layers with their settings and weights, as the target function returned them."""
-    values: list[Any] = [*tree.leaves(target.module.state_dict(), "").values(), *target.module.buffers()]
-    for layer in target.module.modules():
+def of_model(module: torch.nn.Module, further: Any) -> str:
+    """The layers with their settings and weights, and the leaves of what else belongs to the model."""
+    values: list[Any] = [*tree.leaves(module.state_dict(), "").values(), *module.buffers()]
+    for layer in module.modules():
         values += [type(layer).__name__, *(value for key, value in vars(layer).items() if not key.startswith("__"))]
-    if with_inputs:
-        values += tree.leaves([target.args, target.kwargs, list(target.more_inputs)], "").values()
-        values.append(repr([target.dynamic_axes, target.tolerance, target.probes, target.feedback]).replace("/", ""))
+    values += tree.leaves(further, "").values()
     return of_values(value for value in values if isinstance(value, torch.Tensor) or _is_setting(value))

@@ -81,7 +81,7 @@ def load(model: str, options: CaseOptions) -> Built:
             built = generation.build(built.target.module, "user", options)
     # Seeded weights follow from the packages' versions.
     if provenance.is_recording() and built.weights != "seeded" and not (entry and options.reduced):
-        provenance.note(provenance.MODEL + model, fingerprint.of_target(hashed, with_inputs=entry is None))
+        provenance.note(provenance.MODEL + model, _fingerprint(hashed, with_inputs=entry is None))
     return built
 
 
@@ -101,3 +101,10 @@ def current_fingerprint(source: str, seed: int) -> str:
     with suppress(Exception, SystemExit):  # A model that no longer loads has changed too.
         load(source.removeprefix(provenance.MODEL), CaseOptions(seed=seed, pretrained=True))
     return provenance.recorded().get(source, "")
+
+
+def _fingerprint(target: Target, *, with_inputs: bool) -> str:
+    """Of the model as the target function returned it."""
+    settings = repr([target.dynamic_axes, target.tolerance, target.probes, target.feedback]).replace("/", "")
+    further = [target.args, target.kwargs, list(target.more_inputs), settings]
+    return fingerprint.of_model(target.module, further if with_inputs else [])
