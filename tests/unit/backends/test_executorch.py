@@ -1,6 +1,7 @@
 """The back end `executorch` and `--pte`. All but the first test run in `nox -s executorch`."""
 
 import copy
+import json
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn, randn
 
 from torchparity import Axis, Target
 from torchparity.backends import registry
+from torchparity.backends.diagnosis import Rerun
 from torchparity.common.errors import UsageError
 
 needs_executorch = pytest.mark.executorch
@@ -113,6 +115,37 @@ def test_the_first_values_of_a_buffer_are_lost_unless_they_are_stored(check):
 )
 def test_it_names_the_operator_that_it_lacks(check, function, lacking):
     assert check(function, randn(5), backend="executorch").cause.lacking.startswith(lacking)
+
+
+@needs_executorch
+@pytest.mark.parametrize(("model", "stage"), [(Counting(), "lowering"), (torch.sort, "runtime_kernel")])
+def test_a_fault_is_placed_in_lowering_or_in_the_runtime(check, model, stage):
+    x, backend = randn(3), registry.create("executorch")
+    fault = check(model, x, backend=backend)
+
+    def rerun(label, other):
+        outcome = check(model, x, backend=other)
+        return Rerun(outcome.is_like(fault), outcome.is_right, outcome.status, outcome.stage, outcome.detail)
+
+    assert backend.later_stage(fault.stage, rerun)[0] == stage
+
+
+@needs_executorch
+def test_explain_blames_the_delegate_and_its_reproducer_fails(cli):
+    """XNNPACK takes the scale of a bilinear resize from the two sizes, and not from the factor."""
+    cli.write(
+        "model.py",
+        """
+        import torch
+
+        def build():
+            return torch.nn.Upsample(scale_factor=1.7, mode="bilinear"), (torch.randn(2, 3, 4, 4),)
+        """,
+    )
+    cli("explain", "model.py:build", "--backend", "executorch", "--out", "out", code=1)
+    found = json.loads((cli.folder / "out/explain.json").read_text())
+    assert (found["stage"], found["operator"]) == ("delegate", "aten.upsample_bilinear2d")
+    assert found["reproducer"] and not found["reproducer_needs"]
 
 
 @needs_executorch
