@@ -122,7 +122,7 @@ def _observe(
             seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
             parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
-            gradients = training.gradients(loaded, output, calls.loss_on, parameters | sources, monitor)
+            gradients = training.gradients(loaded, output, calls, parameters | sources, monitor)
             _record_gradients(seen, gradients, parameters | sources, call)
             if monitor:
                 for path, gradient in gradients.items():

@@ -2,7 +2,7 @@
 
 Each tensor has its argument's name; those of later calls begin with ``call2/`` and so on. The metadata holds the
 format's version, how the input was made, the Python numbers among the arguments, each tensor's place and strides in
-memory, and the output that the loss uses, if it is only one.
+memory, the output that the loss uses, if it is only one, and whether the outputs' gradients are strided.
 """
 
 import hashlib
@@ -46,6 +46,8 @@ def save(folder: Path, name: str, calls: Calls) -> Path:
                 numbers[key] = leaf
     about = {"format": FORMAT, "name": name, "calls": len(calls.inputs), "feedback": bool(calls.feedback)}
     about |= {"numbers": numbers, "views": views, "loss_on": calls.loss_on}
+    if calls.has_strided_gradients:
+        about["has_strided_gradients"] = True
     data = safetensors.torch.save(tensors, {_KEY: json.dumps(about)})
     folder.mkdir(parents=True, exist_ok=True)
     (file := folder / f"{hashlib.sha256(data).hexdigest()[:16]}.safetensors").write_bytes(data)
@@ -73,7 +75,8 @@ def load(path: Path, loaded: LoadedModel) -> tuple[str, Calls]:
         views = {name: view for name in leaves if (view := about.get("views", {}).get(_prefix(call) + name))}
         calls.append(example.with_leaves(leaves | _sharing(leaves, views)))
     feedback = loaded.feedback if about.get("feedback") else None
-    return about.get("name", path.name), Calls(tuple(calls), feedback, about.get("loss_on"))
+    is_strided = bool(about.get("has_strided_gradients"))
+    return about.get("name", path.name), Calls(tuple(calls), feedback, about.get("loss_on"), is_strided)
 
 
 def _like(value: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

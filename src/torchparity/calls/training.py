@@ -9,6 +9,7 @@ import torch
 from torchparity.calls.flow import Monitor
 from torchparity.calls.quantity import OUTPUT
 from torchparity.models import tree
+from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
 
 OWN_LOSS = f"{OUTPUT}.loss"
@@ -16,11 +17,19 @@ _STEP_SHARE = 1e-3  # The optimizer step moves the weights by this share of thei
 _FLOAT16_LOSS_SCALE = 256.0
 
 
-def _loss(loaded: LoadedModel, output: Any, only: str | None) -> torch.Tensor | None:
-    """The model's own loss, or else its outputs weighted at random. With ``only``, that output alone is weighted.
+def _with_strided_gradient(output: torch.Tensor) -> torch.Tensor:
+    """As after a transpose or a plain sum. The gradient has the same values, in every second place of its memory."""
+    view = output.view_as(output)
+    view.register_hook(lambda gradient: torch.stack([gradient, torch.zeros_like(gradient)], -1)[..., 0])
+    return view
+
+
+def _loss(loaded: LoadedModel, output: Any, calls: Calls) -> torch.Tensor | None:
+    """The model's own loss, or else its outputs weighted at random. With ``loss_on``, that output alone counts.
 
     A plain sum would not do: after a softmax or a normalisation, its gradient is zero.
     """
+    only = calls.loss_on
     floats = {
         path: torch.view_as_real(leaf) if leaf.is_complex() else leaf
         for path, leaf in tree.leaves(output, OUTPUT).items()
@@ -36,16 +45,18 @@ def _loss(loaded: LoadedModel, output: Any, only: str | None) -> torch.Tensor | 
         # Every output draws its weights, so that one without a gradient does not change those of the others.
         weights = torch.randn(leaf.shape, generator=generator, dtype=torch.float32).to(leaf.device)
         if leaf.requires_grad and only in (None, path):
+            if calls.has_strided_gradients and leaf.layout == torch.strided:
+                leaf = _with_strided_gradient(leaf)
             term = (leaf * weights).sum() / max(leaf.numel(), 1) ** 0.5
             total = term if total is None else total + term
     return total
 
 
 def gradients(
-    loaded: LoadedModel, output: Any, only: str | None, wanted: Mapping[str, torch.Tensor], monitor: Monitor | None
+    loaded: LoadedModel, output: Any, calls: Calls, wanted: Mapping[str, torch.Tensor], monitor: Monitor | None
 ) -> dict[str, torch.Tensor | None]:
     """None for each of the wanted tensors that the loss does not reach."""
-    loss = _loss(loaded, output, only)
+    loss = _loss(loaded, output, calls)
     if loss is None or not wanted:
         return dict.fromkeys(wanted)
     with _gradients_aside(wanted), monitor.differentiating() if monitor else nullcontext():

@@ -141,5 +141,7 @@ def save_input(outcome: Outcome, trial: Trial, workspace: Workspace, remedy: str
         how += ", or turn the search off"
     if trial.calls.loss_on:
         remedy = "If your loss does not need the other outputs, return them detached"
+    if trial.calls.has_strided_gradients:
+        remedy = "A loss such as out.sum() gives such gradients. Call contiguous() on them in the backward pass"
     remedy = remedy or f"If the model never gets such an input, {how}"
     append(outcome, f"{words}. {remedy}")

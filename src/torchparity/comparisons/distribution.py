@@ -25,7 +25,7 @@ from torchparity.comparisons.reference.reference import Answer, Reference, all_f
 from torchparity.comparisons.reference.tolerance import Deviation, as_tensor
 from torchparity.hardware import devices
 from torchparity.models import tree
-from torchparity.models.inputs import Inputs
+from torchparity.models.inputs import Calls, Inputs
 from torchparity.results.record import Stage, Status
 
 FALSE_ALARM_RATE = 2e-6  # for all inputs together
@@ -155,7 +155,7 @@ def _one_draw(reference: Reference, function: Callable[..., Any], inputs: Inputs
     given, sources = fresh(inputs, reference.grad_inputs)
     sources |= {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
     output = call_once(function, loaded, given)
-    gradients = list(training.gradients(loaded, output, None, sources, None).items())[:_MOST_GRADIENTS]
+    gradients = list(training.gradients(loaded, output, Calls.single(inputs), sources, None).items())[:_MOST_GRADIENTS]
     values = {Quantity(Kind.OUTPUT, path): leaf for path, leaf in tree.leaves(output, OUTPUT).items()}
     for name, gradient in gradients:
         values[Quantity(Kind.GRADIENT, name)] = torch.zeros_like(sources[name]) if gradient is None else gradient

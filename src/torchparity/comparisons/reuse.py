@@ -18,7 +18,7 @@ from torchparity.calls.operators import is_plain
 from torchparity.calls.quantity import OUTPUT, Kind, Quantity
 from torchparity.calls.trial import EXAMPLE, Proposal, Trial
 from torchparity.comparisons import elements
-from torchparity.comparisons.base import Comparison, Loop, Sides
+from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.mismatches import Mismatches, differs
 from torchparity.comparisons.reference.noise import has_few_digits
@@ -50,6 +50,7 @@ class _Loop:
         self._tensors = self._held.tensors()
         self._known = [known[0], *(each for each in known[1:] if self._can_hold(each.inputs))]
         self._now, self.calls = known[0], 0
+        self._answers: dict[tuple[Quantity, int], tuple[int, torch.Tensor]] = {}
         # The others may be constants, which a back end is free to keep.
         self._varying = [
             name
@@ -125,6 +126,22 @@ class _Loop:
             self._now.limits[name] = 2 * distance
         return None
 
+    def hold(self, output: Any, names: list[Quantity]) -> tuple[Quantity, str] | None:
+        """Keep an answer, as a caller may. A back end that takes turns with a few buffers overwrites it later."""
+        leaves, inputs = tree.leaves(output, OUTPUT), self._tensors.values()
+        of_inputs = {each.untyped_storage().data_ptr() for each in inputs if is_plain(each)}
+        for name in names:
+            leaf = leaves.get(name.path)
+            if name not in self._varying or not _memory(leaf) or leaf.untyped_storage().data_ptr() in of_inputs:
+                continue
+            call, _ = self._answers.setdefault((name, _memory(leaf)), (self.calls, leaf.detach()))
+            if call != self.calls:
+                return (
+                    name,
+                    f"in a loop, {name} of call {call} is overwritten by call {self.calls}, which uses its memory",
+                )
+        return None
+
     def _is_right(self, copies: dict[Quantity, Any]) -> bool:
         """By the full rule. A last bit may decide a tie, and a kernel may add up in any order."""
         reference = self._reference
@@ -143,11 +160,17 @@ def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
     return float(gaps.masked_fill(agree, 0).max())
 
 
+def _memory(value: Any) -> int:
+    """Where a tensor's values are, or 0."""
+    return value.data_ptr() if torch.is_tensor(value) and is_plain(value) else 0
+
+
 class Reuse(Comparison):
     def __init__(self, sides: Sides) -> None:
         super().__init__(sides)
         self._known: list[_Known] = []
         self._writes = Mismatches(sides)
+        self._fresh: list[Quantity] = []  # the outputs that eager puts into new memory in each call
 
     def add(self, trial: Trial, got: Observation) -> None:
         if not self.sides.is_handwritten or self.loaded.generation:
@@ -185,6 +208,9 @@ class Reuse(Comparison):
             one, other = (each[name.path].detach().to_dense().cpu() for each in (first, second))
             if one.shape != other.shape or _distance(one, other) > self._known[0].limits[name]:
                 return None
+        self._fresh = [
+            name for name in self._known[0].values if _memory(first[name.path]) != _memory(second[name.path])
+        ]
         return {Quantity(Kind.OUTPUT, path): type(leaf) for path, leaf in first.items()}
 
     def conclusions(self) -> Iterator[Conclusion]:
@@ -196,7 +222,7 @@ class Reuse(Comparison):
         sides.loop = functools.partial(_Loop, sides, self._known, kinds)
         try:
             with sides.steps.attempt(Stage.RUN, Status.FAIL_TO_RUN, "called again with the same tensors"):
-                found = self._first_wrong(sides.loop())
+                found = self._first_wrong(_Loop(sides, self._known, kinds))
         except CaseFailed as failure:
             yield Conclusion.of(failure)
             return
@@ -204,13 +230,16 @@ class Reuse(Comparison):
             name, reason = found
             yield Conclusion(name.path, Finding.DIFFERS, reason, differences={str(name): "reused"}, quantities=[name])
 
-    def _first_wrong(self, loop: Loop) -> tuple[Quantity, str] | None:
+    def _first_wrong(self, loop: _Loop) -> tuple[Quantity, str] | None:
         assert self.sides.backend
         repeats = self.sides.runs_within(_REPEATS_WORK, _FEWEST_REPEATS, _MOST_REPEATS)
         with self.sides.backend.running() as call, torch.set_grad_enabled(self.loaded.training):
             for same in [True] * repeats + [False] * len(self._known):
-                if wrong := loop.judge(call_once(call, self.loaded, loop.next_inputs(same=same))):
+                output = call_once(call, self.loaded, loop.next_inputs(same=same))
+                if wrong := loop.judge(output):
                     given = "the same input again" if same else "new values in the same input tensors"
                     why = "The back end may remember an answer, or return before its work is done"
                     return wrong[0], f"in call {loop.calls} of a loop, with {given}, {wrong[0]} {wrong[1]}. {why}"
+                if shared := loop.hold(output, self._fresh):
+                    return shared
         return None

@@ -43,7 +43,8 @@ class Built:
     constants_count: bool = False  # A constant output is an answer too, as that of `eye` is.
     generation: "Generation | None" = None
     notes: Sequence[str] = ()  # what a reader must know to weigh a result
-    construct: Callable[[type], Any] | None = None  # makes another class with the model's own arguments and seed
+    # Calls another class, or a function, with the model's own arguments and seed.
+    construct: Callable[[Callable[..., Any]], Any] | None = None
     usual_axes: Callable[[], Sequence[Axis]] = tuple  # beside the batch, those that `--shapes dynamic` gives it
     # For real data
     preprocess: Preprocess | None = None

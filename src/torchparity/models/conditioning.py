@@ -12,6 +12,20 @@ _GAIN_WORDS = ("weight", "gamma", "gain", "scale", "alpha")
 _VARIANCE_FLOOR = 0.1  # of a layer's mean square
 
 
+def constants(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and running statistics that hold one number several times, as those of a new norm do."""
+    statistics = [(name, each) for name, each in module.named_buffers() if name.endswith(("_mean", "_var"))]
+    return {name: tensor for name, tensor in [*module.named_parameters(), *statistics] if _is_constant(tensor)}
+
+
+def _is_constant(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    if not (is_plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 1):
+        return False
+    values = tensor.detach().reshape(-1)
+    return bool(values[0].isfinite() and values[0] == values[1] and (values == values[0]).all())
+
+
 def randomise_constants(module: nn.Module, generator: torch.Generator) -> None:
     """Give random values to every parameter that starts as a constant."""
     for layer in module.modules():

@@ -156,6 +156,7 @@ class Calls:
     inputs: tuple[Inputs, ...]
     feedback: Feedback | None = None
     loss_on: str | None = None  # in training, the path of the only output that the loss uses
+    has_strided_gradients: bool = False  # in training: the outputs' gradients are not contiguous
 
     @classmethod
     def single(cls, inputs: Inputs) -> "Calls":

@@ -60,7 +60,7 @@ class LoadedModel:
     left_out: Sequence[str] = ()  # the inputs that its builder left out, for their cost or their structure
     cast: torch.dtype | None = None  # to which the model and its inputs were converted
     # As in Built:
-    construct: Callable[[type], Any] | None = None
+    construct: Callable[[Callable[..., Any]], Any] | None = None
     generation: Generation | None = None
     notes: Sequence[str] = ()
     weights: str | None = "user"

@@ -15,11 +15,14 @@ class Losses(Probe):
         return 0.4
 
     def fewest(self) -> int:
-        return 3 if self.loaded.weights == "user" else 0
+        return self.reach.is_handwritten + (3 if self.loaded.weights == "user" else 0)
 
     def proposals(self) -> Iterator[Proposal]:
         if not self.loaded.training:
             return
+        if self.reach.is_handwritten:  # A backward kernel may assume strides too.
+            make = functools.partial(Calls, (self.example,), has_strided_gradients=True)
+            yield Proposal("output gradients that are not contiguous", make, has_new_values=False)
         seen = self.reference.trials[0].eager
         paths = [name.path for name in seen.values if name.kind == Kind.OUTPUT and name in seen.with_gradient]
         if len(paths) < 2:

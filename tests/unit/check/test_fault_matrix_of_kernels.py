@@ -93,6 +93,13 @@ class OneBuffer(Kernel):
         return out if self.is_wrong else out.clone()
 
 
+class TwoBuffers(Kernel):
+    def forward(self, x):
+        self.count += 1
+        out = self.kept.setdefault((x.shape, self.count % 2), torch.empty(x.shape)).copy_(self.right(x))
+        return out if self.is_wrong else out.clone()
+
+
 class WritesToInput(Kernel):
     def forward(self, x):
         return (x if self.is_wrong else x.clone()).mul_(self.weight).relu() * SCALE
@@ -128,6 +135,18 @@ class Backward(Kernel):
                 return gradient * weight, (gradient * x).mean(0) if is_wrong else (gradient * x).sum(0)
 
         return Product.apply(x, self.weight).relu() * SCALE
+
+
+class BackwardAssumesStrides(Kernel):
+    def forward(self, x):
+        def as_read(gradient):
+            gradient = gradient if self.is_wrong else gradient.contiguous()
+            return gradient.as_strided(gradient.shape, (gradient.shape[1], 1))
+
+        out = self.right(x)
+        if out.requires_grad:
+            out.register_hook(as_read)
+        return out
 
 
 class LowerPrecision(Kernel):
@@ -182,10 +201,12 @@ ROWS = {
     RemembersByAddress: "new values in the same input tensors",
     HandsOutItsMemo: "the same input again",
     OneBuffer: "overwritten by a later call",
+    TwoBuffers: "of call 1 is overwritten by call 3",
     WritesToInput: "argument x after the call is changed",
     DropsTail: "x of shape (11, 16)",
     AssumesStrides: "inputs transposed",
     Backward: "gradient of weight",
+    BackwardAssumesStrides: "output gradients that are not contiguous",
     LowerPrecision: "values are off",
     StillRunning: "NaN",
     WhileTimed: "while it was timed",
@@ -215,7 +236,7 @@ def verdict(models, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
 
     def run(kind, *, is_wrong):
-        training = kind is Backward
+        training = kind in (Backward, BackwardAssumesStrides)
         candidate = Candidate.of(type(kind.__name__, (kind,), {"is_wrong": is_wrong}))
         outcome = run_check(models[training], candidate, CaseOptions(training=training), Workspace(tmp_path))
         if kind in TIMED:

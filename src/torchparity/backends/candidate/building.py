@@ -94,7 +94,7 @@ def build(value: Any, reference: Reference) -> Implementation:
         module = loaded.construct(value).to(device=loaded.device, dtype=loaded.cast)
         return _with_the_models_weights(Implementation(module), reference)
     elif _takes_the_inputs(value, reference):
-        return Implementation(value)
+        return _in_the_right_dtype(Implementation(value), reference)
     else:
         made = _from_function(value, reference)
     if not callable(made.function):
@@ -114,7 +114,9 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 
 def _takes_the_inputs(function: Callable[..., Any], reference: Reference) -> bool:
     """Then it is the implementation itself, and does not make one."""
-    if inspect.isclass(function) or not (inspect.isfunction(function) or inspect.ismethod(function)):
+    if function is copy.deepcopy or inspect.isclass(function):
+        return False
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return False
     for first in list(inspect.signature(function).parameters.values())[:1]:
         is_tensor = first.annotation in (torch.Tensor, "Tensor", "torch.Tensor") or _TENSOR_NAME.fullmatch(first.name)
@@ -126,7 +128,7 @@ def _takes_the_inputs(function: Callable[..., Any], reference: Reference) -> boo
 def _from_function(function: Callable[..., Any], reference: Reference) -> Implementation:
     loaded = reference.loaded
     if _takes(function, 0) and not (_takes(function, 1) and _first_is_a_model(function)):
-        return Implementation(function())
+        return Implementation(loaded.construct(lambda *_: function()) if loaded.construct else function())
     if inspect.isclass(function) and not _takes(function, 1):
         raise UsageError(f"{_FORMS}. {function.__name__} needs other arguments, as only a kernelbench:FILE gives them")
     twin = copy_of(loaded.generation.given if loaded.generation else loaded.module)
@@ -175,6 +177,17 @@ def _runs(made: Implementation, reference: Reference) -> bool:
     except Exception:
         return False
     return True
+
+
+def _in_the_right_dtype(made: Implementation, reference: Reference) -> Implementation:
+    """A function cannot be cast, since the weights that it holds are the caller's own."""
+    cast = reference.loaded.cast
+    if cast and any(weight.dtype != cast for weight in made.own.parameters()) and not _runs(made, reference):
+        raise UsageError(
+            f"the candidate raises an error, and holds weights that are not {str(cast).removeprefix('torch.')}. "
+            "A function is not cast as the model is. Pass a module, or a function that takes the model and returns one"
+        )
+    return made
 
 
 def _placed(made: Implementation, reference: Reference) -> Implementation:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 import torch
@@ -16,8 +17,8 @@ import triton.language as tl
 from triton import knobs
 from triton.language import extra
 from triton.language.extra import libdevice
-from triton.runtime import Autotuner, JITFunction
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime import Autotuner, JITFunction, interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 
 from torchparity.backends.protocol import OutOfBounds
 from torchparity.calls.flow import tensors_in
@@ -75,6 +76,37 @@ def _within(memory: list[tuple[int, int]] | None, kernel: str) -> Iterator[None]
         yield
 
 
+def _with_bfloat16(stack: ExitStack) -> None:
+    """The interpreter holds bfloat16 as integers and computes with those, and its cast cuts off where a GPU rounds."""
+    numpy_dtype, memory = interpreter._get_np_dtype, interpreter._interpreter
+    load, store = memory.load, memory.store
+
+    def with_bfloat16(kind: Any) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16) if kind.scalar == tl.bfloat16 else numpy_dtype(kind)
+
+    def bits(values: Any) -> Any:
+        return values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
+
+    def load_bits(pointers: Any, mask: Any, other: Any, kind: Any) -> Any:
+        return load(pointers, mask, bits(other), bits(np.empty(0, kind)).dtype).view(kind)
+
+    def store_bits(pointers: Any, values: Any, mask: Any) -> Any:
+        return store(pointers, bits(values), mask)
+
+    def cast(builder: Any, source: Any, kind: Any) -> Any:
+        return TensorHandle(source.data.astype(with_bfloat16(kind)), kind.scalar)
+
+    def add_up(reduction: Any, terms: Any) -> Any:
+        """In float32, as NumPy does for float16. Term by term, the error would be far above that of a GPU's tree."""
+        values = terms.handle.data.astype(np.float32) if terms.dtype == tl.bfloat16 else terms.handle.data
+        return reduction.to_tensor(np.sum(values, axis=reduction.axis, keepdims=reduction.keep_dims), terms.dtype)
+
+    stack.enter_context(mock.patch.object(interpreter, "_get_np_dtype", with_bfloat16))
+    stack.enter_context(mock.patch.object(InterpreterBuilder, "cast_impl", cast))
+    stack.enter_context(mock.patch.multiple(memory, load=load_bits, store=store_bits))
+    stack.enter_context(mock.patch.object(ReduceOps, "sum", add_up))
+
+
 def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     """Until the stack is closed. ``notes`` gets what a reader must know, once a kernel has run."""
     interpret = InterpretedFunction.run
@@ -97,6 +129,7 @@ def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     stack.enter_context(mock.patch.multiple(JITFunction, run=launch, __call__=call))
     stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
     stack.enter_context(mock.patch.object(Autotuner, "_bench", equal_times))
+    _with_bfloat16(stack)
     functions = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
     for module in (libdevice, getattr(extra, "cuda", extra).libdevice):  # Not every build has the second.
         stack.enter_context(mock.patch.dict(vars(module), functions))

@@ -13,8 +13,11 @@ from torchparity.backends.candidate.partners import Partners
 from torchparity.backends.candidate.surroundings import Surroundings
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls import state
+from torchparity.models import conditioning
 from torchparity.results import provenance
 from torchparity.results.record import Stage
+
+_MOST_NAMED = 4
 
 
 @dataclass(kw_only=True)
@@ -54,6 +57,7 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         made=made,
         settings=settings,
         frozen_lines=(),
+        notes=_about_new_weights(request.module),
         later_notes=lambda: list(surroundings.notes),
         why_not_timed=surroundings.why_not_timed,
         # In inference a buffer shows in the outputs of later calls, and a rewrite may lay it out as it likes.
@@ -66,6 +70,15 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         partners = found
         prepared.call, prepared.unpaired, prepared.extra_parameters = train, found.unpaired, found.extra
     return prepared
+
+
+def _about_new_weights(model: nn.Module) -> list[str]:
+    """Such as a norm that was never trained, or the second matrix of a new LoRA."""
+    names = [name for name, tensor in conditioning.constants(model).items() if tensor.flatten()[0].item() in (0, 1)]
+    if not names:
+        return []
+    listed = ", ".join(names[:_MOST_NAMED]) + (", ..." if len(names) > _MOST_NAMED else "")
+    return [f"the model has only zeros or only ones in {listed}, so a candidate that ignores these may pass"]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from torchparity.calls.flow import name_of
 from torchparity.comparisons.reference.tolerance import margin
 
 _SPREADS = ("var", "std", "var_mean", "std_mean")
-_REDUCTIONS = ("sum", "nansum", "mean", "logsumexp", "linalg_vector_norm", "norm", *_SPREADS)
+_REDUCTIONS = ("sum", "cumsum", "nansum", "mean", "logsumexp", "linalg_vector_norm", "norm", *_SPREADS)
 _LOSSES = (
     "mse_loss",
     "smooth_l1_loss",
@@ -31,6 +31,8 @@ _BACKWARD = dict.fromkeys((f"native_{kind}_norm_backward" for kind in ("batch", 
 _BACKWARD["convolution_backward"] = (2, 2)
 _ORDER_MARGIN = 4  # One other order of a sum only suggests the size of the error that any other has.
 _FEWEST_TERMS = 64  # Fewer stay within the margin in any order.
+_MOST_SOFTMAX_ERROR = 0.02
+_MASKED = -9000  # A row of scores that are all below this is one that a mask covers.
 _MOST_SUMS = 64  # Of more sums in one call, this many are tried.
 
 
@@ -43,6 +45,8 @@ class SumErrors(NamedTuple):
 
 def errors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SumErrors:
     name = name_of(func)
+    if name in ("_softmax", "_safe_softmax"):
+        return _of_trained_softmax(args[0], args[1])
     is_normalisation = name.endswith(("batch_norm", "layer_norm", "group_norm", "rms_norm", "batch_norm_legit"))
     if not (is_normalisation or name in _REDUCTIONS or name in _LOSSES or name in _BACKWARD):
         return SumErrors()
@@ -68,6 +72,19 @@ def errors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SumEr
     # Where the values are nearly equal, subtracting their mean leaves little but its error.
     offset = float((rows.float().mean(1).abs() / rows.float().square().mean(1).sqrt()).nan_to_num(0, 0, 0).max())
     return SumErrors(max(error, least * offset), {} if is_normalisation else {0: error})
+
+
+def _of_trained_softmax(scores: torch.Tensor, dim: int) -> SumErrors:
+    """Fused attention computes it again for the backward pass, as ``exp(scores - logsumexp)`` in float32 or better.
+
+    The rounding of that sum then reaches even a probability of 1, which no error of the scores would move.
+    """
+    if not (scores.requires_grad and operators.is_plain(scores) and scores.is_floating_point() and scores.numel()):
+        return SumErrors()
+    sums = scores.detach().amax(dim).nan_to_num(0, 0, 0)
+    largest = float(sums.masked_fill(sums < _MASKED, 0).abs().max())
+    error = _ORDER_MARGIN * largest * torch.finfo(torch.promote_types(scores.dtype, torch.float32)).eps
+    return SumErrors(0, {0: min(error, _MOST_SOFTMAX_ERROR)})
 
 
 def _rows(x: torch.Tensor, dims: Sequence[int] | int | None = None) -> torch.Tensor:

@@ -186,6 +186,95 @@ def test_a_solution_gets_the_problems_weights_however_it_holds_them(repository, 
         assert outcome.status == "pass", outcome.detail
 
 
+NORMED = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6)
+
+    def forward(self, x):
+        return self.norm(self.linear(x))
+
+def get_inputs():
+    return [torch.rand(3, 4)]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.parametrize("left_out", ["", "weight", "bias", "running_mean", "running_var"])
+def test_a_solution_cannot_leave_out_what_a_new_norm_holds_but_may_fold_it(tmp_path, left_out):
+    class Folded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.bn = nn.Linear(4, 6).eval(), nn.BatchNorm1d(6).eval()
+            if left_out:
+                setattr(self.bn, left_out, getattr(nn.BatchNorm1d(6), left_out))
+            self.folded = nn.utils.fuse_linear_bn_eval(self.linear, self.bn)
+
+        def forward(self, x):
+            return self.folded(x)
+
+    (problem := tmp_path / "normed.py").write_text(NORMED)
+    outcome = outcome_of(tmp_path, problem, Candidate.of(Folded))
+    assert outcome.status == ("fail_accuracy" if left_out else "pass"), outcome.detail
+
+
+def test_weights_that_hide_a_fault_get_a_note():
+    notes = quickly(nn.LayerNorm(4), lambda x: nn.functional.layer_norm(x, (4,)))["candidate"].notes
+    assert any("only zeros or only ones in weight, bias" in note for note in notes)
+
+
+def test_a_function_that_holds_float32_weights_is_told_that_it_is_not_cast():
+    first = model()
+    with pytest.raises(AssertionError, match="A function is not cast"):
+        quickly(first, lambda x: first(x), dtype="bfloat16")
+
+
+def test_a_triton_kernel_computes_in_bfloat16():
+    @triton.jit
+    def kernel(x, out):
+        index = tl.arange(0, 16)
+        values = tl.load(x + index, mask=index < 12, other=0.0)
+        tl.store(out + index, tl.maximum(values * values + values, 0.0) + tl.sum(values), mask=index < 12)
+
+    def launch(x):
+        kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    class Plain(nn.Module):
+        def forward(self, x):
+            return (x * x + x).relu() + x.sum()
+
+    quickly(Plain(), launch, dtype="bfloat16")
+
+
+@pytest.mark.nightly
+def test_fused_attention_trains_like_the_plain_one():
+    class Attention(nn.Module):
+        def forward(self, q, k, v):
+            return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+    def fused(q, k, v, factor=1):
+        return nn.functional.scaled_dot_product_attention(q, k, v, scale=factor / q.shape[-1] ** 0.5)
+
+    args = tuple(randn(2, 2, 16, 8) for _ in range(3))
+    assert_parity(Attention(), args, candidate=fused, training=True)
+    with pytest.raises(AssertionError, match="fail_accuracy"):
+        assert_parity(Attention(), args, candidate=lambda q, k, v: fused(q, k, v, 1.0001), training=True)
+
+
+def test_a_running_sum_may_be_kept_in_float32():
+    class Running(nn.Module):
+        def forward(self, x):
+            return x.cumsum(1)
+
+    assert_parity(Running(), (torch.rand(2, 2048),), candidate=lambda x: torch.from_numpy(x.numpy().cumsum(1)))
+
+
 def test_a_file_that_is_no_problem_is_refused(repository):
     with pytest.raises(UsageError, match="does not define Model or get_inputs"):
         names.check(f"kernelbench:{repository}/examples/rewrite.py")
