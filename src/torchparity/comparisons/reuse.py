@@ -131,7 +131,7 @@ class _Loop:
         leaves, inputs = tree.leaves(output, OUTPUT), self._tensors.values()
         of_inputs = {each.untyped_storage().data_ptr() for each in inputs if is_plain(each)}
         for name in names:
-            leaf = leaves.get(name.path)
+            leaf = leaves[name.path]
             if name not in self._varying or not _memory(leaf) or leaf.untyped_storage().data_ptr() in of_inputs:
                 continue
             call, _ = self._answers.setdefault((name, _memory(leaf)), (self.calls, leaf.detach()))
