@@ -168,6 +168,7 @@ class Locator:
         """The backward pass starts at the end, so the last layer with a wrong gradient is at fault."""
         limit = self._rounding * margin(self._loaded.precision) ** (self._loaded.precision.itemsize > 2)
         places: dict[Call, str] = {}
+        received: dict[Value, tuple[Call, float]] = {}  # for each wrong gradient, the layer that sent it back
         for ours in model.values:
             theirs = [each.gradient for each in pairs.found[ours] if each.is_between_layers]
             if ours.gradient is None or not theirs:
@@ -176,6 +177,7 @@ class Locator:
             call = ours.taken_by[-1] if ours.taken_by else self._call_after(ours, model)
             if size > limit and ours.gradient.any() and call:
                 places[call] = f"the gradient of its input is off by {size:.2g} of its norm"
+                received[ours] = call, size
         gradients = {name: value for name, value in eager.values.items() if name.kind == Kind.GRADIENT}
         largest = max(float(value.abs().max()) for value in gradients.values() if value.numel())
         for name, value in gradients.items():
@@ -187,6 +189,13 @@ class Locator:
         if not places:
             return {"note": _NO_LAYER}
         last = max(places, key=model.calls.index)
+        # A module's call begins before those of its layers, but its own code may come after them.
+        for value in last.outputs:
+            if value in received and received[value][0] is not last:
+                call, size = received[value]
+                places[call] = f"the gradient that it sends back to {last.path} is off by {size:.2g} of its norm"
+                last = call
+                break
         counterparts = (each for value in last.outputs for each in pairs.found[value] if each.made_by)
         theirs_too = next(counterparts, None)
         findings = self._blame(last.path) | {"part_detail": places[last]}

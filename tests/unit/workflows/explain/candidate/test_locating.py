@@ -165,6 +165,24 @@ def test_a_wrong_backward_pass(locate):
     assert (found["module"], found["direction"]) == ("b.act", "backward")
 
 
+def test_a_wrong_backward_pass_after_the_last_layer_is_not_that_layers_fault(locate):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.leak = nn.Linear(4, 4), 0.0
+
+        def forward(self, x):
+            y = self.linear(x)
+            return y.tanh() + self.leak * (y - y.detach())
+
+    def rewrite(model):
+        model[1].leak = 0.1
+        return model
+
+    found = locate(Target(nn.Sequential(nn.Linear(4, 4), Gated()), (randn(3, 4),)), rewrite, training=True)
+    assert found["module"] == "1" and "sends back to 1.linear" in found["part_detail"]
+
+
 def test_the_layer_that_loses_the_most(locate):
     def rounded(model):
         for layer, steps in ((model.a.conv, 1000), (model.b.conv, 4), (model.head, 1000)):
