@@ -103,6 +103,7 @@ class OtherForm:
     prepare: Callable[[], "Prepared"]
     precision: str | None = None  # where it is meant to be less exact than the first form
     advice: str | None = None
+    is_ours: bool = False  # torchparity has made it, so an error in it is no fault of the back end.
 
 
 class OutOfBounds(Exception):

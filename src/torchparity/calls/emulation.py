@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 FLOAT16_MAX = 65504.0
+HARM = 0.05  # Rounding does harm once it moves an output by this share of its largest value.
 
 
 class Mode(Enum):
@@ -27,6 +28,7 @@ class Activation:
     module: str  # as the graph names it, or empty
     dtype: str
     value: float = 0.0  # its largest magnitude, before rounding
+    is_sum: bool = False  # It is the sum inside a mean, and not the node's result.
 
     @property
     def overflows(self) -> bool:
@@ -42,13 +44,14 @@ class Emulation:
     mode: Mode = Mode.OFF
     # Since the mode was last set:
     largest: Activation | None = None  # in float16
+    largest_sum: Activation | None = None  # inside a mean in float16, which some devices add up in that type too
     loss: float = 0.0  # of the run to which rounding did the most harm, as a share of an output's largest value
     locate: Callable[[], Activation] | None = None  # finds the first node whose rounding does that harm
 
     @contextmanager
     def running(self, mode: Mode) -> Iterator[None]:
         before, self.mode = self.mode, mode
-        self.largest, self.loss, self.locate = None, 0.0, None
+        self.largest, self.largest_sum, self.loss, self.locate = None, None, 0.0, None
         try:
             yield
         finally:

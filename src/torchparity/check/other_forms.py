@@ -1,7 +1,7 @@
 """The further form in which users run what a back end has made, such as true half precision on a device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from torchparity.backends.protocol import OtherForm, Prepared
@@ -9,20 +9,47 @@ from torchparity.calls.emulation import Mode
 from torchparity.check.backend_calls import BackendCalls
 from torchparity.check.checklist import Checklist
 from torchparity.check.judging import Judging
-from torchparity.check.lowering import lowered
+from torchparity.check.lowering import Original, lowered
 from torchparity.check.search import Search
 from torchparity.comparisons.conclusion import BACK_END, Conclusion, Finding, requirement_item
 from torchparity.comparisons.reference import eager
+from torchparity.models.loaded import CASTS
 from torchparity.results.failure import CaseFailed
 from torchparity.results.record import Accuracy, Stage, Status
 
 _ON_A_DEVICE = "Check the graph on a device that computes in half precision, with --provider."
+_AGAINST_FLOAT32 = "against the model in float32"
 
 
-def _form_of(prepared: Prepared) -> OtherForm | None:
+def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
+    """Add what goes wrong in the other form to the checklist of the first. Returns what to record of both."""
+    original: Original | None = first.search.reference.loaded.original
+    form, failures = _form_of(first.calls.prepared, original), checklist.having(Finding.DIFFERS)
+    # Eager in half precision is a poor witness of an overflow, so the float32 model is heard in any case.
+    settled = [*first.calls.errors, *([] if original else failures)]
+    if form is None or any(not each.trial or each.trial.proposal.is_users_own for each in settled):
+        return None
+    of_first = first.accuracy(checklist)
+    try:
+        with ExitStack() as stack:
+            judging = _judging(form, first, original, stack)
+            own = judging.run(strict=False)
+            # The first form has settled whether the outputs, the axes and the branches were covered.
+            undecided = [each for each in own.having(Finding.NOT_CHECKED) if each.item.startswith(requirement_item(""))]
+            found = [*own.having(Finding.DIFFERS), *own.having(Finding.RAISED), *undecided]
+            _add(checklist, [_named(form, each) for each in found])
+            return _combined(of_first, judging.accuracy(checklist), form, has_failed=bool(found))
+    except CaseFailed as failure:
+        if failure.status not in (Status.FAIL_TO_RUN, Status.EAGER_FAIL_TO_RUN, Status.EAGER_TWO_RUNS_DIFFER):
+            raise
+        checklist.add([_named(form, Conclusion.of(failure))])
+        return of_first
+
+
+def _form_of(prepared: Prepared, original: Original | None) -> OtherForm | None:
     emulation = prepared.emulation
     if not emulation.is_hidden:
-        return prepared.other_form
+        return OtherForm(_AGAINST_FLOAT32, lambda: prepared, is_ours=True) if original else prepared.other_form
 
     @contextmanager
     def settings() -> Iterator[None]:
@@ -30,40 +57,39 @@ def _form_of(prepared: Prepared) -> OtherForm | None:
             yield
 
     name = f"with every value rounded to {' or '.join(sorted(emulation.types))}"
-    return OtherForm(name, lambda: replace(prepared, settings=settings, is_emulated=True))
+    name += f", {_AGAINST_FLOAT32}" if original else ""
+    return OtherForm(name, lambda: replace(prepared, settings=settings, is_emulated=True), is_ours=True)
 
 
-def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
-    """Add what goes wrong in the other form to the checklist of the first. Returns what to record of both."""
+def _judging(form: OtherForm, first: Judging, original: Original | None, stack: ExitStack) -> Judging:
+    """As with the search off, since only the user's own inputs count."""
     search, calls, steps = first.search, first.calls, first.calls.workspace.steps
-    form, failures = _form_of(calls.prepared), [*checklist.having(Finding.DIFFERS), *calls.errors]
-    if form is None or any(not each.trial or each.trial.proposal.is_users_own for each in failures):
-        return None
-    of_first, is_emulated = first.accuracy(checklist), calls.prepared.emulation.is_hidden
-    try:
-        if form.precision:
-            search = Search(eager.build(lowered(search.reference.loaded, form.precision), steps), steps)
-        with steps.attempt(Stage.SESSION, Status.FAIL_TO_RUN):
-            prepared = replace(form.prepare(), lacks=calls.prepared.lacks)
-        own_calls = BackendCalls(search.reference, calls.backend, prepared, form.prepare, calls.workspace)
-        judging = Judging(search, own_calls, first.effects, level="off")
-        own = judging.run(strict=False)
-    except CaseFailed as failure:
-        if failure.status != Status.FAIL_TO_RUN:
-            raise
-        checklist.add([_named(form, Conclusion.of(failure), is_emulated=is_emulated)])
-        return of_first
-    # The first form has settled whether the outputs, the axes and the branches were covered.
-    undecided = [each for each in own.having(Finding.NOT_CHECKED) if each.item.startswith(requirement_item(""))]
-    found = [*own.having(Finding.DIFFERS), *own.having(Finding.RAISED), *undecided]
-    # These come first, since the first form can have failed only on a generated input.
-    checklist.conclusions[:0] = [_named(form, each, is_emulated=is_emulated) for each in found]
-    return _combined(of_first, judging.accuracy(checklist), form, has_failed=bool(found))
+    if original or form.precision:
+        with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
+            own = search.reference.loaded
+            loaded = stack.enter_context(original.loaded()) if original else lowered(own, CASTS[form.precision or ""])
+        search = Search(eager.build(loaded, steps), steps)
+    with steps.attempt(Stage.SESSION, Status.FAIL_TO_RUN):
+        prepared = replace(form.prepare(), lacks=calls.prepared.lacks)
+    if original:
+        prepared = original.serving(prepared, search.reference.example_output)
+    own_calls = BackendCalls(search.reference, calls.backend, prepared, form.prepare, calls.workspace)
+    if prepared.reload:
+        prepared.reload()
+    return Judging(search, own_calls, () if original else first.effects, level="off")
 
 
-def _named(form: OtherForm, conclusion: Conclusion, *, is_emulated: bool) -> Conclusion:
-    if conclusion.failure and is_emulated:  # That is no fault of the graph.
-        reason = f"the graph could not be run {form.name}, so an overflow would go unseen: {conclusion.reason}"
+def _add(checklist: Checklist, found: list[Conclusion]) -> None:
+    """They come first if they name a node, or if the first form has failed only on a generated input."""
+    failures = checklist.having(Finding.DIFFERS)
+    is_settled = any(not each.trial or each.trial.proposal.is_users_own for each in failures)
+    place = len(checklist.conclusions) if is_settled and not any(each.culprit for each in found) else 0
+    checklist.conclusions[place:place] = found
+
+
+def _named(form: OtherForm, conclusion: Conclusion) -> Conclusion:
+    if conclusion.failure and (form.is_ours or conclusion.failure.status != Status.FAIL_TO_RUN):
+        reason = f"it could not be run {form.name}, so an overflow would go unseen: {conclusion.reason}"
         return Conclusion(BACK_END, Finding.NOT_CHECKED, reason, _ON_A_DEVICE)
     if conclusion.failure:
         conclusion.failure.detail = f"{form.name}, {conclusion.failure.detail}"

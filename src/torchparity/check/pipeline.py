@@ -1,5 +1,6 @@
 """The one function that runs a check. Every command, the public API and the test suites call ``run_check``."""
 
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -39,7 +40,15 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
     built = model if isinstance(model, Built) else Built(model)
     if backend.tolerance:
         built = replace(built, target=backend.tolerance.applied_to(built.target))
-    loaded = lowering.prepare_for(backend, built, options)
+    original = None
+    if lowering.is_lowered_by_dtype(built, backend, options):
+        in_float32 = functools.partial(_load, built, backend, replace(options, dtype="float32"))
+        original = lowering.Original(built.target.module, options.dtype, in_float32)
+    return replace(lowering.as_stated(_load(built, backend, options), backend, options), original=original)
+
+
+def _load(built: Built, backend: BaseBackend, options: CaseOptions) -> LoadedModel:
+    loaded = loaded_models.prepare(built, options)
     if isinstance(backend, FileBackend):  # The data is fitted to a file, and any other back end to the data.
         loaded = loaded_models.cut_short(loaded, backend.largest_size)
     has_data = options.data is not None or options.require

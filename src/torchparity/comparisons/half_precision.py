@@ -1,5 +1,6 @@
 """Half precision as a device computes it: the headroom on the user's inputs, and the node that overflows."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -8,14 +9,15 @@ from typing import Any
 import torch
 
 from torchparity.calls import chunks
-from torchparity.calls.emulation import FLOAT16_MAX, Activation, Mode
+from torchparity.calls.emulation import FLOAT16_MAX, HARM, Activation, Mode
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import Trial
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.conclusion import Conclusion
+from torchparity.comparisons.reference.reference import all_finite
 from torchparity.models.loaded import LoadedModel
 
-_LEAST_LOSS = 1e-3  # Rounding that moves no output by this share of its largest value explains no failure.
+_LEAST_LOSS = 0.005  # Rounding that moves no output by this share of its largest value explains no failure.
 _HIDDEN = "ONNX Runtime's CPU provider hides this, since it computes in float32"
 _KEEP = "Keep that part of the model in float32."
 
@@ -32,9 +34,17 @@ def is_beyond_the_range(sides: Sides, trial: Trial, is_right: Callable[[Observat
     if not (backend and backend.emulation.types):
         return False
     with suppress(Exception):  # A graph that cannot be run in these ways gets no allowance.
-        unrounded, rounded = (is_right(observe(sides, trial, mode)) for mode in (Mode.UNROUNDED, Mode.ROUNDED))
+        emulation = backend.emulation
+        got = observe(sides, trial, Mode.LOCATING)
+        rounded, loss = is_right(got), emulation.loss
+        observe(sides, trial, Mode.ROUNDED)
+        overflows = [bool(each and each.overflows) for each in (emulation.largest, emulation.largest_sum)]
+        got = observe(sides, trial, Mode.UNROUNDED)
+        unrounded = is_right(got)
+        if (overflows[0] and loss >= HARM) or (unrounded and overflows[1] and not emulation.is_hidden):
+            return True
         # Where eager overflows too, it is the CPU provider's float32 that differs from it.
-        return unrounded != rounded and (unrounded or backend.emulation.is_hidden)
+        return unrounded != rounded and (unrounded or emulation.is_hidden)
     return False
 
 
@@ -50,6 +60,7 @@ def _leaves_float16(value: Any) -> bool:
 
 
 def observe(sides: Sides, trial: Trial, mode: Mode) -> Observation:
+    """The back end's answer in this mode. The emulation then holds what it has seen, until the next call."""
     assert sides.backend
     with sides.backend.running() as call, sides.backend.emulation.running(mode):
         return sides.reference.observe(call, trial.calls)
@@ -59,6 +70,7 @@ class HalfPrecision(Comparison):
     """It reads what the back end's last call has left, so it comes before any comparison that calls again."""
 
     _largest: tuple[Activation, Trial] | None = None
+    _sum: Activation | None = None  # the first that overflows inside a mean
     _has_explained = False
 
     @classmethod
@@ -66,48 +78,79 @@ class HalfPrecision(Comparison):
         return torch.finfo(loaded.precision).bits == 16
 
     def add(self, trial: Trial, got: Observation) -> None:
-        seen = self.sides.backend.emulation.largest if self.sides.backend else None
-        if seen and trial.proposal.is_users_own and (not self._largest or seen.value > self._largest[0].value):
+        if not (self.sides.backend and trial.proposal.is_users_own):
+            return
+        seen, of_sum = self.sides.backend.emulation.largest, self.sides.backend.emulation.largest_sum
+        if seen and (not self._largest or seen.value > self._largest[0].value):
             self._largest = seen, replace(trial, kept=None)
+        if of_sum and of_sum.overflows and not self._sum:
+            self._sum = of_sum
 
     def reword(self, conclusion: Conclusion) -> Conclusion:
         """A metric's failure names no input, and is explained on the one with the largest activation."""
         trial = conclusion.trial or (self._largest and self._largest[1])
-        backend = self.sides.backend
-        if not (trial and backend and backend.emulation.types) or self._has_explained:
+        if not (trial and self.sides.backend and self.sides.backend.emulation.types) or self._has_explained:
             return conclusion
         self._has_explained = True
-        emulation = backend.emulation
         with suppress(Exception):  # The failure then stands as it is.
-            observe(self.sides, trial, Mode.LOCATING)
-            if emulation.locate and emulation.loss > _LEAST_LOSS:
-                return self._explained(conclusion, emulation.locate(), trial)
+            words, culprit = self._cause(trial, is_of_a_metric=not conclusion.trial)
+            if words:
+                reason = f"{words}. {conclusion.reason[0].upper()}{conclusion.reason[1:]}"
+                return replace(conclusion, reason=reason, advice=_KEEP, culprit=culprit)
         return conclusion
 
-    def _explained(self, conclusion: Conclusion, culprit: Activation, trial: Trial) -> Conclusion:
+    def _cause(self, trial: Trial, *, is_of_a_metric: bool) -> tuple[str, Activation | None]:
+        """In words that are empty where half precision is not to blame."""
         assert self.sides.backend
-        emulation, culprit = self.sides.backend.emulation, self._in_the_model(culprit)
-        where = _place(culprit) + ("" if conclusion.trial else f" on input '{trial.name}'")
-        if culprit.overflows:
-            words = f"float16 overflows first at {where}: its value is {culprit.value:.3g}, and the limit is 65504"
-        elif self.sides.backend.is_emulated and (conclusion.trial or emulation.loss > _LEAST_LOSS * 10):
-            words = f"rounding to {culprit.dtype} first does harm at {where}, whose values reach {culprit.value:.3g}"
-        else:
-            return conclusion
+        emulation = self.sides.backend.emulation
+        for name, tensor in trial.inputs.tensors().items() if self.loaded.stated_precision == torch.float16 else ():
+            if largest_of(tensor) > FLOAT16_MAX and not self._takes_it(trial):
+                given = Activation(name, "input", "", "float16", largest_of(tensor))
+                return (
+                    f"the input {name} overflows float16: it reaches {given.value:.3g}, and the limit is 65504",
+                    given,
+                )
+        observe(self.sides, trial, Mode.LOCATING)
+        locate, loss = emulation.locate, emulation.loss
+        culprit = self._in_the_model(locate()) if locate else None
+        where = f" on input '{trial.name}'" if is_of_a_metric else ""
         hidden = f". {_HIDDEN}" if emulation.is_hidden else ""
-        reason = f"{words}{hidden}. {conclusion.reason[0].upper()}{conclusion.reason[1:]}"
-        return replace(conclusion, reason=reason, advice=_KEEP, culprit=culprit)
+        if culprit and culprit.overflows:
+            value = f"its value is {culprit.value:.3g}, and the limit is 65504"
+            return f"float16 overflows first at {_place(culprit)}{where}: {value}{hidden}", culprit
+        if culprit and self.sides.backend.is_emulated and loss > _LEAST_LOSS:
+            harm = f"rounding to {culprit.dtype} first does harm at {_place(culprit)}{where}"
+            return f"{harm}, whose values reach {culprit.value:.3g}{hidden}", culprit
+        observe(self.sides, trial, Mode.ROUNDED)
+        of_sum = emulation.largest_sum
+        if of_sum and of_sum.overflows and not emulation.is_hidden:
+            return f"the likely cause is that {self._about(of_sum)}", self._in_the_model(of_sum)
+        return "", None
+
+    def _takes_it(self, trial: Trial) -> bool:
+        """Whether the graph gives finite answers to an input that is too large for float16, when nothing is rounded."""
+        got = observe(self.sides, trial, Mode.UNROUNDED)
+        return all(map(all_finite, got.values.values()))
+
+    def _about(self, of_sum: Activation) -> str:
+        return (
+            f"the sum inside {_place(self._in_the_model(of_sum))} reaches {of_sum.value:.3g}, which overflows float16"
+        )
 
     def _in_the_model(self, activation: Activation) -> Activation:
         """A graph's names begin with those of the wrappers that it was exported in."""
         generation = self.loaded.generation
         known = dict((generation.model if generation else self.loaded.module).named_modules())
         parts = activation.module.split(".")
-        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        endings = [".".join(parts[start:]) for start in range(len(parts))]
+        # TorchScript numbers the later calls of a module.
+        endings = [each for ending in endings for each in (ending, re.sub(r"_\d+(?=\.|$)", "", ending))]
         own = "" if set(parts) == {"model"} else activation.module
         return replace(activation, module=next((ending for ending in endings if ending in known), own))
 
     def record(self) -> dict[str, Any]:
+        if self._sum and not self._has_explained:
+            self.notes[f"{self._about(self._sum)} on a provider that adds in that type, as WebGPU does"] = None
         if self._largest is None:
             return {}
         largest = self._in_the_model(self._largest[0])
@@ -116,7 +159,9 @@ class HalfPrecision(Comparison):
         if not largest.overflows:
             self.notes[f"{found}, so float16 has a headroom of {headroom:,.{2 if headroom < 10 else 0}f} times"] = None
         elif not self._has_explained:
-            self.notes[f"{found}. It overflows float16, so there is no headroom, but the outputs do not suffer"] = None
+            self.notes[
+                f"{found}. It overflows float16, so there is no headroom, but the outputs are within their limits"
+            ] = None
         return {"headroom": headroom}
 
 

@@ -41,7 +41,7 @@ class LoadedModel:
     stated_precision: torch.dtype | None = None  # The back end may compute every value in this type.
     # Where a float32 model ships in a lower precision: the most that this may cost an output on the user's own inputs.
     loss_limit: float | None = None
-    uncast: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by name, the weights before --dtype rounded them
+    original: Any = None  # where --dtype has made it half precision for an export: its `lowering.Original`
     sequences: Mapping[str, Calls] = field(default_factory=dict)  # of several calls, by name
     is_mixed: bool = False  # Its floats are of several types, so each output has a precision of its own.
     search: str = "off"

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 import decoders
@@ -84,7 +85,7 @@ def test_an_overflow_that_does_no_harm_passes_with_a_note(check, tmp_path):
     outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"))
     assert outcome.status == "pass", outcome.detail
     assert outcome.accuracy.headroom < 1
-    assert any("the outputs do not suffer" in note for note in outcome.accuracy.notes)
+    assert any("within their limits" in note for note in outcome.accuracy.notes)
 
 
 def test_the_precision_of_a_file_can_be_overridden(check, tmp_path):
@@ -157,3 +158,68 @@ def test_openvino_is_also_checked_with_compressed_weights(check, start, options,
     else:
         assert outcome.detail.startswith("with its weights compressed to float16")
         assert "compress_to_fp16" in outcome.cause.advice
+
+
+class Head(nn.Module):
+    """Boxes of up to 640 pixels beside scores, or labels beside logits. Only the scores and labels pass the norm."""
+
+    def __init__(self, gain, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gain, self.kind = gain, kind
+        self.norm, self.boxes, self.scores = halves.RmsNorm(), nn.Linear(16, 4), nn.Linear(16, 3)
+
+    def forward(self, x):
+        boxes, scores = self.boxes(x).sigmoid() * 640, self.scores(self.norm(x * self.gain)).sigmoid()
+        if self.kind == "suppressed":
+            boxes = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:] / 2], 1)
+            kept = torchvision.ops.nms(boxes.float(), scores[:, 0].float(), 0.5)
+            return boxes[kept], scores[kept, 0]
+        return torch.cat([boxes, scores], 1) if self.kind == "scores" else (boxes, scores.argmax(1))
+
+
+@pytest.mark.parametrize("kind", ["scores", "labels"])
+def test_an_overflow_that_eager_shares_in_float16_fails_an_export(check, kind):
+    outcome = check(Head(1000, kind), registry.create("torchscript-onnx"), dtype="float16")
+    assert outcome.status == "fail_accuracy"
+    assert "float16 overflows first at node /model/norm/Mul (Mul) in module norm" in outcome.detail
+
+
+def test_scores_that_collapse_beside_right_boxes_do_not_meet_a_requirement(check, tmp_path):
+    model, rows = Head(1000, "scores"), [(each,) for each in torch.randn(16, 8, 16)]
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"), data=rows, require=("cosine>=0.99",))
+    assert outcome.status == "fail_accuracy" and outcome.culprit.module == "norm"
+
+
+def test_an_export_in_float16_is_checked_on_the_data_and_leaves_the_model_in_that_type(check):
+    model, rows = halves.net("sum of squares", is_sound=True), [(halves.example() * 100,)]
+    outcome = check(model, registry.create("torchscript-onnx"), dtype="float16", data=rows, search="off")
+    assert outcome.status == "fail_accuracy" and "On input 'the data" in outcome.detail
+    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
+
+
+def test_the_rounding_of_an_input_counts_as_a_loss(check):
+    times = Target(halves.Phase(), (torch.linspace(0, 3000, 16),))
+    assert check(times, registry.create("torchscript-onnx"), dtype="float16").status == "fail_accuracy"
+
+
+def test_detections_may_swap_places_where_their_scores_tie_in_float16(check, tmp_path):
+    model, path, example = Head(1, "suppressed"), tmp_path / "half.onnx", (torch.randn(100, 16),)
+    torch.onnx.export(model, example, path, dynamo=False)
+    outcome = check(Target(model, example), halves.converted(path))
+    assert outcome.status == "pass", outcome.detail
+    assert any("at a tie" in note for note in outcome.accuracy.notes)
+
+
+def test_a_sum_that_would_overflow_inside_a_mean_gets_a_note(check, tmp_path):
+    model = halves.Net(halves.RmsNorm(), 200)
+    outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"))
+    assert outcome.status == "pass", outcome.detail
+    assert any("the sum inside node /blocks/blocks.1/layer/ReduceMean" in note for note in outcome.accuracy.notes)
+
+
+def test_generation_is_exported_in_float16(check):
+    options = {"generate": True, "max_new_tokens": 2, "dtype": "float16"}
+    built = generation.build(decoders.mistral(), "user", CaseOptions(**options))
+    outcome = check(built, registry.create("torchscript-onnx"), **options)
+    assert outcome.status == "pass" and outcome.accuracy.headroom > 1, outcome.detail

@@ -73,6 +73,8 @@ class Choosing(OperatorMonitor):
     def call(self, func: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
         if operators.is_view(func):
             return func(*args, **kwargs)
+        if name_of(func) == "nms" and args[1].numel():
+            args = (args[0], self._ranks(args[1]), *args[2:])
         operands, name = operators.operands_of(args, kwargs), name_of(func)
         keys = next((each for each in operands if each.is_floating_point()), operands[0] if operands else None)
         is_step = name in _STEPS or "fake_quant" in name or "_fq_" in name or kwargs.get("rounding_mode")
@@ -95,6 +97,11 @@ class Choosing(OperatorMonitor):
                 self.chose(results[:1])
         self.chose([site.choice])
         return result
+
+    def _ranks(self, scores: torch.Tensor) -> torch.Tensor:
+        """Non-maximum suppression first sorts its scores, which is a choice of its own."""
+        _, order = self.call(torch.ops.aten.sort.default, (scores, 0, True), {})
+        return (len(order) - order.argsort()).to(scores.dtype)
 
 
 class Replay(Choosing):

@@ -4,7 +4,7 @@ The model itself sees its usual dtypes, and so takes its usual path. Beside the 
 lies a twin in float64, from which the later operators read.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -27,43 +27,21 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class InFloat64(Replay):
-    def __init__(
-        self, sites: list[Site], device: torch.device, uncast: Iterable[tuple[torch.Tensor, torch.Tensor]] = ()
-    ) -> None:
-        """``uncast`` pairs weights with their values before a cast to half precision, which then stand in for them."""
+    def __init__(self, sites: list[Site], device: torch.device) -> None:
         super().__init__(sites)
-        self._uncast = WeakIdKeyDictionary()  # by storage
-        for weight, values in uncast:
-            if (
-                weight.is_contiguous()
-                and weight.dtype != values.dtype
-                and weight.untyped_storage().nbytes() == weight.nbytes
-            ):
-                self._uncast[weight.untyped_storage()] = weight.dtype, values.reshape(-1)
         self._device = device
         self._place = device if devices.has_float64(device) else torch.device("cpu")
         self._twins = WeakIdKeyDictionary()  # by storage: the dtype that it holds, and all its values in float64
         self.lacking: dict[str, None] = {}  # the operators that do not run in float64
 
     def _twin(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        return self._kept_in(self._twins, tensor)
-
-    def _better(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """More exact values than the tensor's own, to be read only."""
-        twin = self._twin(tensor)
-        return self._kept_in(self._uncast, tensor) if twin is None and self._uncast else twin
-
-    @staticmethod
-    def _kept_in(table: WeakIdKeyDictionary, tensor: torch.Tensor) -> torch.Tensor | None:
         if not (is_plain(tensor) and is_real(tensor)) or tensor.is_conj() or tensor.is_neg():
             return None
         storage = tensor.untyped_storage()
-        dtype, values = table.get(storage, (None, None))
+        dtype, values = self._twins.get(storage, (None, None))
         if dtype != tensor.dtype or len(values) * tensor.element_size() != storage.nbytes():
             return None
-        twin: torch.Tensor = values.as_strided(
-            tensor.shape, tensor.stride(), values.storage_offset() + tensor.storage_offset()
-        )
+        twin: torch.Tensor = values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return twin
 
     def _give_twin(self, tensor: torch.Tensor) -> None:
@@ -80,10 +58,7 @@ class InFloat64(Replay):
         if not is_real(value):
             return value.to(self._place)
         twin = self._twin(value)
-        if twin is not None:
-            return twin
-        uncast = self._better(value)
-        return (value if uncast is None else uncast).to(self._place, _wide(value.dtype), copy=True)
+        return value.to(self._place, _wide(value.dtype), copy=True) if twin is None else twin
 
     def _follow(self, written: list[torch.Tensor]) -> None:
         """After an operator has run in the model's own dtypes alone."""
@@ -91,7 +66,6 @@ class InFloat64(Replay):
             twin = self._twin(tensor)
             if twin is None:
                 self._twins.pop(tensor.untyped_storage(), None)
-                self._uncast.pop(tensor.untyped_storage(), None)
             else:
                 twin.copy_(tensor)
 
@@ -107,7 +81,7 @@ class InFloat64(Replay):
         for tensor in written:
             if self._twin(tensor) is None:
                 self._give_twin(tensor)
-        is_twinned = any(self._better(tensor) is not None for tensor in operands)
+        is_twinned = any(self._twin(tensor) is not None for tensor in operands)
         # An operator may write to more than it declares, as batch norm does, so its operands are read first.
         wide = tree_map(self.widened, (args, kwargs)) if written or "batch_norm" in name_of(func) else None
         drawn = devices.torch_random_state(self._device) if torch.Tag.nondeterministic_seeded in func.tags else None  # type: ignore[attr-defined]

@@ -42,10 +42,7 @@ class Runs:
 
     def in_float64(self) -> Observation | None:
         reference = self._reference
-        module, uncast = self._loaded.module, self._loaded.uncast
-        weights = (*module.named_parameters(), *module.named_buffers()) if uncast else ()
-        pairs = [(weight, uncast[name]) for name, weight in weights if name in uncast]
-        monitor = InFloat64(self.recording.sites, self._loaded.device, pairs)
+        monitor = InFloat64(self.recording.sites, self._loaded.device)
         exact = self.followed_by(monitor) if reference.has_float64 else None
         if exact is None and not reference.answers:
             reference.has_float64 = False

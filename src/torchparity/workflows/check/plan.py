@@ -297,10 +297,10 @@ def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     # The inputs that a file takes, and a user's edits of the module, must not reach other back ends.
     is_alone = isinstance(backend, FileBackend) or backend.may_edit_model
     alone = case.backend if is_alone else (backend.precision, backend.tolerance, backend.plans_memory)
-    keeps_uncast = case.dtype != "float32" and backend.ships_a_copy
+    keeps_original = case.dtype != "float32" and backend.ships_a_copy
     fused = backend.fuses and suites.get(case.suite).has_samples
     options = replace(CaseOptions.of(case), freezing=False, compile_mode=None, provider=None)
-    return case.suite, case.model, options, alone, fused, keeps_uncast
+    return case.suite, case.model, options, alone, fused, keeps_original
 
 
 def _job(members: list[Case], settings: Settings) -> Job:

@@ -41,7 +41,7 @@ class Part:
         fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
         if self.loss_on:
             fixed["sequences"] = {f"a loss on {self.loss_on} alone": Calls((example,), loss_on=self.loss_on)}
-        fixed |= {"search": "off", "saved_input": None, "valid": None, "uncast": {}, "feedback": None}
+        fixed |= {"search": "off", "saved_input": None, "valid": None, "original": None, "feedback": None}
         fixed |= {"generation": None, "data": None, "requirements": (), "outputs": (), "left_out": (), "notes": ()}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]
 

@@ -1,6 +1,7 @@
 """A half-precision graph, rewritten to compute in float32 and to round each operator's result to its declared type."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -134,7 +135,13 @@ class Rewritten:
         self.sites.append(Activation(node.name or name, node.op_type, _module_of(node), HALF[kind]))
         magnitude = exact if name in self._masked else self._add(nodes, "Abs", exact)
         shape = self._add(nodes, "Constant", value=numpy_helper.from_array(np.ones(1, np.int64)))
-        return [self._add(nodes, "Reshape", self._add(nodes, "ReduceMax", magnitude, keepdims=0), shape)]
+        peak = self._add(nodes, "Reshape", self._add(nodes, "ReduceMax", magnitude, keepdims=0), shape)
+        if node.op_type != "ReduceMean" or self._has_switches:
+            return [peak]
+        self.sites.append(replace(self.sites[-1], is_sum=True))
+        sizes = (self._add(nodes, "Size", each) for each in (node.input[0], exact))
+        terms = self._add(nodes, "Div", *[self._add(nodes, "Cast", size, to=TensorProto.FLOAT) for size in sizes])
+        return [peak, self._add(nodes, "Mul", peak, terms)]
 
 
 def _widen_attributes(node: Any) -> None:

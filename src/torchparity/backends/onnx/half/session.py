@@ -17,10 +17,10 @@ from torchparity.backends.onnx import providers, reading, runtime
 from torchparity.backends.onnx.half.rewriting import PEAKS, Rewritten, switch
 from torchparity.backends.onnx.layout import outline
 from torchparity.backends.onnx.options import SessionSettings
-from torchparity.calls.emulation import Activation, Emulation, Mode
+from torchparity.calls.emulation import HARM, Activation, Emulation, Mode
 from torchparity.common.errors import describe
 
-_HARM = 0.05  # a share of an output's largest value
+_SMALLEST_COLUMN = 1e-3  # A column that is smaller beside the largest is measured at this share of it.
 Feeds = Mapping[str, np.ndarray]
 
 
@@ -107,21 +107,22 @@ class HalfSession(runtime.Session):
         ]
 
     def _note_largest(self, sites: Sequence[Activation], peaks: np.ndarray) -> None:
-        counted = np.where(np.isfinite(peaks) & np.array([site.dtype == "float16" for site in sites], bool), peaks, 0)
-        so_far = self._emulation.largest.value if self._emulation.largest else 0
-        if counted.max(initial=0) > so_far:
-            self._emulation.largest = replace(sites[int(counted.argmax())], value=float(counted.max()))
+        emulation = self._emulation
+        emulation.largest = _largest(sites, peaks, emulation.largest, of_sums=False)
+        emulation.largest_sum = _largest(sites, peaks, emulation.largest_sum, of_sums=True)
 
     def _note_loss(self, graph: _Graph, feeds: Feeds, rounded: Sequence[Any]) -> None:
         """Of several runs, as in generation, the first that is harmed is kept. Later ones only inherit the harm."""
         emulation = self._emulation
-        if emulation.loss >= _HARM:
+        if emulation.loss >= HARM:
             return
         exact, _ = graph.run(feeds, self.output_names)
         loss = _loss(exact, rounded)
+        by_column = loss < HARM  # Scores or labels may be lost beside boxes that are right.
+        enough = _loss(exact, rounded, by_column=True) / 2 if by_column else min(loss / 2, HARM)
 
         def is_harmed(last_site: int) -> bool:
-            return _loss(exact, graph.run(feeds, self.output_names, last_site + 1)[0]) >= min(loss / 2, _HARM)
+            return _loss(exact, graph.run(feeds, self.output_names, last_site + 1)[0], by_column=by_column) >= enough
 
         def locate() -> Activation:
             first = bisect.bisect_left(range(len(graph.sites) - 1), True, key=is_harmed)
@@ -129,6 +130,16 @@ class HalfSession(runtime.Session):
 
         if loss > emulation.loss:
             emulation.loss, emulation.locate = loss, locate
+
+
+def _largest(
+    sites: Sequence[Activation], peaks: np.ndarray, so_far: Activation | None, *, of_sums: bool
+) -> Activation | None:
+    is_counted = np.array([site.dtype == "float16" and site.is_sum == of_sums for site in sites], bool)
+    counted = np.where(np.isfinite(peaks) & is_counted, peaks, 0)
+    if counted.max(initial=0) <= (so_far.value if so_far else 0):
+        return so_far
+    return replace(sites[int(counted.argmax())], value=float(counted.max()))
 
 
 def _declared(value: Any) -> _Declared:
@@ -141,14 +152,18 @@ def _widened(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if is_half else tensor).cpu().contiguous().numpy()
 
 
-def _loss(exact: Sequence[Any], rounded: Sequence[Any]) -> float:
-    """The largest error of any output, as a share of its largest value. Integers count only where there is no float."""
+def _loss(exact: Sequence[Any], rounded: Sequence[Any], *, by_column: bool = False) -> float:
+    """The largest error of any output, as a share of its largest value. An index may flip at a tie."""
     pairs = [(a, b) for a, b in zip(exact, rounded, strict=True) if isinstance(a, np.ndarray) and a.size]
     worst = 0.0
-    for one, other in [pair for pair in pairs if pair[0].dtype.kind == "f"] or pairs:
+    floats = [pair for pair in pairs if pair[0].dtype.kind == "f"]
+    for one, other in floats if floats and not by_column else pairs:
         finite = np.isfinite(one)
         if one.shape != other.shape or not np.isfinite(other[finite]).all():
             return math.inf
-        wide = one[finite].astype(np.float64)
-        worst = max(worst, np.abs(wide - other[finite]).max(initial=0) / (np.abs(wide).max(initial=0) or 1))
+        wide = np.where(finite, one, 0).astype(np.float64)
+        errors, scale = np.abs(wide - np.where(finite, other, 0)), np.abs(wide).max() or 1
+        if by_column and one.ndim > 1:
+            scale = np.maximum(np.abs(wide).reshape(-1, one.shape[-1]).max(0), _SMALLEST_COLUMN * scale)
+        worst = max(worst, (errors / scale).max())
     return float(worst)
