@@ -62,6 +62,11 @@ class BaseBackend(BaseModel):
     warm_up: ClassVar[Sequence[str]] = ()  # the same, for what pays off only when several workers follow
 
     @property
+    def adds_in_half_precision(self) -> bool:
+        """Its half-precision kernels add up in that type, where eager's do so in float32."""
+        return False
+
+    @property
     def ships_a_copy(self) -> bool:
         """What it makes runs in the model's place, so a cast to half precision is a part of what is checked."""
         return not (self.compiles_when_called or self.may_edit_model)

@@ -23,7 +23,10 @@ def as_stated(loaded: LoadedModel, backend: BaseBackend, options: CaseOptions) -
     if backend.precision:
         return lowered(loaded, CASTS.get(backend.precision))
     stored = CASTS.get(backend.stored_precision(options) or "")
-    return lowered(loaded, stored) if stored not in (None, loaded.precision) else loaded
+    if stored not in (None, loaded.precision):
+        return lowered(loaded, stored)
+    is_coarser = backend.adds_in_half_precision and loaded.precision in CASTS.values()
+    return lowered(loaded, loaded.precision) if is_coarser else loaded  # Eager's own error is then no measure of it.
 
 
 def lowered(loaded: LoadedModel, stated: torch.dtype | None) -> LoadedModel:

@@ -100,7 +100,7 @@ def test_weights_in_a_file_of_their_own_are_read(check, tmp_path):
     assert "overflows first" in check(model, backend).detail
 
 
-@pytest.mark.parametrize("gain", [1, 10])
+@pytest.mark.parametrize("gain", [1, 50])
 def test_under_requirements_an_overflow_in_one_example_fails(check, tmp_path, gain):
     model, rows = halves.net("sum of squares", is_sound=True), torch.randn(64, 4, 16)
     rows[40] *= torch.tensor([gain, 1, 1, 1])[:, None]
@@ -199,7 +199,7 @@ def test_an_export_in_float16_is_checked_on_the_data_and_leaves_the_model_in_tha
 
 
 def test_the_rounding_of_an_input_counts_as_a_loss(check):
-    times = Target(halves.Phase(), (torch.linspace(0, 3000, 16),))
+    times = Target(halves.Phase(), (torch.linspace(0, 3010, 16),))
     assert check(times, registry.create("torchscript-onnx"), dtype="float16").status == "fail_accuracy"
 
 

@@ -20,6 +20,10 @@ class SessionSettings(BaseBackend):
     provider_libraries: dict[str, str] = {}  # the file of each plugin provider that has no Python package
 
     @property
+    def adds_in_half_precision(self) -> bool:
+        return "webgpu" in map(short_name, self.providers)
+
+    @property
     def may_be_for_a_gpu(self) -> bool:
         """Nothing says where the graph is meant to run."""
         return False
