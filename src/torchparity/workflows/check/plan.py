@@ -300,7 +300,7 @@ def _shared_work(case: Case, backend: BaseBackend) -> tuple[Any, ...]:
     keeps_original = case.dtype != "float32" and backend.ships_a_copy
     fused = backend.fuses and suites.get(case.suite).has_samples
     options = replace(CaseOptions.of(case), freezing=False, compile_mode=None, provider=None)
-    return case.suite, case.model, options, alone, fused, keeps_original
+    return case.suite, case.model, options, alone, fused, keeps_original, backend.adds_in_half_precision
 
 
 def _job(members: list[Case], settings: Settings) -> Job:
