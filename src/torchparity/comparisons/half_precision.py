@@ -41,10 +41,12 @@ def is_beyond_the_range(sides: Sides, trial: Trial, is_right: Callable[[Observat
         overflows = [bool(each and each.overflows) for each in (emulation.largest, emulation.largest_sum)]
         got = observe(sides, trial, Mode.UNROUNDED)
         unrounded = is_right(got)
-        if (overflows[0] and loss >= HARM) or (unrounded and overflows[1] and not emulation.is_hidden):
+        if unrounded and (not rounded or (overflows[1] and not emulation.is_hidden)):
             return True
-        # Where eager overflows too, it is the CPU provider's float32 that differs from it.
-        return unrounded != rounded and (unrounded or emulation.is_hidden)
+        # A model that was written for half precision may rely on an overflow, which the CPU provider then lacks.
+        is_lowered = loaded.stated_precision or (loaded.original and not trial.proposal.extreme)
+        is_cpu_too_exact = rounded and not unrounded and emulation.is_hidden
+        return bool(is_lowered) and (is_cpu_too_exact or (overflows[0] and loss >= HARM))
     return False
 
 
