@@ -36,12 +36,17 @@ def named_by(node: Any) -> int | None:
 
 
 def half_types_in(model: Any) -> frozenset[str]:
-    """Every half-precision value starts as an input or a weight, or at a node that names its type."""
+    """Every half-precision value starts as an input or a weight, or at a node that names its type.
+
+    A cast there and straight back, as of a cache, only loses digits. It makes no float32 graph a half-precision one.
+    """
     found: set[int | None] = set()
+    used = {name for each in graphs(model.graph) for node in each.node if node.op_type != "Cast" for name in node.input}
+    used |= {value.name for each in graphs(model.graph) for value in each.output}
     for graph in graphs(model.graph):
         found |= {tensor_type(value.type).elem_type for value in graph.input}
         found |= {weight.data_type for weight in graph.initializer}
-        found |= set(map(named_by, graph.node))
+        found |= {named_by(node) for node in graph.node if node.op_type != "Cast" or node.output[0] in used}
     found |= {named_by(node) for function in model.functions for node in function.node}
     return frozenset(name for kind, name in HALF.items() if kind in found)
 
