@@ -51,6 +51,7 @@ class Alternatives:
     ) -> None:
         self._reference, self._trial, self.compared, self.budget = reference, trial, compared, budget
         self.got = got.values | got.effects
+        self.is_lowered = reference.loaded.stated_precision is not None
         runs = Runs(reference, trial.calls)
         found = candidates.find(reference, trial, runs)
         self.widths, self.flips = found.widths, found.flips

@@ -16,7 +16,8 @@ _RANGE = 4  # times the farthest that the random runs have moved an output
 
 def could_be_admissible(alternatives: Alternatives, closest: Run) -> bool:
     """By runs with choices at random. ``closest`` is the run that the search for a match ended with."""
-    is_finished, flips = alternatives.budget > 0, alternatives.flips
+    # Against a finer reference so many values flip at once that a search can end without having tried them all.
+    is_finished, flips = alternatives.budget > 0 and not alternatives.is_lowered, alternatives.flips
     generator, runs = torch.Generator().manual_seed(0), []
     for number in range(1, _RANDOM_RUNS + 1):
         picks = [torch.rand(len(each), generator=generator) < number / (_RANDOM_RUNS + 1) for each in flips]
