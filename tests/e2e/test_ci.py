@@ -75,6 +75,7 @@ def test_every_test_is_in_one_shard_and_the_last_has_room(seconds, shards, reser
         assert max(loads) - min(loads) <= max(5, reserve) + 1e-6
 
 
+@pytest.mark.nightly
 def test_a_crash_takes_one_test_and_a_broken_translation_fails(checkout):
     checkout.write(
         "tests/onnx/test_it.py",

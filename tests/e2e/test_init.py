@@ -10,6 +10,7 @@ import yaml
 import system_tools
 
 
+@pytest.mark.nightly
 def test_the_generated_session_checks_the_example(cli):
     cli("init", code=0)
     cli("--no-venv", "-s", "parity", "--", "--backend", "serving", program=["-m", "nox"], code=0)

@@ -172,6 +172,7 @@ def test_a_signal_ends_every_child_and_resume_finishes(cli, number, code):
     assert cli.results(OUT)[0] == first
 
 
+@pytest.mark.nightly
 def test_twenty_kills_lose_and_double_nothing(cli):
     jobs, draw, path = (
         [f"slow-{n}a,slow-{n}b,slow-{n}c" for n in range(40)],

@@ -41,10 +41,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(
-    ("suite", "model"),
-    [pytest.param(*each, marks=[pytest.mark.nightly] * (each[0] == "huggingface")) for each in QUICK_MODELS],
-)
+@pytest.mark.parametrize(("suite", "model"), QUICK_MODELS)
+@pytest.mark.nightly
 def test_planted_fault(suite, model, fault, tmp_path):
     class Faulty:
         def prepare(self, request):

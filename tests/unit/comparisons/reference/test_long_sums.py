@@ -63,11 +63,13 @@ class Pooled(nn.Module):
         return x.mean(1)
 
 
+@pytest.mark.nightly
 def test_gradients_that_inductor_adds_up_term_by_term_pass(check):
     torch.manual_seed(0)
     assert check(Pooled(), torch.randn(2, 4, 1500), backend="inductor", training=True).status == "pass"
 
 
+@pytest.mark.nightly
 def test_a_slightly_wrong_gradient_of_a_broadcast_operand_fails(check):
     torch.manual_seed(0)
     model = Pooled()

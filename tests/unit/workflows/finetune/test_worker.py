@@ -153,6 +153,7 @@ def saved(tmp_path_factory):
     return root
 
 
+@pytest.mark.nightly
 def test_a_saved_model_is_fine_tuned_on_a_local_file(tmp_path, saved):
     given = {"model": str(saved / "bert"), "dataset": str(saved / "reviews.csv"), "seq_len": 6}
     result = train(tmp_path, task=TEXT, steps=40, batch_size=8, learning_rate=0.03, **given)

@@ -31,6 +31,7 @@ def program_of(values, *templates, dtype="float32", **flags):
     return Program((Input("x", dtype, (data, data)),), tuple(steps), (last,), **flags)
 
 
+@pytest.mark.nightly
 def test_a_seed_gives_the_same_programs_on_every_machine(programs):
     """A change to the generator or its table changes this. It then belongs in the changelog."""
     text = "".join(source.target(program, "") for program in programs)
