@@ -13,6 +13,7 @@ from torchparity.cli import help as help_pages
 from torchparity.cli.main import app
 
 PAGES = [*manual.ROOT.glob("*.md"), *manual.ROOT.glob("docs/*.md"), manual.ROOT / "examples/README.md"]
+SLOW_PAGES = ("README.md", "docs/candidates.md", "docs/explain.md", "docs/generation.md")
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -20,8 +21,8 @@ COMMANDS = typer.main.get_command(app).commands
 @pytest.mark.parametrize(
     "page",
     [
-        *manual.TASK_PAGES,
-        *(pytest.param(page, marks=pytest.mark.nightly) for page in ("README.md", "docs/candidates.md")),
+        *(page for page in manual.TASK_PAGES if page not in SLOW_PAGES),
+        *(pytest.param(page, marks=pytest.mark.nightly) for page in SLOW_PAGES),
     ],
 )
 def test_a_page_shows_what_its_commands_print(page, tmp_path):
