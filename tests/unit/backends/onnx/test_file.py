@@ -41,10 +41,9 @@ def test_a_file_is_matched_by_name_or_order(check, tmp_path):
     assert (nameless.status, nameless.detail) == ("inconclusive", "the file has no output for out.doubled")
 
 
-def test_a_float16_file_needs_its_precision_stated(check, tmp_path):
+def test_a_float16_file_needs_no_precision_stated(check, tmp_path):
     model, half, args = TwoHeads(), TwoHeads(), (randn(3, 4), randn(3, 4))
     half.load_state_dict(model.state_dict())
     spec = shipped(tmp_path / "half.onnx", half.half(), ["x", "shift"], ["scores", "doubled"], torch.float16)
-    assert "--precision" in check(model, *args, backend=spec).detail
-    stated = check(model, *args, backend=spec.model_copy(update={"precision": "float16"}))
-    assert (stated.status, stated.accuracy.precision) == ("pass", "float16")
+    outcome = check(model, *args, backend=spec)
+    assert (outcome.status, outcome.accuracy.precision) == ("pass", "float16")
