@@ -81,7 +81,7 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
         for way in (1, -1) if is_careful else (1,):
             collect(Spread.add_tails, uneven, runs.with_errors(Errors(100 + draw, way, in_tails=True)))
     for name, scales in uneven.items():
-        expected[name] = spreads[name].by_slice(expected[name], scales)
+        expected[name] = spreads[name].by_slice(expected[name], scales, reach)
     if loaded.loss_limit and trial.proposal.is_users_own:
         for name in (name for name in found if name.kind == Kind.OUTPUT):
             expected[name] = expected[name].limited(loaded.loss_limit, _typical_size(reference, name))

@@ -98,12 +98,12 @@ class Spread:
         self._own_error = own_error
         return Expected(self._kind, centre, tiers, overflows=overflows)
 
-    def by_slice(self, expected: Expected, scales: Profile) -> Expected:
+    def by_slice(self, expected: Expected, scales: Profile, reach: float = 1.0) -> Expected:
         """The same, with each slice judged at its own scale."""
         tier, factor = expected.tiers[0], margin(self._precision)
 
         def error(moved: torch.Tensor, own: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
-            return (moved * max(factor / 2, 4)).maximum(own * factor).where(centre.abs() < tier.limit, 0)
+            return (moved * reach * max(factor / 2, 4)).maximum(own * factor).where(centre.abs() < tier.limit, 0)
 
         errors = slices.largest_along(chunks.computed(error, self._moved, self._own_error, expected.centre))
         allowed = {}
