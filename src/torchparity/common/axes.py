@@ -14,6 +14,7 @@ SearchLevel = Literal["off", "normal", "extreme"]
 SEARCH_LEVELS: tuple[str, ...] = get_args(SearchLevel)
 DTYPES: tuple[str, ...] = get_args(DTypeName)
 MODES: tuple[str, ...] = get_args(Mode)
+CANDIDATE = "candidate="  # before `file.py:function`, it makes the name of a back end
 SCENARIOS: tuple[str, ...] = get_args(Scenario)
 SHAPES: tuple[str, ...] = get_args(Shapes)
 

@@ -10,7 +10,6 @@ from torchparity.results import signature
 from torchparity.results.payloads import PAYLOADS, Payload
 
 SCHEMA = 1
-CANDIDATE = "candidate="  # before `file.py:function`, it makes the name of a back end
 _MOST_CONTENTION = 0.2
 
 

@@ -17,7 +17,7 @@ from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
-from torchparity.common.axes import DTYPES, SEARCH_LEVELS, choose
+from torchparity.common.axes import CANDIDATE, DTYPES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError
 from torchparity.comparisons.metrics import requirement
 from torchparity.hardware import devices
@@ -26,7 +26,7 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import CASTS, as_target, device_of
 from torchparity.models.target import Target
-from torchparity.results.record import CANDIDATE, Accuracy, Status
+from torchparity.results.record import Accuracy, Status
 from torchparity.workflows.check import config
 
 

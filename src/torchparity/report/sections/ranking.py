@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from torchparity.common.axes import CANDIDATE
 from torchparity.report import cases
 from torchparity.report.cases import Entry, speedup_of
 from torchparity.report.document import SEVERITY, Cell, Section, Table, number, shorten
 from torchparity.results.payloads import CheckData
-from torchparity.results.record import CANDIDATE, Status
+from torchparity.results.record import Status
 
 _NOTE = "Those that pass are ranked by speed if they were timed, and otherwise by how close they are to the model."
 _ERRORS = ("kl", "perplexity_ratio")  # the metrics of which less is better

@@ -10,11 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.registry import DEFAULT_BACKENDS
-from torchparity.common.axes import DTYPES, SEARCH_LEVELS, SearchLevel, choose, parse_mode
+from torchparity.common.axes import CANDIDATE, DTYPES, SEARCH_LEVELS, SearchLevel, choose, parse_mode
 from torchparity.common.errors import UsageError, nearest, unknown
 from torchparity.common.files import read_text
 from torchparity.results.expectations import Expectation, requirements
-from torchparity.results.record import CANDIDATE, Case, Stage, Status
+from torchparity.results.record import Case, Stage, Status
 from torchparity.workflows.check.options import CheckOptions
 from torchparity.workflows.check.settings import AnyBackend, TargetSpec
 

@@ -8,10 +8,9 @@ from typer import Argument, Option
 
 from torchparity.backends.registry import DEFAULT_BACKENDS, EXPORTERS, FILE_FLAGS, NAMES
 from torchparity.common import flags as o
-from torchparity.common.axes import SCENARIOS, SHAPES, choose, parse_mode
+from torchparity.common.axes import CANDIDATE, SCENARIOS, SHAPES, choose, parse_mode
 from torchparity.comparisons.metrics.requirement import METRICS
 from torchparity.models.suites.registry import SUITES
-from torchparity.results.record import CANDIDATE
 
 if TYPE_CHECKING:
     from torchparity.results.record import Case
