@@ -71,7 +71,9 @@ def errors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SumEr
         return SumErrors(0, {0: max(error, least if name == "mean" else 0.0)})
     # Where the values are nearly equal, subtracting their mean leaves little but its error.
     offset = float((rows.float().mean(1).abs() / rows.float().square().mean(1).sqrt()).nan_to_num(0, 0, 0).max())
-    return SumErrors(max(error, least * offset), {} if is_normalisation else {0: error})
+    of_mean = max(error, least * offset)
+    # A normalisation's second result is that mean, which the backward pass subtracts again.
+    return SumErrors(of_mean, {1: of_mean} if is_normalisation else {0: error})
 
 
 def _of_trained_softmax(scores: torch.Tensor, dim: int) -> SumErrors:
