@@ -64,7 +64,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     check, worker = planner.experiment([case]), "torchparity.workflows.explain.worker"
     experiment = replace(check, name="explain", worker=f"{worker}:run", preload=[*check.preload, worker])
     run_options = running.run_options(flags.writing_to("explain"))
-    folder, files = run_options.out, [record.FILE, record.SCRIPT, record.DATA, record.GRAPH, record.EXCLUSIONS]
+    folder, files = run_options.out, list(record.FILES)
     folders.refuse_collisions(folder, [*folders.RUN_FILES, *files], map(Path, experiment.sources))
 
     class Progress(terminal.Progress):

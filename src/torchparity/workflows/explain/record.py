@@ -12,6 +12,9 @@ from torchparity.results.record import Record, Status
 FILE = "explain.json"
 SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
 EXCLUSIONS = "nodes_to_exclude.json"
+WORKAROUND, REPAIRED = "workaround.py", "repaired.onnx"
+TEST, TEST_DATA = "workaround_test.py", "workaround_test.pt"
+FILES = (FILE, SCRIPT, DATA, GRAPH, EXCLUSIONS, WORKAROUND, REPAIRED, TEST, TEST_DATA)
 
 
 class LayerError(Record):
@@ -24,6 +27,25 @@ class LayerError(Record):
     bits: int | None = None
     is_suspect: bool = False  # Its error is far above that.
     nodes: list[str] = []  # its quantised nodes, under their names in the float file
+
+
+class Cost(Record):
+    """Of one call on the example, and of the exported file. Each pair is without the workaround, and with it."""
+
+    milliseconds: tuple[float, float] | None = None
+    file_bytes: tuple[int, int] | None = None
+
+
+class Workaround(Record):
+    """It has passed the whole check against the original model."""
+
+    summary: str
+    usage: list[str]  # the lines that the user adds to their own export or compilation
+    file: str  # workaround.py
+    command: str = ""  # the check that passes with it
+    backend: str | None = None  # for that check, if it is another one
+    repaired_file: str | None = None  # for that check, in place of an existing file
+    cost: Cost = Cost()
 
 
 class Explanation(Record):
@@ -49,6 +71,11 @@ class Explanation(Record):
     step: int | None = None  # of a generated sequence
     layers: list[LayerError] = []  # of a quantised file, the largest error first
     nodes_to_exclude: list[str] = []
+    optimization: str | None = None  # the pass, rule, decomposition or lowering without which the fault goes away
+    confirmed: bool | None = None  # With the blamed part alone put right, the whole model passes. None: not shown.
+    workaround: Workaround | None = None
+    tried: list[str] = []  # the workarounds that did not pass, each with the reason
+    advice: str = ""  # a remedy that could not be checked
     notes: list[str] = []
     versions: dict[str, str] = {}
 
