@@ -13,10 +13,8 @@ from typing import Any
 import torch
 
 from torchparity.backends.candidate.running import PreparedCandidate
-from torchparity.backends.diagnosis import FaultStage, as_if_tracing
-from torchparity.backends.existing import FileBackend
+from torchparity.backends.diagnosis import as_if_tracing
 from torchparity.calls import saved
-from torchparity.calls.emulation import Activation
 from torchparity.calls.trial import EXAMPLE
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel, prepare_backend, request_for
@@ -29,7 +27,7 @@ from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Task
 from torchparity.workflows.check import worker
 from torchparity.workflows.check.settings import Settings
-from torchparity.workflows.explain import frames, own_answers, segments, submodules, tape
+from torchparity.workflows.explain import files, frames, own_answers, segments, submodules, tape
 from torchparity.workflows.explain import steps as generation_steps
 from torchparity.workflows.explain.candidate.locating import Locator
 from torchparity.workflows.explain.checks import Checks
@@ -81,10 +79,8 @@ class Investigation:
         keep = self._task.out / folders.INPUTS
         whole = self._checks.journal.ask(WHOLE, lambda: self._checks.run(lambda: self._model, keep=keep))
         self._record(status=whole.status, detail=whole.detail)
-        if whole.culprit:
-            self._blame_rounding(whole.culprit)
-        elif isinstance(self._backend, FileBackend):
-            self._explain_file(whole)
+        if files.applies(self._backend, whole):
+            files.explain(self._task, self._checks, self._model, whole, self._record)
         elif whole.is_fault and self._backend.is_handwritten:
             self._explain_candidate(whole)
         elif whole.wrong and self._ignores_its_module():
@@ -125,29 +121,6 @@ class Investigation:
                 return part, outcome
         self._record("no single step fails when it is given eager's cache, so the error builds up", step=step)
         return parts[0], whole
-
-    def _blame_rounding(self, culprit: Activation) -> None:
-        """The check has found the node already, by turning each one's rounding on in turn."""
-        loaded = self._model.reference(Steps()).loaded
-        modules = dict((loaded.generation.model if loaded.generation else loaded.module).named_modules())
-        harm = "overflows" if culprit.overflows else "loses too much"
-        evidence = f"node {culprit.node} {harm} in {culprit.dtype}, with values of up to {culprit.value:.3g}"
-        self._record(stage=FaultStage.HALF_PRECISION, stage_evidence=evidence, operator=culprit.operator)
-        if culprit.module in modules:
-            self._record(module=culprit.module, module_class=type(modules[culprit.module]).__name__)
-
-    def _explain_file(self, whole: Outcome) -> None:
-        """Also for a file that passes, if it is quantised."""
-        if whole.stage != Stage.COMPARE:
-            return
-        reference, checks = self._model.reference(Steps()), self._checks
-        workspace = Workspace(self._task.scratch / "file", checks.threads)
-        findings, notes = existing.investigate(
-            reference, self._backend, checks.options, workspace, whole, self._task.out
-        )
-        self._record(**findings)
-        for note in notes:
-            self._record(note)
 
     def _explain_candidate(self, whole: Outcome) -> None:
         if whole.status in (Status.CRASH, Status.TIMEOUT) or whole.stage == Stage.EXPORT:
