@@ -179,12 +179,19 @@ def _preload(names: Sequence[str]) -> str | None:
         try:
             loaded = pkgutil.resolve_name(name if ":" in name else f"{name}:")
             if ":" in name:
+                _keep_torch_to_one_thread()
                 loaded()
         except Exception as error:
             return f"cannot import {name.partition(':')[0]} in {sys.executable}: {describe(error)}"
     gc.freeze()  # Workers then never copy these pages just to mark them.
     gc.enable()
     return None
+
+
+def _keep_torch_to_one_thread() -> None:
+    """A pool of threads does not survive a fork, and a worker would wait for it for ever."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
 
 
 def _fork_on_request(parent: Connection, alarm: socket.socket, bell: socket.socket, inherited: object) -> None:

@@ -25,7 +25,6 @@ def warm_up_inductor() -> None:
     """The first compilation in a process probes the processor and builds tables, which takes seconds."""
     if devices.has_accelerators():
         return
-    torch.set_num_threads(1)  # No pool of threads would survive the fork.
     # If this fails, so will each case, which then says why.
     with suppress(Exception), Session().settings(), torch._inductor.config.patch(compile_threads=1):
         torch.compile(lambda x: x.sin() + 1)(torch.ones(32))
