@@ -4,11 +4,12 @@ A crash or a hang is then that test's result, and the result is compared with ``
 imports the test's file and calls the function, so its other arguments are parameters that JSON can hold.
 """
 
+import fcntl
 import functools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,14 @@ def _expectations(path: Path | None) -> Expectations:
     return expectations_file.read(path) if path and path.exists() else Expectations()
 
 
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Among all processes of pytest in this checkout."""
+    with Path(__file__).open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     server = pyfuncitem.funcargs.get("parity")
@@ -72,13 +81,17 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     )
     results: list[Result] = []
     expected = _expectations(expected_file(case)).find(case, _environment())
-    Scheduler(
+    is_large = pyfuncitem.get_closest_marker("large") is not None
+    may_share = not is_large and (not expected or expected.status != Status.CRASH)  # A crash loses its coverage.
+    scheduler = Scheduler(
         server,
         task,
         timeout=TIMEOUT,
         on_result=results.append,
         is_known=lambda result: not gate.surprise(result, expected),
-    ).run([Job((case,), is_small=not expected or expected.status != Status.CRASH)])  # A crash loses its coverage.
+    )
+    with _one_at_a_time() if is_large else nullcontext():
+        scheduler.run([Job((case,), is_small=may_share)])
     (result,) = results
     pyfuncitem.user_properties.append((RESULT_PROPERTY, result.model_dump_json()))
     recorded = pyfuncitem.config.option.update_expected and result.status != Status.MODEL_FAIL_TO_LOAD

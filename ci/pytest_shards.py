@@ -1,8 +1,9 @@
 """A pytest plugin: split tests into shards, and store them as a run, for ``torchparity merge`` to check as complete."""
 
 import json
+import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from torchparity.runner.jobs import balance, parse_shard
 
 EXPECTED = Path(__file__).with_name("expected")
 RESULT_PROPERTY = "torchparity_result"
+_WORKER_BYTES = 5 * 2**29  # of one process of pytest, with its fork server and what its tests start
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,6 +38,15 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "case(case): the torchparity case that this test's result is stored as")
     if not hasattr(config, "workerinput") and not config.option.collectonly and not config.option.help:
         config.pluginmanager.register(Recorder(config))
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers() -> Generator[None, int, int]:
+    """``-n auto`` counts the host's cores, and knows nothing of memory or of a container's limits."""
+    wanted = yield
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ:
+        return wanted
+    return max(1, min(wanted, machine.cores(), machine.free_memory() // _WORKER_BYTES))
 
 
 def case_of(item: pytest.Item) -> Case:

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import job_table
-from pytest_shards import split
+from pytest_shards import pytest_xdist_auto_num_workers, split
+from torchparity.runner import machine
 
 NOX = {"program": ["-m", "nox"]}
 
@@ -110,3 +111,14 @@ def test_a_missing_tool_is_a_skip_with_advice_but_never_in_ci(checkout):
     pytest_ = {"program": ["-m", "pytest", "tests/unit"]}
     assert "apt-get install chromium" in checkout(env={"PATH": "", "CI": ""}, code=0, **pytest_).stdout
     assert "browser is missing" in checkout(env={"PATH": "", "CI": "true"}, code=1, **pytest_).stdout
+
+
+@pytest.mark.parametrize(("gigabytes", "workers"), [(2, 1), (6, 2), (16, 4), (64, 4)])
+def test_no_more_workers_start_than_fit_in_memory(monkeypatch, gigabytes, workers):
+    monkeypatch.delenv("PYTEST_XDIST_AUTO_NUM_WORKERS", raising=False)
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    monkeypatch.setattr(machine, "free_memory", lambda: gigabytes * 10**9)
+    next(hook := pytest_xdist_auto_num_workers())
+    with pytest.raises(StopIteration) as done:
+        hook.send(32)
+    assert done.value.value == workers

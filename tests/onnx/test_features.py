@@ -119,18 +119,19 @@ def test_half_precision(parity, dtype, backend):
     parity(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), randn(4, 8), backend=backend, dtype=dtype)
 
 
+@pytest.mark.large
 def test_weights_over_2_gb_go_to_external_data(parity, backend):
-    # Two tables, since the TorchScript exporter cannot write one tensor of over 2 GB.
+    # Several tables, since the TorchScript exporter copies each as it writes it, and cannot write one of over 2 GB.
     class Tables(nn.Module):
         def __init__(self):
             super().__init__()
-            for name in ("first", "second"):
-                self.register_buffer(name, torch.arange(2**27 + 2**20).view(-1, 64).add_(len(name)))
+            for number in range(8):
+                self.register_buffer(f"table{number}", torch.arange(2**25 + 2**18).view(-1, 64).add_(number))
 
         def forward(self, rows):
-            return self.first[rows] - 2 * self.second[rows]
+            return sum(number * table[rows] for number, table in enumerate(self.buffers(), 1))
 
-    target = Target(Tables(), (torch.tensor([0, 2**21]),), more_inputs=[(torch.tensor([7, 1]),)], probes=False)
+    target = Target(Tables(), (torch.tensor([0, 2**19]),), more_inputs=[(torch.tensor([7, 1]),)], probes=False)
     parity(target, backend=backend)
     assert sum(file.stat().st_size for file in parity.folder.iterdir() if file.suffix != ".onnx") > 2**31
 
