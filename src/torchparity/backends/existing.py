@@ -49,6 +49,10 @@ class FileBackend(BaseBackend):
         if not self.path.exists():
             raise unknown(f"{self.flag.upper()} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
 
+    def least_memory(self, weights: int) -> int:
+        """A quantised file is smaller than the model."""
+        return self.path.stat().st_size if self.path.is_file() else 0
+
     def input_names(self) -> Sequence[str]:
         """A library's model gets its optional inputs only if they are here."""
         return list(self.input_shapes() or ())

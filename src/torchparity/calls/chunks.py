@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from torchparity.models.fingerprint import raw_bytes
+
 LARGE = 2**24  # elements
 CHUNK, _SMALL = 2**20, 2**13
 
@@ -21,7 +23,7 @@ CHUNK, _SMALL = 2**20, 2**13
 def _stored(parts: Iterable[torch.Tensor], shape: torch.Size) -> torch.Tensor:
     with tempfile.NamedTemporaryFile(prefix="torchparity-") as file:
         for part in parts:  # Writing to the mapped pages would take several times as long.
-            file.write(part.contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(raw_bytes(part))
         file.flush()
         return torch.from_file(file.name, shared=True, size=shape.numel(), dtype=part.dtype).view(shape)
 
@@ -94,4 +96,8 @@ def in_file(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, in a file unless they are very few."""
     if _is_in_file(tensor) or tensor.numel() < _SMALL:
         return tensor
+    return copied_to_file(tensor)
+
+
+def copied_to_file(tensor: torch.Tensor) -> torch.Tensor:
     return _stored([tensor], tensor.shape)

@@ -12,11 +12,12 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchparity.calls import chunks
+from torchparity.calls import chunks, operators
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 _SIMPLE = (bool, int, float, str, type(None))
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000
+_LARGE_TABLE = 2**18  # elements
 _ABSENT = object()
 _COPIES = WeakIdKeyDictionary()  # the last copy of each large tensor
 
@@ -33,11 +34,12 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that must not be written to. Comparing a large table with its last copy is faster than making another."""
-    if tensor.numel() < chunks.LARGE:
+    if tensor.numel() < _LARGE_TABLE:
         return tensor.detach().clone()
     last = _COPIES.get(tensor)
     if last is None or last.device != tensor.device or not identical(tensor.detach(), last):
-        last = _COPIES[tensor] = tensor.detach().clone()
+        is_for_a_file = operators.is_plain(tensor) and tensor.is_cpu  # Buffers may be most of a model's weights.
+        last = _COPIES[tensor] = chunks.copied_to_file(tensor.detach()) if is_for_a_file else tensor.detach().clone()
     return last
 
 
@@ -147,30 +149,6 @@ def _same(one: Any, other: Any) -> bool:
     if type(one) is type(other) and isinstance(one, tuple | list):
         return one is other or (len(one) == len(other) and all(map(_same, one, other)))
     return one is other or (isinstance(one, _SIMPLE) and type(one) is type(other) and one == other)
-
-
-class WorkingCopy:
-    """A module as a back end has edited it. Outside ``applied``, the module is as it was and eager can run.
-
-    The edits are made on the module itself, for the reasons that ``swapped`` gives, but on copies of its weights.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._edited: Snapshot | None = None
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        original = Snapshot(self._module, structure=True, layers=self._edited.layers if self._edited else ())
-        if self._edited:
-            self._edited.restore()
-        for tensor in () if self._edited else original.tensors():
-            tensor.data = tensor.data.clone()
-        try:
-            yield
-        finally:
-            self._edited = Snapshot(self._module, structure=True, layers=original.layers)
-            original.restore()
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Judging:
         self.sides, self._comparisons = sides, comparisons_for(sides)
         self._probes = probes_for(search.profile, calls.reach(), level)
         self._inputs: list[str] = []
-        self._searched = 0
+        self._searched = self._count = 0
         self._notes: dict[str, None] = {}
         self.compilation: Compilation | None = None
 
@@ -76,6 +76,8 @@ class Judging:
                 self._inputs.append(trial.name)
             elif not trial.proposal.batch:
                 self._searched += 1
+            self._count += 1
+            self.calls.workspace.count_inputs(self._count, len(self.search.reference.trials))
             for probe in self._probes:
                 probe.saw(trial)
             got = self.calls.observe(trial)

@@ -17,6 +17,7 @@ from torchparity.backends.registry import EXPORTERS
 from torchparity.calls import state
 from torchparity.calls.emulation import Emulation
 from torchparity.calls.quantity import Kind
+from torchparity.calls.working_copy import WorkingCopy
 from torchparity.check import file_axes, lowering, other_forms, remedies
 from torchparity.check.backend_calls import BackendCalls, with_missing_operator
 from torchparity.check.judging import Judging
@@ -65,21 +66,35 @@ class SharedModel:
 
     def __init__(self, load: Callable[[], LoadedModel]) -> None:
         self._load = load
-        self._search: Search | CaseFailed | None = None
+        self._search: Search | None = None
+        self._failure: CaseFailed | None = None
         self.loaded: LoadedModel | None = None
 
-    def search(self, steps: Steps) -> Search:
-        """Raises ``CaseFailed`` every time, if the model gives no reference."""
-        if self._search is None:
-            try:
+    def load(self, steps: Steps) -> LoadedModel:
+        """Raises ``CaseFailed`` every time, if the model does not load."""
+        with self._failing_for_good():
+            if self.loaded is None:
                 with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
                     self.loaded = self._load()
-                self._search = Search(eager.build(self.loaded, steps), steps)
-            except CaseFailed as failure:
-                self._search = failure
-        if isinstance(self._search, CaseFailed):
-            raise self._search
+        return self.loaded
+
+    def search(self, steps: Steps) -> Search:
+        """Likewise, if the model gives no reference."""
+        loaded = self.load(steps)
+        with self._failing_for_good():
+            if self._search is None:
+                self._search = Search(eager.build(loaded, steps), steps)
         return self._search
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        if self._failure:
+            raise self._failure
+        try:
+            yield
+        except CaseFailed as failure:
+            self._failure = failure
+            raise
 
     def reference(self, steps: Steps) -> Reference:
         return self.search(steps).reference
@@ -100,6 +115,7 @@ def run_check(
     try:
         search = shared.search(workspace.steps)
         reference = search.reference
+        workspace.make_room(reference, backend, workspace.steps)
 
         def prepare() -> Prepared:
             request = request_for(reference, options, workspace, takes_size_one=backend.base in EXPORTERS)
@@ -199,7 +215,7 @@ def request_for(
 
 def prepare_backend(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
     """What the back end edits in the module stays in force for its calls. What a mere call changes is put back."""
-    edits = state.WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
+    edits = WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
     notes = []
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
         try:

@@ -30,6 +30,7 @@ class CaseOptions(Variant):
     require: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()  # those that the metrics are of
     for_fusion: bool = False  # The back end fuses, so a single operator is given a neighbour.
+    built_in: str | None = None  # a half-precision dtype for a large model that is never needed in float32
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
 
     @property

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchparity.models import tree
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """A tensor's values, for hashing."""
+    """A tensor's values, for hashing or writing. ``Tensor.numpy`` would forbid the model ever to resize it."""
     dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    return dense.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+    values = dense.resolve_conj().resolve_neg().cpu().reshape(-1).contiguous().view(torch.uint8)
+    return (np.from_dlpack(values) if type(values) is torch.Tensor else values.numpy()).data
 
 
 def of_values(values: Iterable[Any]) -> str:

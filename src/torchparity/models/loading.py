@@ -19,6 +19,8 @@ from torchparity.models.target import Target
 from torchparity.models.transformers import hub
 from torchparity.results import provenance
 
+_BUILT_IN = ", built in "  # Its weights then have another hash.
+
 
 def seed_everything(seed: int) -> None:
     devices.seed(seed)
@@ -53,7 +55,9 @@ def locate(model: str, options: CaseOptions) -> tuple[Entry | None, CaseOptions]
 
 
 def count_parameters(entry: Entry, options: CaseOptions) -> int:
-    """The size of a model, without allocating it."""
+    """The size of a model, without allocating it. 0 where that is unknown."""
+    if entry.library == "hf" and options.pretrained and entry.hub:
+        return int(builder("hf").count_saved(entry))
     with torch.device("meta"):
         module = builder(entry.library).construct(entry, replace(options, pretrained=False))
     return sum(parameter.numel() for parameter in module.parameters())
@@ -81,7 +85,8 @@ def load(model: str, options: CaseOptions) -> Built:
             built = generation.build(built.target.module, "user", options)
     # Seeded weights follow from the packages' versions.
     if provenance.is_recording() and built.weights != "seeded" and not (entry and options.reduced):
-        provenance.note(provenance.MODEL + model, _fingerprint(hashed, with_inputs=entry is None))
+        name = f"{model}{_BUILT_IN}{options.built_in}" if entry and options.built_in else model
+        provenance.note(provenance.MODEL + name, _fingerprint(hashed, with_inputs=entry is None))
     return built
 
 
@@ -98,8 +103,9 @@ def _users_own(model: str, seed: int) -> Built:
 
 def current_fingerprint(source: str, seed: int) -> str:
     """What ``load`` would record for this source now."""
+    model, _, dtype = source.removeprefix(provenance.MODEL).partition(_BUILT_IN)
     with suppress(Exception, SystemExit):  # A model that no longer loads has changed too.
-        load(source.removeprefix(provenance.MODEL), CaseOptions(seed=seed, pretrained=True))
+        load(model, CaseOptions(seed=seed, pretrained=True, built_in=dtype or None))
     return provenance.recorded().get(source, "")
 
 

@@ -111,9 +111,9 @@ class Progress:
 
     def activity(self, current: list[Activity]) -> None:
         lines = [
-            f"  {case.model}, {case.backend}: {_DOING[stage]}, {int(seconds)} s so far"
+            f"  {case.model}, {case.backend}: {_DOING[stage]}{_input_count(*inputs)}, {int(seconds)} s so far"
             + (context and f" ({shorten(context, 50)})")
-            for case, stage, context, seconds in current
+            for case, stage, context, seconds, inputs in current
         ]
         if self._live.is_started and lines != self._shown:
             self._shown = lines
@@ -133,6 +133,13 @@ class Progress:
     def close(self) -> None:
         if self._live.is_started:
             self._live.stop()
+
+
+def _input_count(number: int, known: int) -> str:
+    """The search and the data add inputs as they go, so their total is not known."""
+    if not number:
+        return ""
+    return f", input {number} of at least {known}" if number <= known else f", input {number}"
 
 
 def parity_table(run: Run, gate: Gate) -> None:

@@ -105,6 +105,7 @@ class Activity(NamedTuple):
     stage: Stage
     context: str
     seconds: float
+    inputs: tuple[int, int] = (0, 0)  # the number of the one that is being checked, and how many are known
 
 
 class OutputSample(Record):

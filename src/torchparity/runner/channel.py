@@ -45,14 +45,20 @@ class Channel:
         self._connection, self.inherited = connection, inherited
         self._waited, self._cpu_used = 0.0, _cpu_seconds()
         self._sources: dict[str, str] = {}
+        self._inputs = (0, 0)
 
     def working_on(self, cases: Iterable[Case]) -> None:
         """These cases get what is printed from now on, and share the result if the worker dies."""
+        self._inputs = (0, 0)
         self._ask(working_on=[case.case_id for case in cases])
 
     def stage(self, stage: Stage, context: str = "") -> None:
         """Enter a stage. This waits while another worker is timing, or wants to."""
-        self._ask(stage=stage, context=context)
+        self._ask(stage=stage, context=context, inputs=self._inputs)
+
+    def count_inputs(self, number: int, known: int) -> None:
+        """Which input the next stages are about, and how many there are before the search adds its own."""
+        self._inputs = (number, known)
 
     def note(self, *values: object) -> None:
         """Leave something with the supervisor, which still has it if this process dies."""
@@ -61,7 +67,7 @@ class Channel:
     def deliver(self, result: Result) -> None:
         used = _cpu_seconds()
         result = result.model_copy(update={"cpu_seconds": round(used - self._cpu_used, 3)})
-        self._cpu_used = used
+        self._cpu_used, self._inputs = used, (0, 0)
         self._ask(result=result.model_dump_json())
 
     @contextmanager

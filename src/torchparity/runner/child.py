@@ -26,6 +26,7 @@ class Child:
         """Start ``function(channel, *arguments)``. After its last call the process exits, and returns nothing."""
         self.calls += 1
         self.stage, self.context, self.last_output = Stage.LOAD, "", b""
+        self.inputs = (0, 0)
         self._oom_kills = machine.oom_kills()
         self.send((function, arguments, is_last))
 
@@ -41,7 +42,7 @@ class Child:
             self._stop_watching(self._connection)
             return {}
         if "stage" in message:
-            self.stage, self.context = message["stage"], message["context"]
+            self.stage, self.context, self.inputs = message["stage"], message["context"], message["inputs"]
         return message
 
     def read_output(self) -> bytes:

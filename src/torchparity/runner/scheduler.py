@@ -84,7 +84,7 @@ class Scheduler:
         if time.monotonic() - self._activity_shown >= pause:
             self._activity_shown = time.monotonic()
             busy = (worker for worker in self._workers if worker.pending)
-            self.on_activity([Activity(w.blamed()[0], w.child.stage, w.child.context, w.case_seconds) for w in busy])
+            self.on_activity([worker.activity() for worker in busy])
 
     def _machine_wanted(self) -> bool:
         return any(worker.timing or worker.state is State.WANTS_MACHINE for worker in self._workers)

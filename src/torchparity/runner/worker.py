@@ -11,7 +11,7 @@ import psutil
 
 from torchparity.common.errors import TorchParityError
 from torchparity.results import folders
-from torchparity.results.record import Case, Result
+from torchparity.results.record import Activity, Case, Result
 from torchparity.runner.channel import Task, run_task
 from torchparity.runner.forkserver import ForkServer
 from torchparity.runner.jobs import Job
@@ -49,6 +49,9 @@ class Worker:
     def case_seconds(self) -> float:
         """Time since the last result, less waiting for other workers."""
         return self._spent + (time.monotonic() - self._since if self.state is State.RUNNING else 0.0)
+
+    def activity(self) -> Activity:
+        return Activity(self.blamed()[0], self.child.stage, self.child.context, self.case_seconds, self.child.inputs)
 
     def hold(self, state: State) -> None:
         self._spent, self.state = self.case_seconds, state

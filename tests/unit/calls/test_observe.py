@@ -58,3 +58,17 @@ def test_weights_frozen_at_the_first_call_fail_after_a_step(check):
 
 def test_training_without_gradients_is_inconclusive(check):
     assert check(lambda x: x.argmax(1), randn(4, 4), training=True).status == "inconclusive"
+
+
+def test_a_large_buffer_may_still_be_resized_by_a_call(check):
+    class Growing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.ones(2**18))
+
+        def forward(self, x):
+            return x + self.table.resize_(2**19).fill_(2)[-1]
+
+    model = Growing()
+    assert check(model, torch.randn(3)).status == "pass"
+    assert model.table.shape == (2**18,) and (model.table == 1).all()

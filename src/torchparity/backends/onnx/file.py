@@ -34,6 +34,10 @@ class OnnxFile(FileBackend, OnnxBackend):
     flag = "onnx"
     shows_values = True
 
+    def least_memory(self, weights: int) -> int:
+        files = [self.path, *outline(self.path).weight_files] if self.path.is_file() else []
+        return sum(file.stat().st_size for file in files if file.is_file())
+
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None
 

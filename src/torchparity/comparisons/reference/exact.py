@@ -16,7 +16,7 @@ from torchparity.calls import operators
 from torchparity.calls.flow import name_of, tensors_in
 from torchparity.calls.operators import Arguments, is_plain, is_real
 from torchparity.comparisons.choices.sites import Replay, Site
-from torchparity.comparisons.reference import kernels
+from torchparity.comparisons.reference import kernels, large_operands
 from torchparity.hardware import devices
 
 _ROUNDS_ON_PURPOSE = ("nan_to_num", "nextafter", "frexp")  # Their results depend on the dtype.
@@ -93,7 +93,9 @@ class InFloat64(Replay):
             self._follow(written)
             return result
         try:
-            exact = _call_in_float64(func, *(wide or tree_map(self.widened, (args, kwargs))))
+            exact = large_operands.in_parts(func, args, kwargs, self.widened)
+            if exact is None:
+                exact = _call_in_float64(func, *(wide or tree_map(self.widened, (args, kwargs))))
         except (RuntimeError, TypeError, NotImplementedError):
             self.lacking[name_of(func)] = None
             self._follow(written)

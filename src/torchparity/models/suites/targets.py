@@ -24,7 +24,7 @@ class Targets(Suite):
         from torchparity.models import loading
 
         entry, options = loading.locate(model, options)
-        return 0 if entry is None or options.pretrained else loading.count_parameters(entry, options)
+        return 0 if entry is None else loading.count_parameters(entry, options)
 
     def preload(self, model: str) -> Sequence[str]:
         return names.LIBRARIES.get(names.split(model).home, ())

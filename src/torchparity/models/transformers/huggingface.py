@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from torchparity.models.axis import Axis
 from torchparity.models.built import MORE_INPUTS, Built
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
+from torchparity.models.loaded import CASTS
 from torchparity.models.suites.catalogue import Entry
 from torchparity.models.target import Target
 from torchparity.models.transformers import generation, hub, pooling, preprocessing
@@ -59,16 +62,42 @@ def construct(entry: Entry, options: CaseOptions) -> Any:
                 vars(config)[key] = min(value, REDUCED_LAYERS)
             elif key in _PER_LAYER_LISTS and isinstance(value, list):
                 vars(config)[key] = value[:REDUCED_LAYERS]
-    return kind(config)
+    with _default_dtype(_dtype(options)):
+        return kind(config)
 
 
-def _pretrained(entry: Entry) -> tuple[Any, str]:
+def _dtype(options: CaseOptions) -> torch.dtype:
+    return CASTS[options.built_in] if options.built_in else torch.float32
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def count_saved(entry: Entry) -> int:
+    """The parameters of a saved model, from its config. 0 where that does not tell what they take."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(entry.hub or "")
+        with torch.device("meta"):
+            module = getattr(transformers, entry.architecture)(config)
+    except Exception:  # Loading it will say what is wrong, if anything is.
+        return 0
+    return 0 if hasattr(config, "quantization_config") else sum(each.numel() for each in module.parameters())
+
+
+def _pretrained(entry: Entry, dtype: torch.dtype) -> tuple[Any, str]:
     if entry.hub is None:
         raise UsageError(f"no real weights are known for {entry.architecture}; name a hub id, as hf:OWNER/NAME")
     settings = {key: entry.config[key] for key in ("attn_implementation", "pad_token_id") if key in entry.config}
     try:
         module, report = getattr(transformers, entry.architecture).from_pretrained(
-            entry.hub, dtype=torch.float32, output_loading_info=True, **settings
+            entry.hub, dtype=dtype, output_loading_info=True, **settings
         )
     except Exception as error:
         raise UsageError(f"no real weights from {entry.hub}: {describe(error)}") from None
@@ -87,7 +116,7 @@ def loaded_weights(report: dict[str, Any], checkpoint: str) -> str:
 def build(entry: Entry, options: CaseOptions) -> Built:
     generator = torch.Generator().manual_seed(options.seed)
     if options.pretrained:
-        module, weights = _pretrained(entry)
+        module, weights = _pretrained(entry, _dtype(options))
     else:
         module, weights = construct(entry, options), "seeded"
         conditioning.randomise_constants(module, generator)
@@ -125,7 +154,8 @@ def _usual_axes(module: Any, example: dict[str, torch.Tensor], length: int, shor
         sounds = {name: 1 for name, tensor in example.items() if tensor.shape[1:] == (_AUDIO_SAMPLES,)}
         axes.append(Axis("samples", sounds, min=_AUDIO_SAMPLES // 4, max=2 * _AUDIO_SAMPLES))
     if "pixel_values" in example:
-        axes += dynamic.image_axes(module, Inputs.of(module, (), example), "pixel_values")
+        images = example | {"pixel_values": example["pixel_values"].to(module.dtype)}
+        axes += dynamic.image_axes(module, Inputs.of(module, (), images), "pixel_values")
     return axes
 
 

@@ -34,8 +34,8 @@ from torchparity.workflows.check.settings import DataSpec, Settings
 _WORKER = "torchparity.workflows.check.worker"
 _FILE_PREFIXES = tuple(f"{name}=" for name in registry.FILE_FLAGS.values())
 _EXPLAINABLE = (Status.FAIL_ACCURACY, Status.FAIL_TO_RUN, Status.CRASH)
-# A worker holds the weights, a float64 copy and the exporter's copies; in training, gradients of each too.
 _COMPILE_SECONDS = 30.0  # what a compiler adds to a model's recorded cost
+# A worker holds the weights and up to four copies in an exporter; in training, the gradients of several runs.
 _BYTES_PER_PARAMETER = {"inference": 20, "training": 48}
 
 

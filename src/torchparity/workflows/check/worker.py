@@ -24,18 +24,17 @@ from torchparity.data.readers import Source
 from torchparity.hardware import devices
 from torchparity.models import loading, names
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.loaded import LoadedModel
+from torchparity.models.loaded import CASTS, LoadedModel
 from torchparity.models.suites import registry as suites
 from torchparity.results import folders
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Stage, Status
 from torchparity.runner.channel import Channel, Task
-from torchparity.workflows.check import performance, samples
+from torchparity.workflows.check import performance, room, samples
 from torchparity.workflows.check.settings import Settings
 
-# The float32 weights and their float64 copy; in training also the gradients of both, and the step's copy.
-_LEAST_BYTES_PER_PARAMETER = {"inference": 12, "training": 36}
+_LARGE_MODEL = 2**26  # parameters
 
 
 def preflight(task: Task) -> dict[str, str | int]:
@@ -71,14 +70,9 @@ def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     if isinstance(backend, FileBackend) and not options.generate:
         options = _at_fixed_sizes(options, case, backend)
     parameters = suite.count_parameters(settings.model_name(case), options)
-    if (needed := parameters * (_LEAST_BYTES_PER_PARAMETER[case.mode] if case.device == "cpu" else 4)) > task.memory:
-        raise CaseFailed(
-            Status.OOM,
-            Stage.PLAN,
-            f"not built: checking {parameters / 1e9:.2f} billion parameters takes at least {needed / 2**30:.0f} GiB, "
-            f"and {task.memory / 2**30:.0f} GiB are free"
-            + ("" if options.reduced else "; --reduced builds fewer layers"),
-        )
+    if parameters >= _LARGE_MODEL and options.dtype in CASTS and not backend.ships_a_copy:
+        options = replace(options, built_in=options.dtype)
+    room.refuse_to_build(parameters, options, task.memory)
     loading.seed_everything(options.seed)
     built = suite.load(settings.model_name(case), options)
     return pipeline.load(replace(built, target=settings.target(case.model).applied_to(built.target)), backend, options)
@@ -112,7 +106,9 @@ def run(task: Task, channel: Channel) -> None:
     model = SharedModel(lambda: load(cases[0], backends[cases[0].backend], task))
     channel.working_on(cases)
     with suppress(CaseFailed):  # If the model itself crashes or hangs, that ends all of these cases at once.
-        model.reference(Steps(channel.stage))
+        cases = _those_that_fit(cases, model.load(Steps(channel.stage)), backends, task, channel)
+        if cases:
+            model.reference(Steps(channel.stage))
     facts: dict[str, Any] = {"data": CheckData(), "sources": {}}
     if loaded := model.loaded:
         first = next(iter(loaded.example.tensors().values()), torch.empty(()))
@@ -122,10 +118,25 @@ def run(task: Task, channel: Channel) -> None:
             else {"batch_size": len(first) if first.dim() else 0}
         )
         facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
+    space = room.Room()
     for name, group in itertools.groupby(cases, key=lambda case: case.backend):
-        _run_backend(list(group), model, backends[name], dict(facts), task, channel)
+        _run_backend(list(group), model, space, backends[name], dict(facts), task, channel)
         if not task.keeps_process:  # A small job has no large tensors to free, and this would take a tenth of its time.
             gc.collect()
+
+
+def _those_that_fit(
+    cases: list[Case], loaded: LoadedModel, backends: dict[str, BaseBackend], task: Task, channel: Channel
+) -> list[Case]:
+    """The others get their result here."""
+    fitting = []
+    for case in cases:
+        try:
+            room.refuse_to_check(loaded, backends[case.backend], task.memory)
+            fitting.append(case)
+        except CaseFailed as failure:
+            channel.deliver(failure.result(case))
+    return fitting
 
 
 def _command(case: Case, backend: BaseBackend) -> str:
@@ -138,7 +149,13 @@ def _command(case: Case, backend: BaseBackend) -> str:
 
 
 def _run_backend(
-    cases: list[Case], model: SharedModel, backend: BaseBackend, facts: dict[str, Any], task: Task, channel: Channel
+    cases: list[Case],
+    model: SharedModel,
+    space: room.Room,
+    backend: BaseBackend,
+    facts: dict[str, Any],
+    task: Task,
+    channel: Channel,
 ) -> None:
     """One export or compilation serves the accuracy case and the performance case."""
     settings = Settings.model_validate(task.settings)
@@ -148,6 +165,7 @@ def _run_backend(
     threads = task.threads if any(case.scenario == "performance" for case in cases) else task.shared_threads
     torch.set_num_threads(threads if backend.is_compiler or backend.may_edit_model else task.shared_threads)
     workspace = Workspace(task.scratch / safe_name(cases[0].backend), threads, Steps(channel.stage), channel.clock)
+    workspace = replace(workspace, make_room=space.make, count_inputs=channel.count_inputs)
     workspace = replace(workspace, saved_inputs=lambda: task.out / folders.INPUTS, command=_command(cases[0], backend))
     outcome = pipeline.run_check(model, backend, options, workspace)
     if model.loaded and model.loaded.samples:
@@ -177,6 +195,7 @@ def _run_backend(
         try:
             with workspace.steps.attempt(Stage.TIMING, Status.FAIL_TO_RUN), channel.exclusive() as turns:
                 torch.set_num_threads(threads)
+                space.bring_back()
                 timed = performance.measure(
                     model.reference(workspace.steps),
                     outcome.prepared,
