@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from torchparity.backends import stepping
-from torchparity.backends.diagnosis import FaultStage, Rerun, Script
+from torchparity.backends import stepping, workaround
+from torchparity.backends.diagnosis import FaultStage, Optimization, Rerunner, Script
 from torchparity.backends.protocol import Request
+from torchparity.backends.workaround import Change, Workaround
 from torchparity.calls.quantity import Kind
+from torchparity.common.errors import UsageError
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target, Tolerance
 from torchparity.results.record import Stage
@@ -22,9 +24,6 @@ if TYPE_CHECKING:
     from torchparity.models.loaded import LoadedModel
 
 _ROOM = 4  # An axis without a `max` ends at this many times the largest given input, where it has to end.
-
-# Checks the failing part on another back end. The label must be unique to that variant.
-Rerunner = Callable[[str, "BaseBackend"], Rerun]
 
 
 class ToleranceSpec(BaseModel):
@@ -48,6 +47,8 @@ class BaseBackend(BaseModel):
     # For a back end that is meant to be less exact than the model. An existing file's is read from its graph.
     precision: Literal["float16", "bfloat16", "float32"] | None = None
     tolerance: ToleranceSpec | None = None
+    workaround: str | None = None  # a file such as `explain` writes
+    _workaround: Workaround = PrivateAttr(Workaround())  # its contents, in a worker
 
     supports_training: ClassVar[bool] = False
     side_effects: ClassVar[Sequence[Kind]] = ()  # those that it must have as eager does
@@ -58,6 +59,7 @@ class BaseBackend(BaseModel):
     plans_memory: ClassVar[bool] = False  # It is built for a largest size of each dynamic axis.
     # It is another implementation, which may have the faults of a kernel, and claims to take whatever the model does.
     is_handwritten: ClassVar[bool] = False
+    writes_onnx: ClassVar[bool] = False  # A workaround may then repair its file.
     preload: ClassVar[Sequence[str]] = ()  # modules to import, or `module:function` to call, before workers are forked
     warm_up: ClassVar[Sequence[str]] = ()  # the same, for what pays off only when several workers follow
 
@@ -86,6 +88,22 @@ class BaseBackend(BaseModel):
     def resolve(self) -> "BaseBackend":
         """The back end that does the work. This runs in a worker, so it may import the user's code."""
         return self
+
+    def with_workaround(self) -> Self:
+        """With the settings and the functions of its ``workaround``. This too runs in a worker."""
+        if not self.workaround:
+            return self
+        loaded = workaround.load(self.workaround)
+        keys = workaround.merged(dict(self), loaded.settings)
+        try:
+            changed = self.model_copy(update=dict(self.model_validate(keys)))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UsageError(f"{self.workaround}: {first['loc'][0]} on {self.base}: {first['msg']}") from None
+        if loaded.repair and not self.writes_onnx:
+            raise UsageError(f"{self.workaround} repairs an ONNX file, and {self.base} writes none")
+        changed._workaround = loaded
+        return changed
 
     def stored_precision(self, options: CaseOptions) -> str | None:
         """The half-precision type that an existing file computes in, if it has one."""
@@ -117,6 +135,14 @@ class BaseBackend(BaseModel):
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         """For ``explain``: the stage that brings a fault in, and the evidence for that in a sentence."""
         return FaultStage.BACKEND, "this back end is one stage"
+
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        """For ``explain``: the pass or rule of that stage. ``operators`` are those of the failing part."""
+        return None
+
+    def other_settings(self) -> list[Change]:
+        """For ``explain``: ways to run it that may avoid a fault."""
+        return []
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         """For ``explain``: how a reproducer may run this back end. The first script that fails is kept."""

@@ -3,15 +3,19 @@
 import pkgutil
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torchparity.backends.protocol import Request
+from torchparity.backends.workaround import Change
 from torchparity.common.errors import TorchParityError
 from torchparity.results.record import Stage, Status
+
+if TYPE_CHECKING:
+    from torchparity.backends.base import BaseBackend
 
 # Exporters and runtimes give the operator that they lack in no other form than the text of their errors.
 _UNSUPPORTED = {
@@ -78,6 +82,38 @@ class Rerun(NamedTuple):
         if self.status == Status.FAIL_ACCURACY:
             return "is wrong in another way"
         return f"could not be tried ({self.detail[:120]}), so it is not ruled out"
+
+
+# Checks the failing part on another back end, or on its own with a change. The label must be unique to that variant.
+Rerunner = Callable[[str, "BaseBackend | Change"], Rerun]
+
+
+class Optimization(NamedTuple):
+    """What brings a fault in, within its stage."""
+
+    name: str | None
+    change: Change | None  # that turns it off
+
+
+def fewest_that_cure(switches: Sequence[str], cures: Callable[[Sequence[str]], bool]) -> list[str]:
+    """Some of the switches, none of which can be spared. Empty where all of them together do not cure the fault.
+
+    Example:
+        >>> fewest_that_cure("abcdefgh", lambda some: "c" in some and "g" in some)
+        ['c', 'g']
+    """
+
+    def among(rest: list[str], kept: list[str]) -> list[str]:
+        if len(rest) == 1:
+            return rest
+        first, second = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        for half in (first, second):
+            if cures([*kept, *half]):
+                return among(half, kept)
+        needed = among(first, [*kept, *second])
+        return needed + among(second, [*kept, *needed])
+
+    return among(list(switches), []) if switches and cures(list(switches)) else []
 
 
 @dataclass(frozen=True)

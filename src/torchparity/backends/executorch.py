@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from torchparity.backends.base import Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script, Unsupported
+from torchparity.backends.diagnosis import FaultStage, Rerunner, Script, Unsupported
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch.export import ExportedBackend
+from torchparity.backends.workaround import Change
 from torchparity.common import private_api
 from torchparity.common.errors import UsageError
 from torchparity.models.case_options import CaseOptions
@@ -107,6 +107,17 @@ class ExecuTorch(ExportedBackend):
         if is_without_delegate and edge.is_right:
             return found(FaultStage.RUNTIME_KERNEL, "it fails in ExecuTorch's runtime")
         return found(FaultStage.BACKEND, "so its stages cannot be told apart")
+
+    def other_settings(self) -> list[Change]:
+        changes = []
+        if not self.initialize_buffers:
+            config = 'exir.ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])'
+            summary = "store the first values of the buffers that the model writes to"
+            changes.append(Change(summary, [f"edge.to_executorch({config})"], {"initialize_buffers": True}))
+        if self.delegate != "none":
+            usage = ["edge = exir.to_edge_transform_and_lower(program)  # with no partitioner"]
+            changes.append(Change("lower without XNNPACK", usage, {"delegate": "none"}, is_broad=True))
+        return changes
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         imports = ["from executorch import exir", "from executorch.runtime import Runtime"]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.base import Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script
+from torchparity.backends.diagnosis import FaultStage, Optimization, Rerunner, Script
 from torchparity.backends.protocol import OtherForm, Prepared, Request
 from torchparity.backends.torch.export import ExportedBackend
+from torchparity.backends.workaround import Change
 from torchparity.common.errors import UsageError, describe, unknown
 from torchparity.results.record import Stage
 
@@ -124,6 +124,13 @@ class OpenVino(ExportedBackend):
         ):
             return FaultStage.HALF_PRECISION, "the fault goes away when saving with compress_to_fp16=False"
         return FaultStage.BACKEND, "it fails in OpenVINO's conversion or in its runtime, which cannot be run apart"
+
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        if stage != FaultStage.HALF_PRECISION:
+            return None
+        usage = ['openvino.save_model(converted, "model.xml", compress_to_fp16=False)']
+        change = Change("save the model without compressing its weights", usage, {"compress_to_fp16": False})
+        return Optimization("compress_to_fp16", change)
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         device, properties = self._arguments(request.threads)

@@ -58,4 +58,4 @@ def preflight(backend: "BaseBackend", device: "torch.device", configured: Sequen
         listed = ", ".join([*NAMES, *configured, "module:object", "or one of torch.compiler.list_backends()"])
         raise unknown("back end", backend.base, [*NAMES, *configured, *compilers], listed=listed)
     backend.validate_for(device.type)
-    backend.preflight(device)
+    backend.with_workaround().preflight(device)

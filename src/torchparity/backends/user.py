@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr
 
-from torchparity.backends.base import BaseBackend, Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import FaultStage, Rerunner, Script
 from torchparity.backends.protocol import Backend, Request
 from torchparity.backends.torch.compiled import Compiled
 from torchparity.common.errors import UsageError, describe
@@ -48,7 +48,9 @@ class UserBackend(Compiled):
                 value = value(**self.options)
         if isinstance(value, Backend):
             kind = _TrainableObject if getattr(value, "supports_training", False) else _Object
-            adopted = kind(base=self.base, precision=self.precision, tolerance=self.tolerance)
+            adopted = kind(
+                base=self.base, precision=self.precision, tolerance=self.tolerance, workaround=self.workaround
+            )
             adopted._prepare = value.prepare
             return adopted
         if not callable(value):

@@ -14,6 +14,7 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.registry import EXPORTERS
+from torchparity.backends.workaround import Workaround, merged
 from torchparity.calls import state
 from torchparity.calls.emulation import Emulation
 from torchparity.calls.quantity import Kind
@@ -114,6 +115,8 @@ def run_check(
     calls, seconds = None, 0.0
     try:
         search = shared.search(workspace.steps)
+        with workspace.steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD) if backend.workaround else nullcontext():
+            backend = backend.with_workaround()
         reference = search.reference
         workspace.make_room(reference, backend, workspace.steps)
 
@@ -215,9 +218,11 @@ def request_for(
 
 def prepare_backend(backend: BaseBackend, reference: Reference, request: Request, steps: Steps) -> Prepared:
     """What the back end edits in the module stays in force for its calls. What a mere call changes is put back."""
-    edits = WorkingCopy(request.module).applied if backend.may_edit_model else nullcontext
+    is_edited = backend.may_edit_model or backend._workaround.rewrite
+    edits = WorkingCopy(request.module).applied if is_edited else nullcontext
     notes = []
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
+        request = _worked_around(request, backend._workaround, reference.loaded)
         try:
             call = _call_prepare(backend, reference, request)
         except Exception as error:
@@ -239,6 +244,15 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
 
     emulation = request._emulation or prepared.emulation
     return replace(prepared, settings=settings, notes=[*prepared.notes, *notes], emulation=emulation)
+
+
+def _worked_around(request: Request, workaround: Workaround, loaded: LoadedModel) -> Request:
+    if workaround.rewrite:
+        workaround.rewrite(loaded.generation.model if loaded.generation else request.module)
+    if workaround.example:
+        args, kwargs = workaround.example(request.args, request.kwargs)
+        request = replace(request, args=tuple(args), kwargs=dict(kwargs))
+    return replace(request, dynamic_axes=merged(request.dynamic_axes, workaround.dynamic_axes))
 
 
 def _call_prepare(backend: BaseBackend, reference: Reference, request: Request) -> Callable[..., Any]:

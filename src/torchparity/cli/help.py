@@ -37,7 +37,7 @@ _RUN_GROUPS = {
     "Running": "jobs timeout check_timeout resume shard list_cases",
 }
 _CHECK_GROUPS = {
-    "Models": "target candidate pt2 pte suite model filter exclude tier samples reduced pretrained seed",
+    "Models": "target candidate workaround pt2 pte suite model filter exclude tier samples reduced pretrained seed",
     "Modes, dtypes and devices": "training mode dtype device provider freezing compile_mode channels_last",
     "Inputs and shapes": "dynamic_batch shapes batch_size seq_len max_new_tokens search input",
     "Real data": "data column label_column encoding output",

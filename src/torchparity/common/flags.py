@@ -84,6 +84,9 @@ class Variant(Options):
     provider: Annotated[
         str | None, Option(metavar="NAME", help="ONNX Runtime's execution provider, such as webgpu or cuda.")
     ] = None
+    workaround: Annotated[
+        str | None, Option(metavar="FILE", help="Export or compile with this workaround, which `explain` has written.")
+    ] = None
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last memory format.")] = False
     reduced: Annotated[bool, Option("--reduced", help="Build a library's model with few layers.")] = False
     pretrained: Annotated[bool, Option("--pretrained", help="Download real weights in place of seeded ones.")] = False

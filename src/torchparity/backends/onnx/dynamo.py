@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchparity.backends.diagnosis import Optimization, Rerunner
 from torchparity.backends.onnx.exporter import OnnxExporter
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ class DynamoOnnx(OnnxExporter):
         "training", "operator_export_type", "do_constant_folding", "custom_opsets", "export_modules_as_functions",
         "autograd_inlining",
     )  # fmt: skip
+    other_opsets = (23, 18)
     optimizer_switch = "optimize"
     tracer = "torch.export"
 
@@ -38,6 +40,11 @@ class DynamoOnnx(OnnxExporter):
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         return flat.run_program(flat.exported().module())
+
+    def find_rewrite(self, rerun: Rerunner) -> Optimization:
+        from torchparity.backends.onnx import optimizations
+
+        return optimizations.of_the_dynamo_exporter(rerun)
 
 
 def warm_up() -> None:

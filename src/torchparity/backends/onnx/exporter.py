@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchparity.backends.base import BaseBackend, Rerunner
-from torchparity.backends.diagnosis import FaultStage, Rerun, Script, as_if_tracing, keywords
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import FaultStage, Optimization, Rerun, Rerunner, Script, as_if_tracing, keywords
 from torchparity.backends.onnx import builds
 from torchparity.backends.onnx.layout import outline
 from torchparity.backends.onnx.options import SessionSettings
 from torchparity.backends.protocol import Prepared, Request
+from torchparity.backends.registry import EXPORTERS
+from torchparity.backends.workaround import Change
 from torchparity.common.errors import UsageError, unknown
 from torchparity.results.record import Stage, Status
 
@@ -58,6 +60,8 @@ class OnnxExporter(OnnxBackend):
     export_options: dict[str, Any] = {}  # keyword arguments of torch.onnx.export
     checker: bool = False  # also run ONNX's own checker on the graph
 
+    writes_onnx = True
+    other_opsets: ClassVar[Sequence[int]]  # at which many operators have another translation
     ignored_arguments: ClassVar[Sequence[str]]  # of torch.onnx.export, which this exporter accepts and never reads
     optimizer_switch: ClassVar[str]  # the argument that turns its optimizer off
     tracer: ClassVar[str]  # the function that does its first step
@@ -83,6 +87,8 @@ class OnnxExporter(OnnxBackend):
 
         flat, path = request.flatten(), request.folder / "model.onnx"
         assumed = self.export(flat, path)
+        if self._workaround.repair:
+            self._workaround.repair(path)
         if self.opset is not None:
             imports = onnx.load(path, load_external_data=False).opset_import
             if (actual := next(entry.version for entry in imports if not entry.domain)) != self.opset:
@@ -152,6 +158,25 @@ class OnnxExporter(OnnxBackend):
         runtimes, evidence = is_runtimes(unoptimized, "unoptimized")
         return (FaultStage.RUNTIME_KERNEL, evidence) if runtimes else (FaultStage.TRANSLATION, f"{before}; {evidence}")
 
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        from torchparity.backends.onnx import optimizations
+
+        if stage == FaultStage.RUNTIME_OPTIMIZER:
+            return optimizations.of_the_runtime(self.session_options, rerun)
+        return self.find_rewrite(rerun) if stage == FaultStage.EXPORTER_OPTIMIZER else None
+
+    def find_rewrite(self, rerun: Rerunner) -> Optimization:
+        """The part of the exporter's optimizer that brings a fault in."""
+        raise NotImplementedError
+
+    def other_settings(self) -> list[Change]:
+        call = 'torch.onnx.export(model, args, "model.onnx", {})'.format
+        opsets = [opset for opset in self.other_opsets if opset != self.opset]
+        changes = [Change(f"export at opset {n}", [call(f"opset_version={n}")], {"opset": n}) for n in opsets]
+        other = next(name for name in EXPORTERS if name != self.base)
+        choice = f"dynamo={other == 'dynamo-onnx'}"
+        return [*changes, Change(f"use the other exporter, with {choice}", [call(choice)], base=other, is_broad=True)]
+
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         import onnx
         from torchparity.backends.onnx import runtime
@@ -161,6 +186,7 @@ class OnnxExporter(OnnxBackend):
         options = keywords(self._all_arguments(flat))
         lines = [names, 'graph = folder / "model.onnx"']
         lines += [f"torch.onnx.export(model, example, str(graph), input_names=names{options})"]
+        lines += ["workaround.repair(graph)"] if self._workaround.repair else []
         lines += ['__import__("onnx").checker.check_model(graph, full_check=True)'] if self.checker else []
         script = Script("\n".join([*lines, session]), _IMPORTS)
         if failed_at == Stage.EXPORT:

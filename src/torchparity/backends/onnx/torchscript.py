@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchparity.backends.diagnosis import Optimization, Rerunner
 from torchparity.backends.onnx.exporter import OnnxExporter
 from torchparity.common import private_api
 
@@ -19,6 +20,7 @@ class TorchScriptOnnx(OnnxExporter):
         "external_data", "custom_translation_table", "report", "optimize", "verify", "profile",
         "dump_exported_program", "artifacts_dir",
     )  # fmt: skip
+    other_opsets = (17, 13)
     optimizer_switch = "do_constant_folding"
     tracer = "the TorchScript tracer"
 
@@ -52,3 +54,8 @@ class TorchScriptOnnx(OnnxExporter):
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)
         return traced
+
+    def find_rewrite(self, rerun: Rerunner) -> Optimization:
+        from torchparity.backends.onnx import optimizations
+
+        return Optimization("constant folding", optimizations.unoptimized(self.optimizer_switch))

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.base import Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script, keywords
+from torchparity.backends.diagnosis import FaultStage, Optimization, Rerunner, Script, keywords
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.backends.torch.compiled import curing_switch, require_compiler
+from torchparity.backends.torch import optimizations
+from torchparity.backends.torch.compiled import require_compiler
 from torchparity.backends.torch.export import ExportedBackend, Reloadable
 from torchparity.calls.quantity import Kind
 from torchparity.common import private_api
@@ -59,7 +59,11 @@ class AotInductor(ExportedBackend):
         return Prepared(flat.restore(run), reload=package.reload, notes=notes)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
-        return FaultStage.INDUCTOR, "it fails once inductor compiles it" + curing_switch(self, self.options, rerun)
+        return FaultStage.INDUCTOR, "it fails once inductor compiles it"
+
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        usage = "torch._inductor.aoti_compile_and_package(program, inductor_configs={})".format
+        return optimizations.of_inductor(operators, usage, rerun) if stage == FaultStage.INDUCTOR else None
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         config = keywords({"inductor_configs": self._config(request)})

@@ -2,15 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr
 
-from torchparity.backends.base import BaseBackend, Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script, keywords
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import FaultStage, Optimization, Rerunner, Script, keywords
 from torchparity.backends.protocol import Prepared, Request
+from torchparity.backends.torch import optimizations
 from torchparity.calls.quantity import Kind
 from torchparity.common import private_api
 from torchparity.common.errors import UsageError, describe
@@ -36,13 +37,13 @@ _PRIVATE_APIS = (
     "torch._inductor.graph:GraphLowering.save_output_code", "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
     "torch._dynamo:maybe_mark_dynamic",
 )  # fmt: skip
-INDUCTOR_SWITCHES: tuple[dict[str, Any], ...] = ({"pattern_matcher": False}, {"max_fusion_size": 1})
 
 
 class Compiled(BaseBackend):
     mode: str | None = None
     options: dict[str, Any] = {}
     fullgraph: bool = False
+    torch_config: dict[str, Any] = {}  # by full name, such as torch._dynamo.config.specialize_float
     _function: Callable[..., Any] | None = PrivateAttr(None)  # a user's compiler, which has no registered name
 
     supports_training = is_compiler = compiles_when_called = True
@@ -52,7 +53,10 @@ class Compiled(BaseBackend):
     def _arguments(self, request: Request | None = None) -> dict[str, Any]:
         dynamic = bool(request and request._options.shapes == "dynamic")
         mode = (request and request._options.compile_mode) or self.mode
-        given = {"mode": mode, "options": self.options, "fullgraph": self.fullgraph, "dynamic": dynamic}
+        options = self.options
+        if mode and options and self.workaround:  # torch.compile takes a mode or options, not both.
+            mode, options = None, private_api.get("torch._inductor:list_mode_options")(mode) | options
+        given = {"mode": mode, "options": options, "fullgraph": self.fullgraph, "dynamic": dynamic}
         return {key: value for key, value in given.items() if value}
 
     def _has_own_draws(self, request: Request) -> bool:
@@ -62,7 +66,7 @@ class Compiled(BaseBackend):
         from torchparity.backends.torch import caveats, dynamo_state
 
         request._enter(Stage.COMPILE)
-        session = dynamo_state.Session(request._shares_process, freezing=request._options.freezing)
+        session = dynamo_state.Session(request._shares_process, self.torch_config, freezing=request._options.freezing)
         example = request._inputs
 
         def compile_model(*, eager_draws: bool) -> Callable[..., Any]:
@@ -99,6 +103,10 @@ class Compiled(BaseBackend):
 
         for name in _PRIVATE_APIS:
             private_api.get(name)
+        for name in self.torch_config:
+            if not name.startswith("torch.") or ".config." not in name:
+                raise UsageError(f"torch_config takes full names, such as torch._dynamo.config.{name}")
+            private_api.get(name.replace(".config.", ".config:"))
         try:
             torch.compile(lambda: None, backend=self.base, **self._arguments())
         except RuntimeError as error:
@@ -107,11 +115,20 @@ class Compiled(BaseBackend):
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         evidence = ""
         for compiler, stage, proof in _PARTIAL_COMPILERS:
-            outcome = rerun(compiler, Compiled(base=compiler, fullgraph=self.fullgraph))
+            outcome = rerun(compiler, self._stopping_at(compiler))
             if outcome.same_fault:
                 return stage, f"{evidence}, and {proof}" if evidence else proof
             evidence = f"backend={compiler!r} {outcome.verdict}"
         return FaultStage.BACKEND, evidence
+
+    def _stopping_at(self, compiler: str) -> "Compiled":
+        return Compiled(base=compiler, fullgraph=self.fullgraph, torch_config=self.torch_config)
+
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        found = optimizations.before_inductor(rerun)
+        if found or stage != FaultStage.AOT_AUTOGRAD or rerun("aot_eager", self._stopping_at("aot_eager")).same_fault:
+            return found
+        return optimizations.decomposition(self._stopping_at("aot_eager_decomp_partition"), rerun)
 
     def scripts(self, request: Request, failed_at: Stage, compiler: str = "") -> list[Script]:
         switches = {"fallback_random": request._draws, "freezing": request._options.freezing}
@@ -121,7 +138,9 @@ class Compiled(BaseBackend):
         ]
         call = f"torch.compile(model, backend={compiler or repr(self.base)}{keywords(self._arguments(request))})"
         settings = [f"config.{switch} = True" for switch, is_on in switches.items() if is_on]
-        return [Script(f"return {call}", ["from torch._inductor import config"], settings, marks)]
+        settings += [f"{name} = {value!r}" for name, value in self.torch_config.items()]
+        homes = dict.fromkeys(f"import {name.partition('.config.')[0]}.config" for name in self.torch_config)
+        return [Script(f"return {call}", ["from torch._inductor import config", *homes], settings, marks)]
 
 
 class Inductor(Compiled):
@@ -134,18 +153,12 @@ class Inductor(Compiled):
 
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         stage, evidence = super().find_stage(failed_at, rerun)
-        if stage != FaultStage.BACKEND:
-            return stage, evidence
-        # torch.compile takes a mode or options, not both.
-        return FaultStage.INDUCTOR, evidence + ("" if self.mode else curing_switch(self, self.options, rerun))
+        return FaultStage.INDUCTOR if stage == FaultStage.BACKEND else stage, evidence
 
-
-def curing_switch(backend: BaseBackend, options: dict[str, Any], rerun: Rerunner) -> str:
-    """A clause that names the optimization of inductor without which a fault goes away, if there is one."""
-    for switch in INDUCTOR_SWITCHES:
-        if rerun(f"with {switch}", backend.model_copy(update={"options": options | switch})).is_right:
-            return f"; options={switch} makes the fault go away"
-    return ""
+    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
+        usage = "compiled = torch.compile(model, options={})".format
+        own = optimizations.of_inductor(operators, usage, rerun) if stage == FaultStage.INDUCTOR else None
+        return own or super().find_optimization(stage, operators, rerun)
 
 
 def require_compiler(backend: str, device_type: str) -> None:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -52,8 +52,10 @@ class Session:
     In a process of our own, all earlier code is dropped. In the caller's it is kept, and ours is kept apart from it.
     """
 
-    def __init__(self, shares_process: bool = False, *, freezing: bool = False) -> None:
-        self._shares_process, self._freezing = shares_process, freezing
+    def __init__(
+        self, shares_process: bool = False, torch_config: Mapping[str, Any] | None = None, *, freezing: bool = False
+    ) -> None:
+        self._shares_process, self._torch_config, self._freezing = shares_process, torch_config or {}, freezing
         if not shares_process:
             torch.compiler.reset()
         self._start = _counts()
@@ -99,6 +101,9 @@ class Session:
                 torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, **limits)
             )
             stack.enter_context(torch._inductor.config.patch(freezing=freezing))
+            for name, value in self._torch_config.items():
+                home, _, key = name.partition(".config.")
+                stack.enter_context(private_api.get(f"{home}.config:patch")({key: value}))
             lowering = private_api.get("torch._inductor.graph:GraphLowering")
             stack.enter_context(mock.patch.object(lowering, "save_output_code", self._read_code))
             yield

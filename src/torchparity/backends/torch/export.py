@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.base import BaseBackend, Rerunner
-from torchparity.backends.diagnosis import FaultStage, Script
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import FaultStage, Rerunner, Script
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.calls.quantity import Kind
 from torchparity.results.record import Stage

@@ -1,5 +1,6 @@
 """``torchparity explain``."""
 
+import shlex
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,35 +17,23 @@ from torchparity.workflows.check.options import CheckOptions
 if TYPE_CHECKING:
     from torchparity.results.record import Activity, Case, Result
     from torchparity.workflows.check.plan import Planner
-    from torchparity.workflows.explain.record import Explanation
+    from torchparity.workflows.explain.record import Workaround
 
 # `explain` and `bisect` are about one case, so they take each flag once.
 OneCase = Annotated[
     CheckOptions,
     Without(
-        {"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", *set(FILE_FLAGS) - {"onnx"}}
+        {"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", "workaround"}
+        | set(FILE_FLAGS) - {"onnx"}
     ),
 ]
 OneRun = Annotated[
     RunFlags, Without({*SCHEDULING, "expected", "update_expected", "record_load_failures"} - {"threads", "timeout"})
 ]
 
-_SHOWN_LAYERS = 10
-_STAGES = {
-    "capture": "capture of the model",
-    "serialization": "saving and loading the exported program",
-    "translation": "translation to the back end's operators",
-    "exporter_optimizer": "the exporter's optimizer",
-    "runtime_optimizer": "ONNX Runtime's graph optimizations",
-    "runtime_kernel": "a kernel of the runtime",
-    "half_precision": "rounding to half precision",
-    "aot_autograd": "AOTAutograd",
-    "backend": "the back end itself",
-}
-
 
 def explain(options: OneCase, flags: OneRun) -> None:
-    """Find the stage, submodule, operator and line of a fault, and write a reproducer.
+    """Find the line and the stage of a fault, write a reproducer, and look for a workaround that passes the check.
 
     With --onnx it looks into that file, and for a quantised one ranks the layers by the error that each adds.
     With --candidate it names the first layer at which the two differ by more than rounding.
@@ -52,6 +41,7 @@ def explain(options: OneCase, flags: OneRun) -> None:
     the model is correct on this back end, and with 1 when it is not.
     """
     from torchparity.cli import running
+    from torchparity.cli.explanation import Printer
     from torchparity.report import terminal
     from torchparity.results import folders, store
     from torchparity.results.record import Stage, Status
@@ -67,6 +57,8 @@ def explain(options: OneCase, flags: OneRun) -> None:
     folder, files = run_options.out, list(record.FILES)
     folders.refuse_collisions(folder, [*folders.RUN_FILES, *files], map(Path, experiment.sources))
 
+    printer = Printer(case, folder)
+
     class Progress(terminal.Progress):
         def started(self, run: store.Run, remaining: int) -> None:
             folders.claim(folder, files)
@@ -74,7 +66,10 @@ def explain(options: OneCase, flags: OneRun) -> None:
             terminal.say(f"explaining {case_id}; progress is in {folder / folders.log_name(case_id)}", errors=True)
 
         def activity(self, current: list["Activity"]) -> None:
-            super().activity([each._replace(stage=Stage.RUN, context="looking for the fault") for each in current])
+            if current and (folder / record.FILE).exists():
+                printer.show_cause(record.Explanation.read(folder))
+            context = "looking for a workaround" if printer.has_cause else "looking for the fault"
+            super().activity([each._replace(stage=Stage.RUN, context=context) for each in current])
 
         def result(self, result: "Result") -> None:
             """The findings say more."""
@@ -88,8 +83,11 @@ def explain(options: OneCase, flags: OneRun) -> None:
         elif found.status != result.status:
             cut = f"the search was cut short ({result.status}); these are its findings so far"
             found = found.noted(cut)
+        if found.workaround:
+            command = _command(found.workaround, planner.narrowed(case), case)
+            found = found.model_copy(update={"workaround": found.workaround.model_copy(update={"command": command})})
         found.write(folder)
-    show(found, case, folder / record.FILE)
+    printer.show(found)
     raise typer.Exit(0 if found.status == Status.PASS else 1)
 
 
@@ -112,53 +110,12 @@ def one_case(options: CheckOptions, command: str) -> tuple["Planner", "Case"]:
     return planner, min(planner.cases, key=lambda case: (case.mode != "inference", case.dtype != "float32"))
 
 
-def show(found: "Explanation", case: "Case", file: Path) -> None:
-    from torchparity.report.terminal import say, table
-    from torchparity.workflows.explain.record import EXCLUSIONS
-
-    if found.status == "pass" and not found.layers:
-        say(f"pass: {found.case_id} agrees with eager, so there is nothing to explain", "green")
-        return
-    style = "green" if found.status == "pass" else "bold red"
-    say(f"{found.status}: {found.detail or 'it meets the requirements'}", style)
-    if found.complete and found.module is None and not found.notes:
-        say("The back end was not found at fault, so there is nothing to locate.")
-    stage = _STAGES.get(found.stage or "", found.stage)
-    direction = f", {found.direction}" if case.mode == "training" else ""
-    in_onnx = f" (in ONNX: {', '.join(found.onnx_operators[:8])})" if found.onnx_operators else ""
-    needs = f" (needs {', '.join(found.reproducer_needs)})" if found.reproducer_needs else ""
-    lines = [
-        ("step", found.step),
-        ("stage", stage and f"{stage}{direction}: {found.stage_evidence}"),
-        ("module", found.module is not None and f"{found.module or 'the model itself'} ({found.module_class})"),
-        ("candidate", found.candidate_module),
-        ("operator", found.operator and found.operator + in_onnx),
-        ("source", found.source and f"{near(Path(found.source))}: {found.source_text}"),
-        (
-            "by itself" if found.stage or not found.direction else "there",
-            found.part_detail != found.detail and found.part_detail,
-        ),
-        *(("note", note) for note in found.notes),
-        ("reproducer", found.reproducer and near(Path(found.reproducer)) + needs),
-        (
-            "exclude",
-            found.nodes_to_exclude
-            and f"{len(found.nodes_to_exclude)} nodes to leave unquantised are in {file.with_name(EXCLUSIONS)}",
-        ),
-        ("details", str(file)),
-    ]
-    if found.layers:
-        rows = [
-            (
-                each.module or "the model itself",
-                each.module_class,
-                each.bits,
-                f"{each.error:.2%}",
-                each.explained and f"{each.explained:.2%}",
-            )
-            for each in found.layers[:_SHOWN_LAYERS]
-        ]
-        table(["module", "class", "bits", "its own error", "rounding explains"], rows, left=2)
-    for label, text in lines:
-        if text:
-            say(f"  {label + ':':<11} {text}")
+def _command(workaround: "Workaround", options: CheckOptions, case: "Case") -> str:
+    """The check of the original model that has passed. It has the search in the place of a saved input."""
+    options = replace(options, scenario=[], input=None)
+    if workaround.repaired_file:
+        options = replace(options, onnx=[Path(near(Path(workaround.repaired_file)))])
+    else:
+        backend = workaround.backend or case.backend
+        options = replace(options, backend=[backend], workaround=near(Path(workaround.file)))
+    return shlex.join(["torchparity", "check", *options.flags()])

@@ -174,6 +174,13 @@ class Planner:
             stated: dict[str, Any] = (
                 {"static": True} if options.keeps_sizes and isinstance(backend, FileBackend) else {}
             )
+            if options.workaround:
+                stated["workaround"] = options.workaround
+            if file := stated.get("workaround") or backend.workaround:
+                if isinstance(backend, FileBackend) or backend.is_handwritten:
+                    raise UsageError(f"a workaround changes an export or a compilation, and {name} makes neither")
+                if not Path(file).is_file():
+                    raise unknown("workaround", file, map(str, Path(file).parent.glob("*.py")))
             if options.precision:
                 stated["precision"] = choose("precision", options.precision, ["float16", "bfloat16", "float32"])
             if options.tolerance is not None or options.tolerance_reason:
@@ -193,6 +200,8 @@ class Planner:
         backend = self.backends[case.backend]
         if isinstance(backend, FileBackend) and not backend.shows_values:
             return f"{case.backend}: the values inside such a file cannot be read; explain the back end that made it"
+        if backend.workaround:
+            return f"{case.backend} has a workaround; explain the back end without it"
         return suites.get(case.suite).cannot_explain
 
     def _explain(self, result: Result) -> list[str] | None:
@@ -243,6 +252,7 @@ class Planner:
         ]
         for backend in settings.backends.values():
             sources |= backend.sources()
+            sources |= {backend.workaround: digest(Path(backend.workaround))} if backend.workaround else {}
             preload += [*backend.preload, *(backend.warm_up if len(groups) > 1 else ())]
         sources |= {str(options.input): digest(options.input)} if options.input else {}
         for spec in (settings.real_data, *settings.targets.values()):

@@ -1,18 +1,22 @@
 """Checking a part with the pipeline of ``check``, and keeping the outcome in the journal."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torchparity.backends.base import BaseBackend, Rerunner
-from torchparity.backends.diagnosis import Rerun
+from torchparity.backends import registry
+from torchparity.backends.base import BaseBackend
+from torchparity.backends.diagnosis import Rerun, Rerunner
+from torchparity.backends.workaround import Change
 from torchparity.calls import saved
 from torchparity.calls.quantity import Kind
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel, run_check
 from torchparity.check.workspace import Workspace
+from torchparity.common.files import write_text
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Calls
 from torchparity.results.failure import CaseFailed, Steps
@@ -20,6 +24,7 @@ from torchparity.results.record import Stage, Status
 from torchparity.workflows.explain import frames
 from torchparity.workflows.explain.journal import Journal
 from torchparity.workflows.explain.parts import Part
+from torchparity.workflows.explain.record import WORKAROUND
 
 
 @dataclass
@@ -30,12 +35,24 @@ class Checks:
     threads: int
     folder: Path  # holds the files of the latest check
 
-    def of(self, part: Part, label: str = "", backend: BaseBackend | None = None) -> Outcome:
-        key = f"{part.name}, {label}" if label else part.name
-        return self.journal.ask(key, lambda: self.run(lambda: part.model, backend))
+    def of(self, part: Part, label: str = "", backend: BaseBackend | Change | None = None) -> Outcome:
+        def run() -> Outcome:
+            return self.run(lambda: part.model, self.changed(backend) if isinstance(backend, Change) else backend)
+
+        return self.journal.ask(f"{part.name}, {label}" if label else part.name, run)
+
+    def changed(self, change: Change) -> BaseBackend:
+        """The back end with this change as its workaround, in a file of its own."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        file = Path(tempfile.mkdtemp(prefix="change-", dir=self.folder.parent), WORKAROUND)
+        write_text(file, change.source())
+        backend = self.backend
+        if change.base:
+            backend = registry.class_of(change.base).model_validate(dict(backend) | {"base": change.base})
+        return backend.model_copy(update={"workaround": str(file)})
 
     def rerunner(self, part: Part, fault: Outcome) -> Rerunner:
-        def rerun(label: str, backend: BaseBackend) -> Rerun:
+        def rerun(label: str, backend: BaseBackend | Change) -> Rerun:
             outcome = self.of(part, label, backend)
             return Rerun(outcome.is_like(fault), outcome.is_right, outcome.status, outcome.stage, outcome.detail)
 

@@ -1,7 +1,5 @@
 """``explain`` where the fault is in a file: an existing one, or a float16 graph that a device would get wrong."""
 
-from typing import Any, Protocol
-
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import FaultStage
 from torchparity.backends.existing import FileBackend
@@ -12,12 +10,9 @@ from torchparity.check.workspace import Workspace
 from torchparity.results.failure import Steps
 from torchparity.results.record import Stage
 from torchparity.runner.channel import Task
+from torchparity.workflows.explain.cause import Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.onnx_file import existing
-
-
-class Recorder(Protocol):
-    def __call__(self, note: str = "", **findings: Any) -> None: ...
 
 
 def applies(backend: BaseBackend, whole: Outcome) -> bool:

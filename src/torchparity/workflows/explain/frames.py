@@ -19,9 +19,14 @@ _MACHINERY = {*BACKENDS, "onnx", "onnxruntime", "onnxscript", "onnx_ir", "sympy"
 
 def installed_package(file: str) -> str | None:
     """The top-level name of the installed package that holds a file, if one does."""
-    parts = Path(file).parts
-    places = [index for index, part in enumerate(parts[:-1]) if part in ("site-packages", "dist-packages")]
-    return parts[places[-1] + 1] if places else None
+    path = Path(file)
+    return next((each.name for each in (path, *path.parents) if _holds_packages(each.parent)), None)
+
+
+@functools.cache
+def _holds_packages(folder: Path) -> bool:
+    """Also one that ``pip install --target`` has filled."""
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
+from rich import filesize
 
 from torchparity.backends.diagnosis import FaultStage
 from torchparity.common.files import write_text
@@ -13,8 +14,8 @@ FILE = "explain.json"
 SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
 EXCLUSIONS = "nodes_to_exclude.json"
 WORKAROUND, REPAIRED = "workaround.py", "repaired.onnx"
-TEST, TEST_DATA = "workaround_test.py", "workaround_test.pt"
-FILES = (FILE, SCRIPT, DATA, GRAPH, EXCLUSIONS, WORKAROUND, REPAIRED, TEST, TEST_DATA)
+TEST, TEST_DATA, EXAMPLE_DATA = "workaround_test.py", "workaround_test.pt", "workaround_example.pt"
+FILES = (FILE, SCRIPT, DATA, GRAPH, EXCLUSIONS, WORKAROUND, REPAIRED, TEST, TEST_DATA, EXAMPLE_DATA)
 
 
 class LayerError(Record):
@@ -30,10 +31,26 @@ class LayerError(Record):
 
 
 class Cost(Record):
-    """Of one call on the example, and of the exported file. Each pair is without the workaround, and with it."""
+    """Of a call on the example, and of the export. Each pair is without the workaround, if that ran, and with it."""
 
-    milliseconds: tuple[float, float] | None = None
-    file_bytes: tuple[int, int] | None = None
+    milliseconds: tuple[float | None, float] | None = None
+    file_bytes: tuple[int | None, int] | None = None
+
+    def in_words(self) -> str:
+        """For the terminal and for the workaround's file.
+
+        Example:
+            >>> Cost(milliseconds=(1.0, 1.25), file_bytes=(None, 23_000_000)).in_words()
+            'A call takes 1.25 ms, and took 1 ms without it. The export has 23.0 MB.'
+        """
+        sentences = []
+        if self.milliseconds:
+            before, after = (each and f"{float(f'{each:.3g}'):g} ms" for each in self.milliseconds)
+            sentences.append(f"A call takes {after}" + (f", and took {before} without it." if before else "."))
+        if self.file_bytes:
+            before, after = (each and filesize.decimal(each) for each in self.file_bytes)
+            sentences.append(f"The export has {after}" + (f", and had {before}." if before else "."))
+        return " ".join(sentences)
 
 
 class Workaround(Record):
@@ -46,6 +63,7 @@ class Workaround(Record):
     backend: str | None = None  # for that check, if it is another one
     repaired_file: str | None = None  # for that check, in place of an existing file
     cost: Cost = Cost()
+    test: str | None = None  # The file runs this script, which has been seen to pass without torchparity.
 
 
 class Explanation(Record):
@@ -80,7 +98,7 @@ class Explanation(Record):
     versions: dict[str, str] = {}
 
     def noted(self, note: str) -> "Explanation":
-        return self.model_copy(update={"notes": [*self.notes, note]}) if note else self
+        return self.model_copy(update={"notes": [*self.notes, note]}) if note and note not in self.notes else self
 
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, self.model_dump_json(indent=2) + "\n")

@@ -5,7 +5,7 @@ or compiler meets the same operators, views and writes in place as it does in th
 """
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -39,6 +39,10 @@ class Step:
     changes: frozenset[int] = frozenset()  # the storages that it writes to
     is_view: bool = False
     is_escape: bool = False
+    function: str = ""  # the name under which a TorchFunctionMode sees the call
+    overload: str = ""  # the ATen operator behind it, if that is only one
+    dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None)  # of its first operand and its first result
+    reads_strides: bool = False  # An operand is not contiguous, or it reads memory by strides of its own.
 
 
 @dataclass
@@ -132,9 +136,10 @@ class _Recorder(TorchFunctionMode):
                 code = f"{', '.join(targets)}{',' if len(items) == 1 and items[0] is not result else ''} = {code}"
             working = list(dict.fromkeys(str(op.overloadpacket) for op in operators.seen if not op.is_view))
             operator = working[0] if len(working) == 1 else name.removesuffix(".__get__")
-            self.tape.events.append(Step(code, operator, *self._place(), tuple(read), results, changes, not working))
+            step = Step(code, operator, *self._place(), tuple(read), results, changes, not working)
+            self.tape.events.append(_with_call(step, func, operators.seen, list(read.values()), items))
         elif short in _ESCAPES:
-            self.tape.events.append(Step(f"{code} is {result!r}", name, *self._place(), is_escape=True))
+            self.tape.events.append(Step(f"{code} is {result!r}", name, *self._place(), is_escape=True, function=short))
         return result
 
     def _place(self) -> tuple[str, frames.Line | None]:
@@ -149,6 +154,20 @@ class _Recorder(TorchFunctionMode):
                 owners += [self._paths[id(first)]] if id(first) in self._paths else []
             frame = frame.f_back
         return owners[0] if owners else self._paths[id(self._module)], frames.innermost(lines)
+
+
+def _with_call(step: Step, func: Any, operators: list[Any], operands: list[torch.Tensor], results: list[Any]) -> Step:
+    overloads = {str(operator) for operator in operators if not operator.is_view}
+    first = [next((x.dtype for x in values if isinstance(x, torch.Tensor)), None) for values in (operands, results)]
+    function = getattr(func, "__name__", "")
+    is_strided = any(x.layout == torch.strided and not x.is_contiguous() for x in operands)
+    return replace(
+        step,
+        function=function,
+        overload=overloads.pop() if len(overloads) == 1 else "",
+        dtypes=(first[0], first[1]),
+        reads_strides=is_strided or "strided" in function,
+    )
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -49,7 +49,8 @@ def _tensors(value):
 
 def lift(part: Part) -> Program:
     """Raises NoSource for a module that holds something without source."""
-    lifter, example = _Lifter(), part.inputs[0]
+    lifter, repeats = _Lifter(), part.inputs[0].repeats()
+    example = part.inputs[0].substitute(lambda path, tensor: tensor.clone() if path in repeats else tensor)
     layer = lifter.value(part.module)
     names: dict[str, str] = {}
     for path, tensor in example.tensors().items():

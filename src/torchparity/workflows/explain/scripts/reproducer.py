@@ -25,6 +25,11 @@ from torchparity.workflows.explain.record import DATA, GRAPH, SCRIPT, Explanatio
 from torchparity.workflows.explain.scripts.program import Program
 
 _WIDTH = 110
+_SHARING = "which tensors share memory"
+_TEST_HEADER = [
+    "The part of the model that fails, with the workaround. It exits with 0 if that part then agrees with eager.",
+    "Without the workaround, the same script was seen to fail.",
+]
 
 
 def render(template: Path, **values: object) -> str:
@@ -57,15 +62,16 @@ class Draft:
             script=self.script,
             loaded=loaded,
             threads=self.threads,
+            sharing=_SHARING if self.fault.wrong and self.fault.wrong.kind == Kind.ALIAS else "",
             grad_inputs=sorted(self.reference.grad_inputs),
             autocast=autocast if loaded.autocast_dtype else "",
         )
 
-    def write(self, folder: Path, found: Explanation) -> None:
-        write_text(folder / SCRIPT, self.text(self._header(found)))
-        allowed = self.tolerances(lambda name: name.kind == Kind.OUTPUT or name == self.fault.wrong)
+    def write(self, folder: Path, found: Explanation, name: str = SCRIPT) -> None:
+        write_text(folder / name, self.text(self._header(found) if name == SCRIPT else _TEST_HEADER))
+        allowed = self.tolerances(lambda each: each.kind == Kind.OUTPUT or each == self.fault.wrong)
         data = {"weights": self.program.weights, "inputs": self.program.inputs, "allowed": allowed}
-        torch.save(data, folder / DATA)
+        torch.save(data, (folder / name).with_suffix(".pt"))
         if self.script.graph:
             (folder / GRAPH).write_bytes(self.script.graph)
 
@@ -96,6 +102,8 @@ class Draft:
             }
             if wrong and wrong.kind in (Kind.ARGUMENT, Kind.BUFFER):
                 bounds.setdefault(str(wrong), torch.zeros(()))  # Eager leaves it as it was.
+            if wrong and wrong.kind == Kind.ALIAS:
+                bounds[_SHARING] = torch.zeros(())
             found.append(bounds)
         return found
 
@@ -107,6 +115,24 @@ def fails(script: Path, fault: Outcome, child: Isolated) -> bool:
         return bool(child.call(_shows, script, fault))
     except CaseFailed as death:
         return death.status == fault.status
+
+
+def passes(script: Path, child: Isolated) -> bool:
+    """In a new process."""
+    child.end_child()
+    try:
+        return bool(child.call(_ends_well, script))
+    except CaseFailed:
+        return False
+
+
+def _ends_well(channel: Channel, script: Path) -> bool:
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
 
 
 def _shows(channel: Channel, script: Path, fault: Outcome) -> bool:
