@@ -21,8 +21,9 @@ def main() -> int:
             print(f"{name}: {seconds[name]:.1f} s; its worker used {result['cpu_seconds']:.1f} s of processor time")
         found = json.loads(Path(out, "explain.json").read_text())
     print(f"planted {PLANTED}, found {found['module']}; reproducer: {'yes' if found['reproducer'] else 'NO'}")
+    print(f"workaround: {found['workaround']['summary'] if found['workaround'] else 'NONE'}")
     fast = target("explain against check", seconds["explain"] / seconds["check"], 5, "x")
-    return 0 if fast and found["module"] == PLANTED and found["reproducer"] else 1
+    return 0 if fast and found["module"] == PLANTED and found["reproducer"] and found["workaround"] else 1
 
 
 if __name__ == "__main__":

@@ -66,6 +66,25 @@ def resnet50() -> Built:
     return model, (torch.randn(1, 3, 224, 224),)
 
 
+def unet() -> Any:
+    """Traced at 8 by 8, it loses the branch that it has for sizes which its upsampling does not reach."""
+    from diffusers import UNet2DConditionModel
+
+    from torchparity import Axis, Target
+
+    model = UNet2DConditionModel(  # type: ignore[no-untyped-call]
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=8,
+        attention_head_dim=2,
+        norm_num_groups=4,
+    )
+    axes = [Axis(name, {"sample": dim}, min=4, max=16) for name, dim in (("height", 2), ("width", 3))]
+    return Target(model, (torch.randn(1, 4, 8, 8), torch.tensor([3.0]), torch.randn(1, 5, 8)), dynamic_axes=axes)
+
+
 def __getattr__(name: str) -> Callable[[], Any]:
     if not (FAULTS / f"{name}.py").is_file():
         raise AttributeError(name)

@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchparity.backends import workaround
-from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import Script
 from torchparity.backends.protocol import Request
-from torchparity.backends.workaround import Change, Defined
+from torchparity.backends.workaround import Defined
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.errors import describe
 from torchparity.results.record import Stage
-from torchparity.workflows.explain.cause import Failing, Recorder, WrittenDraft
+from torchparity.workflows.explain.cause import Failing, Passed, Recorder, WrittenDraft
 from torchparity.workflows.explain.checks import Checks
-from torchparity.workflows.explain.parts import Part
+from torchparity.workflows.explain.parts import WHOLE, Part
 from torchparity.workflows.explain.record import TEST, Explanation
 from torchparity.workflows.explain.scripts import lifting
 from torchparity.workflows.explain.scripts.program import Program
@@ -44,7 +43,7 @@ class Drafter:
             self.record(f"the module could not be copied into a script: {describe(error, 200)}")
             return None
         outcome = self.checks.of(lifted)
-        return Failing(program, lifted, outcome, "layer") if outcome.is_like(fault) else None
+        return Failing(program, lifted, outcome, "layer", part.name == WHOLE) if outcome.is_like(fault) else None
 
     def reproducers(self, failing: Failing, found: Explanation) -> list[WrittenDraft]:
         """In the order in which to try them."""
@@ -57,12 +56,13 @@ class Drafter:
             written.append(WrittenDraft(folder, failing.fault, draft.needs, script.note))
         return written
 
-    def add_test(
-        self, folder: Path, failing: Failing, change: Change, backend: BaseBackend, found: Explanation
-    ) -> None:
-        """The reproducer in that folder once more, with the change. ``backend`` has its workaround loaded."""
-        parts, lines = backend._workaround, []
-        if parts.rewrite:
+    def add_test(self, folder: Path, failing: Failing, passed: Passed, found: Explanation) -> None:
+        """The reproducer in that folder once more, with the workaround."""
+        change, backend, lines = passed.change, passed.backend, []
+        parts = backend._workaround
+        if parts.rewrite and failing.is_whole_model:
+            lines.append(f"workaround.rewrite(model.{failing.layer})")
+        elif parts.rewrite:
             lines.append(f"workaround.rewrite(model, {[failing.layer]})")
         if parts.example:
             lines.append("example, _ = workaround.example(example, {})")

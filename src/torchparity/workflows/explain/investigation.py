@@ -30,12 +30,10 @@ from torchparity.workflows.explain.drafts import Drafter
 from torchparity.workflows.explain.journal import Journal
 from torchparity.workflows.explain.locating import Locator
 from torchparity.workflows.explain.onnx_file import existing
-from torchparity.workflows.explain.parts import Part
+from torchparity.workflows.explain.parts import WHOLE, Part
 from torchparity.workflows.explain.record import Explanation
 from torchparity.workflows.explain.workarounds import cost
 from torchparity.workflows.explain.workarounds.search import Search
-
-WHOLE = "the model"
 
 
 class Investigation:
@@ -61,6 +59,8 @@ class Investigation:
         self._record(status=whole.status, detail=whole.detail)
         if files.applies(self._backend, whole):
             files.explain(self._task, self._checks, self._model, whole, self._record)
+            if not self._found.workaround and self._is_written_for_half_precision():
+                self._locate(whole)
         elif whole.is_fault and self._backend.is_handwritten:
             self._explain_candidate(whole)
         elif whole.wrong and self._ignores_its_module():
@@ -68,6 +68,11 @@ class Investigation:
         elif whole.is_fault:
             self._locate(whole)
         return [draft for _, drafts in self._scripts for draft in drafts]
+
+    def _is_written_for_half_precision(self) -> bool:
+        """Eager then overflows too, and the model may rely on that."""
+        loaded = self._model.loaded
+        return bool(loaded and self._backend.writes_onnx and not (loaded.original or loaded.stated_precision))
 
     def _check_whole(self) -> Outcome:
         outcome = self._checks.run(lambda: self._model, keep=self._task.out / folders.INPUTS)
@@ -154,7 +159,7 @@ class Investigation:
             scripts = [(failing, self._drafter.reproducers(failing, self._found))] if failing else []
         for failing, drafts in scripts:
             for draft in drafts:
-                self._drafter.add_test(draft.folder, failing, passed.change, passed.backend, self._found)
+                self._drafter.add_test(draft.folder, failing, passed, self._found)
         return [draft for _, drafts in scripts for draft in drafts]
 
     def _models(self) -> list[tuple[SharedModel, CaseOptions]]:

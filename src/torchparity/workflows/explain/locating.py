@@ -43,7 +43,7 @@ class Locator:
             found = self._repeated_tensor() or self._frozen_decision()
             if found:
                 return found
-        return self._failing_operators()
+        return self._fast_path() or self._failing_operators()
 
     def _blame(self, path: str) -> None:
         self._blamed = path
@@ -54,9 +54,9 @@ class Locator:
 
     def _of_the_example(self, part: Part, fault: Outcome, evidence: str) -> Cause:
         self._record(stage=FaultStage.CAPTURE, stage_evidence=evidence, direction="forward")
-        scripted = [found] if (found := self._drafter.from_source(part, fault)) else []
-        whole, root = self._whole, self._root
-        return Cause(root, whole, self._modules, self._blamed, part, fault, is_of_the_example=True, scripted=scripted)
+        scripted = self._drafter.from_source(part, fault)
+        cause = Cause(self._root, self._whole, self._modules, self._blamed, part, fault, is_of_the_example=True)
+        return replace(cause, scripted=[scripted] if scripted else [])
 
     def _repeated_tensor(self) -> Cause | None:
         root = self._root
@@ -100,6 +100,31 @@ class Locator:
         )
         cause = self._of_the_example(*self._failing_call_of(self._modules[parting.module]), evidence)
         return replace(cause, is_frozen=True)
+
+    def _fast_path(self) -> Cause | None:
+        """``nn.TransformerEncoder`` leaves zeros at the padded positions, but only in eager."""
+        root, whole = self._root, self._whole
+        layers = self._modules.items()
+        paths = [path for path, each in layers if isinstance(each, torch.nn.TransformerEncoder) and not each.training]
+        if not (paths and whole.wrong and torch.backends.mha.get_fastpath_enabled()):
+            return None
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            is_cause = self._checks.of(replace(root, name=f"{root.name}, without eager's fast path")).is_right
+        finally:
+            torch.backends.mha.set_fastpath_enabled(True)
+        if not is_cause:
+            return None
+        self._blame(paths[0])
+        steps = (step for recorded in self._tapes(root)[:1] for step in recorded.steps)
+        inside = (step.line for step in steps if step.line and common_path([step.module, paths[0]]) == paths[0])
+        if line := next(inside, None):
+            self._record_line(line)
+        evidence = "eager's fast path gives zeros at the padded positions, and the captured graph does not"
+        self._record(stage=FaultStage.CAPTURE, stage_evidence=evidence, direction="forward", confirmed=True)
+        scripted = self._drafter.from_source(root, whole)
+        cause = Cause(root, whole, self._modules, paths[0], root, whole, encoders=paths)
+        return replace(cause, scripted=[scripted] if scripted else [])
 
     def _failing_call_of(self, module: torch.nn.Module) -> tuple[Part, Outcome]:
         """That module by itself, or else the innermost around it that fails."""

@@ -22,6 +22,8 @@ from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
 
+WHOLE = "the model"
+
 
 @dataclass
 class Part:

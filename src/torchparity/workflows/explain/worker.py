@@ -14,8 +14,9 @@ from torchparity.runner.channel import Channel, Task
 from torchparity.runner.forkserver import CopyOfThisProcess
 from torchparity.runner.isolated import Isolated
 from torchparity.workflows.explain.cause import WrittenDraft
-from torchparity.workflows.explain.investigation import WHOLE, Investigation
+from torchparity.workflows.explain.investigation import Investigation
 from torchparity.workflows.explain.journal import Journal
+from torchparity.workflows.explain.parts import WHOLE
 from torchparity.workflows.explain.record import (
     DATA,
     EXAMPLE_DATA,

@@ -1,5 +1,7 @@
 """The whole search on small models with one known fault."""
 
+import subprocess
+import sys
 import textwrap
 from contextlib import closing
 from pathlib import Path
@@ -96,6 +98,81 @@ def test_a_real_fault_is_found_in_a_deep_model(explain, repository, fault, backe
     assert found.complete
     assert Path(found.reproducer).is_file()
     assert not found.reproducer_needs
+    assert found.confirmed
+    assert bool(found.workaround) != (fault == "value_branch_baked") == ("torch.cond" not in found.advice)
+
+
+POOLED = """
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.AvgPool2d(1, divisor_override=2), {second}
+
+    def forward(self, x):
+        return self.second(self.first(x[None]).tanh())[0]
+"""
+
+
+def test_a_fault_of_two_layers_is_mended_in_both_and_neither_is_the_whole_cause(explain):
+    found = explain(POOLED.format(second="nn.AvgPool2d(1, divisor_override=3)"), TRACED)
+    assert (found.module, found.confirmed) == (f"{PLANTED}.first", False)
+    assert found.workaround.summary.startswith("in the model, replace avg_pool2d")
+    assert found.tried[0].startswith(f"in {PLANTED}.first, replace avg_pool2d")
+    blocked = "import runpy, sys; sys.modules['torchparity'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    assert subprocess.run([sys.executable, "-c", blocked, found.workaround.file], check=False).returncode == 0
+
+
+def test_a_frozen_branch_is_blamed_and_not_the_operator_that_trips_over_it(explain, tmp_path):
+    model = """
+    import torch
+    from torchparity import Axis, Target
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            size = None
+            if x.shape[2] % 2:
+                size = x.shape[2:]
+            small = torch.nn.functional.avg_pool1d(x, 2)
+            return x + (torch.cat([small, small, small], 2)[..., : size[0]] if size else small.repeat(1, 1, 2))
+
+    def build():
+        return Target(Model(), (torch.randn(1, 2, 8),), dynamic_axes=[Axis("length", {"x": 2}, min=4, max=12)])
+    """
+    (tmp_path / "branch.py").write_text(textwrap.dedent(model))
+    found = explain(f"{tmp_path}/branch.py:build", TRACED)
+    assert (found.stage, found.source_text, found.confirmed) == ("capture", "if x.shape[2] % 2:", True)
+    assert found.workaround.summary.startswith("export with an example in which x has the shape")
+    assert found.reproducer and found.workaround.test
+
+
+def test_a_tensor_that_is_passed_twice_is_the_cause(explain, repository):
+    found = explain(f"{repository}/tests/faults/conditions/frame_pair_same_dummy.py:build", "export")
+    assert (found.stage, found.operator, found.confirmed) == ("capture", None, True)
+    assert "after is a tensor of its own" in found.workaround.summary
+    assert found.workaround.test
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("fault", "backend", "optimization"),
+    [
+        ("hidden/epsilon_optimised_away", DYNAMO, "add_0_rule"),
+        ("conditions/logits_and_tempered_logits", "inductor", "constant_fold_uniform_value"),
+        ("conditions/darkest_band", "inductor", "the lowering of aten.amin"),
+    ],
+)
+def test_the_optimization_is_named_and_turned_off(explain, repository, fault, backend, optimization):
+    found = explain(f"{repository}/tests/faults/{fault}.py:build", backend)
+    assert found.optimization == optimization
+    assert optimization.split()[-1] in found.workaround.summary
+    assert found.workaround.test
+
+
+@pytest.mark.nightly
+def test_a_unet_gets_its_frozen_branch_and_another_example(explain, repository):
+    found = explain(f"{repository}/benchmarks/bench_explain_models.py:unet", TRACED)
+    assert found.source_text == "if dim % default_overall_up_factor != 0:"
+    assert found.reproducer and found.workaround.test
 
 
 def test_an_export_error_is_put_down_to_the_line_that_raised_it(explain, repository):
@@ -246,6 +323,8 @@ def test_the_runtimes_optimizer_is_told_from_its_kernels(explain, tmp_path):
     found = explain(layer, "fast")
     assert (found.module, found.stage) == (PLANTED, "runtime_optimizer")
     assert "ORT_ENABLE_EXTENDED" in found.stage_evidence
+    assert found.optimization in ("GeluApproximation", "GeluFusionL2")
+    assert found.optimization in found.workaround.usage[1]
     assert found.reproducer
 
 

@@ -13,7 +13,7 @@ from torchparity.hardware import devices
 from torchparity.measure import timing
 from torchparity.workflows.explain.record import Cost
 
-_SECONDS, _SAMPLES = 0.5, 15
+_SECONDS, _MOST_CALLS = 0.3, 200
 
 
 class Measured(NamedTuple):
@@ -34,10 +34,17 @@ def of(reference: Reference, prepared: Prepared, folder: Path | None = None) -> 
     if prepared.why_not_timed():
         return Measured(None, size)
     try:
-        with prepared.settings(), state.restored(loaded.module), torch.set_grad_enabled(loaded.training):
+        with (
+            timing.undisturbed(),
+            prepared.settings(),
+            state.restored(loaded.module),
+            torch.set_grad_enabled(loaded.training),
+        ):
             call()
-            clock = timing.Stopwatch()
-            return Measured(min(timing.until(call, _SAMPLES, clock() + _SECONDS, clock)), size)
+            samples = [timing.seconds(call)]
+            while len(samples) < _MOST_CALLS and sum(samples) < _SECONDS:
+                samples.append(timing.seconds(call))
+        return Measured(1000 * min(samples), size)
     except Exception:  # A back end that fails on the example has no time.
         return Measured(None, size)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 BY_FUNCTION: dict[str, Callable[..., Any]] = {}
+FOR_INTEGERS = ("floor_divide", "integer_sum")  # These leave a call on floats as it is.
 
 
 def _replaces(*functions: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -72,8 +72,8 @@ def _described(function: Callable[..., Any]) -> str:
 def of_operators(steps: Sequence[Step]) -> Iterator[Rewrite]:
     """Other operators or another dtype in the place of these calls, the likeliest first."""
     for step in steps:
-        if step.function in decompositions.BY_FUNCTION:
-            own = decompositions.BY_FUNCTION[step.function]
+        own, result = decompositions.BY_FUNCTION.get(step.function), step.dtypes[1]
+        if own and not (own.__name__ in decompositions.FOR_INTEGERS and result and result.is_floating_point):
             yield _replacing(step, f"replace {{}} with {_described(own)}", own.__name__)
     known = {str(operator) for operator in private_api.get("torch._decomp:decomposition_table")}
     for step in steps:
@@ -103,11 +103,5 @@ def uncompiled(path: str) -> Rewrite:
     return Rewrite("leave {} uncompiled", "leave_uncompiled(module)", [path])
 
 
-def of_encoders(modules: dict[str, torch.nn.Module]) -> Iterator[Rewrite]:
-    paths = [
-        path
-        for path, module in modules.items()
-        if isinstance(module, torch.nn.TransformerEncoder) and module.use_nested_tensor and not module.training
-    ]
-    if paths:
-        yield Rewrite("fill the padded positions of {} as eager's fast path does", "zero_padding(module)", paths)
+def zeroing_padding(encoders: Sequence[str]) -> Rewrite:
+    return Rewrite("fill the padded positions of {} as eager's fast path does", "zero_padding(module)", encoders)

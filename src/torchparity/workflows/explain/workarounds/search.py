@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torchparity.backends.base import BaseBackend
@@ -18,7 +18,7 @@ from torchparity.models.inputs import Inputs
 from torchparity.results.failure import Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Task
-from torchparity.workflows.explain.cause import Cause, Recorder
+from torchparity.workflows.explain.cause import Cause, Passed, Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.record import EXAMPLE_DATA, WORKAROUND, Workaround
 from torchparity.workflows.explain.tape import Step
@@ -31,13 +31,6 @@ _COND = (
     "torch.cond needs an exporter that is built on torch.export"
 )
 _STATE = "an export does not keep state between calls. Pass {} in as an input, and return the new value as an output"
-
-
-@dataclass
-class Passed:
-    change: Change
-    backend: BaseBackend  # with the change loaded
-    is_local: bool  # It changes the blamed module alone.
 
 
 class Search:
@@ -89,20 +82,24 @@ class Search:
 
     def _rewrites(self) -> Iterator[Passed | None]:
         cause, backend, steps = self._cause, self._checks.backend, self._suspects()
+        if cause.encoders:
+            yield self._rewrite(rewrites.zeroing_padding(cause.encoders))
         if backend.compiles_when_called:
             yield from map(self._rewrite, rewrites.outside_the_graph([step for step in steps if not step.is_escape]))
-        yield from map(self._rewrite, rewrites.of_operators(steps))
+        if cause.steps or not backend.compiles_when_called:  # Each try costs a compiler seconds.
+            yield from map(self._rewrite, rewrites.of_operators(steps))
         if not backend.compiles_when_called:
-            yield from map(self._rewrite, rewrites.of_encoders(cause.modules))
             return
         inner = [name for name, _ in cause.modules[""].named_children()][:_MOST_MODULES]
         yield from (self._rewrite(rewrites.uncompiled(path)) for path in ([cause.module] if cause.module else inner))
 
     def _suspects(self) -> list[Step]:
         """One call of each function, the last first, and views after the rest."""
-        steps = sorted((self._cause.steps or self._cause.others)[::-1], key=lambda step: step.is_view)
-        named = {step.function: step for step in reversed(steps) if step.function not in ("", "__get__")}
-        return [step for step in steps if named.get(step.function) is step][:_MOST_FUNCTIONS]
+        last: dict[str, Step] = {}
+        for step in reversed(self._cause.steps or self._cause.others):
+            if step.function not in ("", "__get__"):
+                last.setdefault(step.function, step)
+        return sorted(last.values(), key=lambda step: step.is_view)[:_MOST_FUNCTIONS]
 
     def _other_examples(self) -> Iterator[Passed | None]:
         loaded, cause = self._reference.loaded, self._cause
