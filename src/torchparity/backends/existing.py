@@ -29,7 +29,6 @@ class FileBackend(BaseBackend):
     static: bool = False  # The file's own dynamic axes are not varied.
 
     flag: ClassVar[str]  # that names such a file, and its usual ending
-    shows_values: ClassVar[bool] = False  # `explain` can read those inside the file.
 
     @property
     def path(self) -> Path:
@@ -52,6 +51,10 @@ class FileBackend(BaseBackend):
     def least_memory(self, weights: int) -> int:
         """A quantised file is smaller than the model."""
         return self.path.stat().st_size if self.path.is_file() else 0
+
+    def cannot_explain(self) -> str:
+        """The reason, if `explain` cannot look into the file."""
+        return "the values inside such a file cannot be read; explain the back end that made it"
 
     def input_names(self) -> Sequence[str]:
         """A library's model gets its optional inputs only if they are here."""

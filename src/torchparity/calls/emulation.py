@@ -42,6 +42,7 @@ class Emulation:
     types: set[str] = field(default_factory=set)  # the half-precision types in those graphs
     is_hidden: bool = False  # The provider computes them in float32.
     mode: Mode = Mode.OFF
+    listener: Callable[..., None] | None = None  # gets the graph, feeds, results and peaks of each unrounded run
     # Since the mode was last set:
     largest: Activation | None = None  # in float16
     largest_sum: Activation | None = None  # inside a mean in float16, which some devices add up in that type too

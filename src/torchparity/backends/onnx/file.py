@@ -32,7 +32,9 @@ class PreparedFiles(Prepared):
 
 class OnnxFile(FileBackend, OnnxBackend):
     flag = "onnx"
-    shows_values = True
+
+    def cannot_explain(self) -> str:
+        return ""
 
     def least_memory(self, weights: int) -> int:
         files = [self.path, *outline(self.path).weight_files] if self.path.is_file() else []

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torchparity.backends.existing import FileBackend, positional_arguments, serve
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch.aot_inductor import in_layout, load_package
-from torchparity.backends.torch.export import Reloadable
+from torchparity.backends.torch.export import Export, Reloadable
 from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common import private_api
 from torchparity.common.errors import UsageError
@@ -40,17 +40,32 @@ class Pt2File(FileBackend):
         if not zipfile.is_zipfile(self.path):
             raise UsageError(f"{self.file} is not a file of torch.export.save or of aoti_compile_and_package")
 
+    def _is_compiled(self) -> bool:
+        with zipfile.ZipFile(self.path) as archive:
+            return any("/data/aotinductor/" in f"/{name}" for name in archive.namelist())
+
+    def cannot_explain(self) -> str:
+        if self._is_compiled():
+            return "the values inside an AOTInductor package cannot be read; explain --backend aot-inductor"
+        return ""
+
+    def exported_again(self) -> Export:
+        return Export(base="export", precision=self.precision, tolerance=self.tolerance)
+
+    def function(self, program: "torch.export.ExportedProgram") -> Callable[..., Any]:
+        return program.module()
+
     def _open(self, device: "torch.device") -> _Program:
         import torch
 
-        with zipfile.ZipFile(self.path) as archive:
-            is_compiled = any("/data/aotinductor/" in f"/{name}" for name in archive.namelist())
+        is_compiled = self._is_compiled()
         if is_compiled:
             function = load_package(self.path, device)
-            spec, names = private_api.get("torch.utils._pytree:treespec_loads")(function.loader.get_call_spec()[0]), []
+            spec, names = private_api.get("torch.utils._pytree:treespec_loads")(function.loader.get_call_spec()[0]), ()
         else:
             program = torch.export.load(self.path)
-            function, spec, names = program.module(), program.call_spec.in_spec, program.graph_signature.user_inputs
+            function, spec = self.function(program), program.call_spec.in_spec
+            names = program.graph_signature.user_inputs
         args, kwargs = spec.unflatten(range(spec.num_leaves))
         return _Program(function, len(args), list(kwargs), [*kwargs, *map(str, names)], is_compiled)
 

@@ -11,7 +11,7 @@ import typer
 from torchparity.backends.registry import FILE_FLAGS
 from torchparity.cli.command import SCHEDULING, RunFlags, Without
 from torchparity.common.errors import UsageError
-from torchparity.common.files import near
+from torchparity.common.files import digest, near
 from torchparity.workflows.check.options import CheckOptions
 
 if TYPE_CHECKING:
@@ -24,15 +24,21 @@ OneCase = Annotated[
     CheckOptions,
     Without(
         {"filter", "exclude", "tier", "performance", "scenario", "repeat", "keep_exports", "workaround"}
-        | set(FILE_FLAGS) - {"onnx"}
+        | set(FILE_FLAGS) - {"onnx", "pt2"}
     ),
 ]
 OneRun = Annotated[
     RunFlags, Without({*SCHEDULING, "expected", "update_expected", "record_load_failures"} - {"threads", "timeout"})
 ]
+FloatFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", exists=True, dir_okay=False, help="The file that --onnx was quantised from, to try exclusions."
+    ),
+]
 
 
-def explain(options: OneCase, flags: OneRun) -> None:
+def explain(options: OneCase, flags: OneRun, float_onnx: FloatFile = None) -> None:
     """Find the line and the stage of a fault, write a reproducer, and look for a workaround that passes the check.
 
     With --onnx it looks into that file, and for a quantised one ranks the layers by the error that each adds.
@@ -53,6 +59,13 @@ def explain(options: OneCase, flags: OneRun) -> None:
         raise UsageError(reason)
     check, worker = planner.experiment([case]), "torchparity.workflows.explain.worker"
     experiment = replace(check, name="explain", worker=f"{worker}:run", preload=[*check.preload, worker])
+    if float_onnx:
+        if not options.onnx:
+            raise UsageError("--float-onnx goes with --onnx, which names the quantised file")
+        settings = experiment.settings | {record.FLOAT_FILE: str(float_onnx)}
+        experiment = replace(
+            experiment, settings=settings, sources={**experiment.sources, str(float_onnx): digest(float_onnx)}
+        )
     run_options = running.run_options(flags.writing_to("explain"))
     folder, files = run_options.out, list(record.FILES)
     folders.refuse_collisions(folder, [*folders.RUN_FILES, *files], map(Path, experiment.sources))
@@ -98,7 +111,7 @@ def one_case(options: CheckOptions, command: str) -> tuple["Planner", "Case"]:
     counts = len(options.targets) + len(options.target), len(options.suite), len(options.model)
     if counts not in ((1, 0, 0), (0, 1, 1)):
         raise UsageError(f"{command} takes a TARGET, such as model.py:build, or else --suite with --model")
-    for flag in ("backend", "onnx", "candidate", "dtype", "device", "mode", "shapes"):
+    for flag in ("backend", "onnx", "pt2", "candidate", "dtype", "device", "mode", "shapes"):
         if len(set(getattr(options, flag))) > 1:
             raise UsageError(f"{command} is about one case, so it takes one --{flag}")
     planner = Planner(replace(options, scenario=["accuracy"]))

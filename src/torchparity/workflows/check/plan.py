@@ -198,8 +198,8 @@ class Planner:
 
     def cannot_explain(self, case: Case) -> str:
         backend = self.backends[case.backend]
-        if isinstance(backend, FileBackend) and not backend.shows_values:
-            return f"{case.backend}: the values inside such a file cannot be read; explain the back end that made it"
+        if isinstance(backend, FileBackend) and backend.cannot_explain():
+            return f"{case.backend}: {backend.cannot_explain()}"
         if backend.workaround:
             return f"{case.backend} has a workaround; explain the back end without it"
         return suites.get(case.suite).cannot_explain

@@ -12,10 +12,26 @@ from torchparity.results.record import Record, Status
 
 FILE = "explain.json"
 SCRIPT, DATA, GRAPH = "reproducer.py", "reproducer.pt", "reproducer.onnx"
+FLOAT_FILE = "float_onnx"  # among the settings of the task: the file that a quantised one was made from
 EXCLUSIONS = "nodes_to_exclude.json"
 WORKAROUND, REPAIRED = "workaround.py", "repaired.onnx"
+REPAIRED_FOLDER = "repaired"  # in its place, for a model of several files
+EXPORTED = "exported"  # the folder of an export that was repaired
 TEST, TEST_DATA, EXAMPLE_DATA = "workaround_test.py", "workaround_test.pt", "workaround_example.pt"
-FILES = (FILE, SCRIPT, DATA, GRAPH, EXCLUSIONS, WORKAROUND, REPAIRED, TEST, TEST_DATA, EXAMPLE_DATA)
+FILES = (
+    FILE,
+    SCRIPT,
+    DATA,
+    GRAPH,
+    EXCLUSIONS,
+    WORKAROUND,
+    REPAIRED,
+    TEST,
+    TEST_DATA,
+    EXAMPLE_DATA,
+    REPAIRED_FOLDER,
+    EXPORTED,
+)
 
 
 class LayerError(Record):
@@ -28,6 +44,8 @@ class LayerError(Record):
     bits: int | None = None
     is_suspect: bool = False  # Its error is far above that.
     nodes: list[str] = []  # its quantised nodes, under their names in the float file
+    float_bytes: int = 0  # by which the file grows if they are left unquantised
+    effect: float = 0.0  # what its error alone does to the model's outputs, as a share of their norm
 
 
 class Cost(Record):

@@ -15,7 +15,7 @@ from torchparity.calls.emulation import Activation
 _OURS = "torchparity/"
 PEAKS = f"{_OURS}peaks"  # a further output, with the largest magnitude of each site
 # These copy, select or fill in values, so there is nothing to round.
-_EXACT = frozenset(
+EXACT = frozenset(
     """
     Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Concat Pad Trilu Where Compress
     Gather GatherElements GatherND DepthToSpace SpaceToDepth ReverseSequence Neg Abs Relu Clip Min Max ReduceMin
@@ -23,7 +23,7 @@ _EXACT = frozenset(
     SequenceEmpty SequenceErase SequenceInsert SplitToSequence ConcatFromSequence Optional OptionalGetElement
     """.split()  # noqa: SIM905
 )
-_CARRY_MASKS = _EXACT | {"Add", "Sub", "Mul", "Div", "Cast", "CastLike"}
+_CARRY_MASKS = EXACT | {"Add", "Sub", "Mul", "Div", "Cast", "CastLike"}
 
 
 def switch(number: int) -> str:
@@ -40,6 +40,7 @@ class Rewritten:
     def __init__(self, model: Any, *, switches: bool) -> None:
         self.model = inliner.inline_local_functions(model) if model.functions else model
         self.sites: list[Activation] = []
+        self.types: dict[str, int] = {}  # of the values, as the graph had them
         self._has_switches, self._count = switches, 0
         self._opsets = {entry.domain: entry.version for entry in self.model.opset_import}
         graph = self.model.graph
@@ -75,7 +76,7 @@ class Rewritten:
             _widen_attributes(node)
             nodes.append(node)
             for index, name in enumerate(own_results):
-                if known.get(name) not in HALF or node.op_type in _EXACT - {"Constant"}:
+                if known.get(name) not in HALF or node.op_type in EXACT - {"Constant"}:
                     continue
                 node.output[index] = self._name()
                 if node.op_type == "Constant":
@@ -83,6 +84,7 @@ class Rewritten:
                 else:
                     peaks += self._round(nodes, node, index, name, known[name], is_measured=is_measured)
         outer.update({value.name: known.get(value.name, 0) for value in graph.output})
+        self.types |= known
         del graph.node[:]
         graph.node.extend(nodes)
         return peaks
@@ -136,7 +138,7 @@ class Rewritten:
         magnitude = exact if name in self._masked else self._add(nodes, "Abs", exact)
         shape = self._add(nodes, "Constant", value=numpy_helper.from_array(np.ones(1, np.int64)))
         peak = self._add(nodes, "Reshape", self._add(nodes, "ReduceMax", magnitude, keepdims=0), shape)
-        if node.op_type != "ReduceMean" or self._has_switches:
+        if node.op_type != "ReduceMean":
             return [peak]
         self.sites.append(replace(self.sites[-1], is_sum=True))
         sizes = (self._add(nodes, "Size", each) for each in (node.input[0], exact))

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,12 +24,12 @@ _SMALLEST_COLUMN = 1e-3  # A column that is smaller beside the largest is measur
 Feeds = Mapping[str, np.ndarray]
 
 
-class _Graph:
+class Graph:
     """One rewritten form of the file."""
 
     def __init__(self, path: Path, options: ort.SessionOptions, *, switches: bool) -> None:
         rewritten = Rewritten(reading.load(path, with_external_data=False), switches=switches)
-        self.sites, self._has_switches = rewritten.sites, switches
+        self.path, self.sites, self.types, self._has_switches = path, rewritten.sites, rewritten.types, switches
         files = outline(path).weight_files
         self._weights = [np.memmap(file, mode="r") for file in files]
         if files:
@@ -37,10 +37,10 @@ class _Graph:
             options.add_external_initializers_from_files_in_memory(names, self._weights, sizes)
         self._session = ort.InferenceSession(rewritten.model.SerializeToString(), options, [providers.CPU])
 
-    def run(self, feeds: Feeds, outputs: Sequence[str], rounded: int = 0) -> tuple[list[Any], np.ndarray]:
-        """The outputs, and each site's peak. With switches, the first ``rounded`` sites are rounded."""
+    def run(self, feeds: Feeds, outputs: Sequence[str], rounded: Container[int] = ()) -> tuple[list[Any], np.ndarray]:
+        """The outputs, and each site's peak. With switches, only the sites with these numbers are rounded."""
         switches = {
-            switch(number): np.array(number < rounded) for number in range(len(self.sites) * self._has_switches)
+            switch(number): np.array(number in rounded) for number in range(len(self.sites) * self._has_switches)
         }
         *results, peaks = self._session.run([*outputs, PEAKS], {**feeds, **switches})
         return results, peaks
@@ -58,7 +58,7 @@ class HalfSession(runtime.Session):
         self, path: Path, backend: SessionSettings, device: torch.device, threads: int, emulation: Emulation
     ) -> None:
         self._path, self._backend, self._threads, self._emulation = path, backend, threads, emulation
-        self._graphs: dict[bool, _Graph] = {}
+        self._graphs: dict[bool, Graph] = {}
         try:
             super().__init__(path, backend, device, threads)
         except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
@@ -80,14 +80,14 @@ class HalfSession(runtime.Session):
         )
         self.notes = [self.only_emulated]
 
-    def _graph(self, *, switches: bool) -> _Graph:
+    def _graph(self, *, switches: bool) -> Graph:
         if switches not in self._graphs:
             options = runtime.session_options(self._backend, self._threads)
             levels = ort.GraphOptimizationLevel
             if options.graph_optimization_level != levels.ORT_DISABLE_ALL:
                 options.graph_optimization_level = levels.ORT_ENABLE_BASIC  # Its rewrites cross no cast.
             options.optimized_model_filepath, options.log_severity_level = "", 3
-            self._graphs[switches] = _Graph(self._path, options, switches=switches)
+            self._graphs[switches] = Graph(self._path, options, switches=switches)
         return self._graphs[switches]
 
     def run(self, feeds: Mapping[str, torch.Tensor], options: ort.RunOptions | None = None) -> list[Any]:
@@ -96,7 +96,10 @@ class HalfSession(runtime.Session):
             return super().run(feeds, options)
         arrays = {value.name: _widened(runtime.as_real(feeds[value.name])) for value in self.inputs}
         graph = self._graph(switches=emulation.mode != Mode.ROUNDED)
-        results, peaks = graph.run(arrays, self.output_names, len(graph.sites) * (emulation.mode == Mode.LOCATING))
+        rounded = range(len(graph.sites) if emulation.mode == Mode.LOCATING else 0)
+        results, peaks = graph.run(arrays, self.output_names, rounded)
+        if emulation.mode == Mode.UNROUNDED and emulation.listener:
+            emulation.listener(graph, arrays, results, peaks)
         if emulation.mode == Mode.ROUNDED:
             self._note_largest(graph.sites, peaks)
         if emulation.mode == Mode.LOCATING:
@@ -111,22 +114,23 @@ class HalfSession(runtime.Session):
         emulation.largest = _largest(sites, peaks, emulation.largest, of_sums=False)
         emulation.largest_sum = _largest(sites, peaks, emulation.largest_sum, of_sums=True)
 
-    def _note_loss(self, graph: _Graph, feeds: Feeds, rounded: Sequence[Any]) -> None:
+    def _note_loss(self, graph: Graph, feeds: Feeds, rounded: Sequence[Any]) -> None:
         """Of several runs, as in generation, the first that is harmed is kept. Later ones only inherit the harm."""
         emulation = self._emulation
         if emulation.loss >= HARM:
             return
         exact, _ = graph.run(feeds, self.output_names)
-        loss = _loss(exact, rounded)
+        loss = loss_of(exact, rounded)
         by_column = loss < HARM  # Scores or labels may be lost beside boxes that are right.
-        enough = _loss(exact, rounded, by_column=True) / 2 if by_column else min(loss / 2, HARM)
+        enough = loss_of(exact, rounded, by_column=True) / 2 if by_column else min(loss / 2, HARM)
 
         def is_harmed(last_site: int) -> bool:
-            return _loss(exact, graph.run(feeds, self.output_names, last_site + 1)[0], by_column=by_column) >= enough
+            results, _ = graph.run(feeds, self.output_names, range(last_site + 1))
+            return loss_of(exact, results, by_column=by_column) >= enough
 
         def locate() -> Activation:
             first = bisect.bisect_left(range(len(graph.sites) - 1), True, key=is_harmed)
-            return replace(graph.sites[first], value=float(graph.run(feeds, self.output_names, first)[1][first]))
+            return replace(graph.sites[first], value=float(graph.run(feeds, self.output_names, range(first))[1][first]))
 
         if loss > emulation.loss:
             emulation.loss, emulation.locate = loss, locate
@@ -152,7 +156,7 @@ def _widened(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if is_half else tensor).cpu().contiguous().numpy()
 
 
-def _loss(exact: Sequence[Any], rounded: Sequence[Any], *, by_column: bool = False) -> float:
+def loss_of(exact: Sequence[Any], rounded: Sequence[Any], *, by_column: bool = False) -> float:
     """The largest error of any output, as a share of its largest value. An index may flip at a tie."""
     pairs = [(a, b) for a, b in zip(exact, rounded, strict=True) if isinstance(a, np.ndarray) and a.size]
     worst = 0.0

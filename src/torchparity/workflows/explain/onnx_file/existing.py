@@ -25,6 +25,7 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.decoding import TOKENS, Generation, without_padding
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain import steps
+from torchparity.workflows.explain.onnx_file.effects import Effects
 from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
 from torchparity.workflows.explain.onnx_file.onnx_values import Values
 from torchparity.workflows.explain.record import EXCLUSIONS, LayerError
@@ -74,9 +75,9 @@ def investigate(
     masks = (t for name, t in inputs.tensors().items() if "attention_mask" in name and t.dim() == 2)
     real = next((mask.bool().cpu() for mask in masks), None)
 
-    def call() -> None:
+    def call() -> Any:
         with torch.no_grad(), state.restored(module):
-            call_once(module, loaded, inputs.clone())
+            return call_once(module, loaded, inputs.clone())
 
     def walk(banned: set[Key], *, follow: bool = True) -> list[Point]:
         return Walk(values, paths, real, banned, follow=follow).run(call, folded).points
@@ -88,7 +89,7 @@ def investigate(
     points = _without_chance_matches(walk, banned, _LARGE if prepared.is_quantised else noise)
     layers = {path: layer for layer, path in paths.items()}
     if prepared.is_quantised:
-        more, notes = _lossy(points, values, layers, out)
+        more, notes = _lossy(points, values, layers, Effects(call, layers, real), out)
     else:
         more, notes = _first_wrong(points, values, noise)
     if (blamed := more.get("module")) is not None:
@@ -180,7 +181,9 @@ def _explained(layer: nn.Module, given: torch.Tensor | None, bits: int, scales: 
     return float(((_in_8_bits(rough) if bits == 8 else rough) - exact).norm() / exact.norm().clamp(min=1e-30))
 
 
-def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.Module]) -> Iterator[LayerError]:
+def _layer_errors(
+    points: Sequence[Point], values: Values, layers: dict[str, nn.Module], effects: Effects
+) -> Iterator[LayerError]:
     claimed = 0
     for point in (point for point in points if point.value):
         assert point.value
@@ -198,16 +201,24 @@ def _layer_errors(points: Sequence[Point], values: Values, layers: dict[str, nn.
             if explained is not None
             else point.error > 0.5,
             nodes=[name for node in bits if (name := values.original_name(node))],
+            float_bytes=sum(map(values.float_bytes, bits)),
+            effect=effects.of(point) if bits else 0,
         )
 
 
+def _together(first: LayerError, other: LayerError) -> LayerError:
+    """Of a module that is called several times."""
+    sums = {"float_bytes": first.float_bytes + other.float_bytes, "effect": math.hypot(first.effect, other.effect)}
+    return first.model_copy(update={"nodes": list(dict.fromkeys(first.nodes + other.nodes)), **sums})
+
+
 def _lossy(
-    points: Sequence[Point], values: Values, layers: dict[str, nn.Module], out: Path
+    points: Sequence[Point], values: Values, layers: dict[str, nn.Module], effects: Effects, out: Path
 ) -> tuple[dict[str, Any], list[str]]:
     by_module: dict[str, LayerError] = {}
-    for layer in sorted(_layer_errors(points, values, layers), key=lambda layer: -layer.error):
-        first = by_module.setdefault(layer.module, layer)
-        by_module[layer.module] = first.model_copy(update={"nodes": list(dict.fromkeys(first.nodes + layer.nodes))})
+    for layer in sorted(_layer_errors(points, values, layers, effects), key=lambda layer: -layer.error):
+        first = by_module.get(layer.module)
+        by_module[layer.module] = _together(first, layer) if first else layer
     ranked = sorted((each for each in by_module.values() if each.error > 1e-5), key=lambda each: not each.is_suspect)
     if not ranked:
         return {}, ["no value inside the file could be matched to a module of the model"]

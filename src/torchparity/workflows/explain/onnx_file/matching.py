@@ -29,6 +29,7 @@ class Point:
     error: float
     value: Value | None  # None where nothing in the file is like it
     given: Tensor | None = None  # the input of the owner, if that is a layer
+    difference: Tensor | None = None  # of the file's value from eager's
 
 
 class Walk:
@@ -99,15 +100,15 @@ class Walk:
         if not tensor.numel() or tensor.untyped_storage().data_ptr() in self._weights or key in self._banned:
             return None
         ours = tensor.detach().float().cpu()
-        value, error = self._counterpart(ours, key[0] if key[2] == "output" else "", after)
-        self.points.append(Point(key, owner, error, value, given))
+        value, error, difference = self._counterpart(ours, key[0] if key[2] == "output" else "", after)
+        self.points.append(Point(key, owner, error, value, given, difference))
         if value and self._follow:
             with suppress(RuntimeError):  # An expanded tensor cannot be written to.
                 tensor.copy_(value.tensor.reshape(tensor.shape))
         self._known[place] = (tensor, tensor.clone(), value)
         return value
 
-    def _counterpart(self, ours: Tensor, path: str, after: Value | None) -> tuple[Value | None, float]:
+    def _counterpart(self, ours: Tensor, path: str, after: Value | None) -> tuple[Value | None, float, Tensor | None]:
         """The closest value. Failing that, one that has the module's name, or the same direction at another scale."""
         values = self._values
         alike, some, samples = values.like(ours.shape)
@@ -117,7 +118,7 @@ class Walk:
         if self._real is not None and ours.dim() == 3 and ours.shape[:2] == self._real.shape:
             usable &= self._real[..., None]
         if not chosen or not (counted := usable.flatten()[some]).any():
-            return None, 0.0
+            return None, 0.0, None
         options, mine, theirs = (
             [alike[n] for n in chosen],
             ours.flatten()[some].where(counted, 0),
@@ -137,7 +138,7 @@ class Walk:
         elif named:
             best = named[-1]
         else:
-            return None, float(errors.min())
+            return None, float(errors.min()), None
         exact = (ours.relu() if clipped[best] and theirs[best].min() >= 0 else ours).where(usable, 0)
         difference = (options[best].tensor.reshape(ours.shape).where(usable, 0) - exact).nan_to_num(1e9, 1e9, -1e9)
-        return options[best], float(difference.norm() / exact.norm().clamp(min=1e-30))
+        return options[best], float(difference.norm() / exact.norm().clamp(min=1e-30)), difference

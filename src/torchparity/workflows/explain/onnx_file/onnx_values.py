@@ -93,13 +93,26 @@ class Values:
         node = self.nodes[index]
         if node.op_type in _BLOCKED:
             return next((int(each.i) for each in node.attribute if each.name == "bits"), 4)
+        bits = next((_BITS[each.data_type] for each in self._stored(node)), None)
+        return bits if node.op_type in _WITH_WEIGHTS | _INTEGER else None
+
+    def _stored(self, node: Any) -> list[Any]:
+        """Its quantised weights."""
         makers = (self.nodes[self._makers[name]] for name in node.input if name in self._makers)
         sources = [*node.input, *(maker.input[0] for maker in makers if maker.op_type == "DequantizeLinear")]
         stored = (
             self._weights[name] for name in sources if name in self._weights and len(self._weights[name].dims) > 1
         )
-        bits = next((_BITS[each.data_type] for each in stored if each.data_type in _BITS), None)
-        return bits if node.op_type in _WITH_WEIGHTS | _INTEGER else None
+        return [each for each in stored if each.data_type in _BITS]
+
+    def float_bytes(self, index: int) -> int:
+        """How much larger the weights of a quantised node are in float32."""
+        node, bits = self.nodes[index], self.weight_bits(index) or 8
+        stored = [self._weights[name] for name in node.input[:2] if name in self._weights]
+        is_packed = node.op_type in _BLOCKED and stored and stored[0].data_type == onnx.TensorProto.UINT8
+        weights = (self._stored(node) or stored)[:1]
+        count = sum(math.prod(each.dims) for each in weights) * (8 // bits if is_packed else 1)
+        return count * (32 - bits) // 8
 
     def scale_count(self, index: int) -> int:
         """How many scales the weights of a node have, where the names that ONNX Runtime's quantisers give tell that."""
