@@ -28,7 +28,7 @@ def explained(target, backend, folder, float_file=None, **options):
 
     whole = checks.journal.ask("the model", lambda: checks.run(lambda: model, keep=task.out / "inputs"))
     record(status=whole.status, detail=whole.detail)
-    files.explain(task, checks, model, whole, record)
+    files.explain(task, checks, [(model, options)], whole, record)
     return found
 
 

@@ -16,7 +16,7 @@ from torchparity.workflows.explain import pt2_file
 from torchparity.workflows.explain.cause import Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.onnx_file import exclusions, existing, half_repair
-from torchparity.workflows.explain.onnx_file.repairs import Repairs
+from torchparity.workflows.explain.onnx_file.repairs import Models, Repairs
 from torchparity.workflows.explain.record import FLOAT_FILE
 
 
@@ -24,11 +24,11 @@ def applies(backend: BaseBackend, whole: Outcome) -> bool:
     return bool(whole.culprit) or isinstance(backend, FileBackend)
 
 
-def explain(task: Task, checks: Checks, model: SharedModel, whole: Outcome, record: Recorder) -> None:
+def explain(task: Task, checks: Checks, models: Models, whole: Outcome, record: Recorder) -> None:
     """Record the cause, and then a workaround. A quantised file is looked into even if it passes."""
-    repairs = Repairs(task, checks, model, record)
+    repairs = Repairs(task, checks, models, record)
     if whole.culprit:
-        _blame_rounding(model, whole.culprit, record)
+        _blame_rounding(repairs.model, whole.culprit, record)
         half_repair.find(repairs, whole, whole.culprit.dtype)
     else:
         assert isinstance(checks.backend, FileBackend)

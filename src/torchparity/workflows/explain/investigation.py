@@ -58,7 +58,7 @@ class Investigation:
         whole = self._checks.journal.ask(WHOLE, self._check_whole)
         self._record(status=whole.status, detail=whole.detail)
         if files.applies(self._backend, whole):
-            files.explain(self._task, self._checks, self._model, whole, self._record)
+            files.explain(self._task, self._checks, self._models(), whole, self._record)
             if not self._found.workaround and self._is_written_for_half_precision():
                 self._locate(whole)
         elif whole.is_fault and self._backend.is_handwritten:

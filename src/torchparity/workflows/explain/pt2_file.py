@@ -55,9 +55,7 @@ def explain(repairs: Repairs, whole: Outcome) -> None:
         repairs.record("a program that generates cannot be looked into; explain one step of it, without --generate")
     else:
         _Comparison(repairs, backend, whole).run()
-    outcome = repairs.checks.journal.ask(
-        "a new export", lambda: repairs.checks.run(lambda: repairs.model, backend.exported_again())
-    )
+    outcome = repairs.checks.journal.ask("a new export", lambda: repairs.check(backend.exported_again()))
     if outcome.status == Status.PASS:
         repairs.record(
             advice="Export the model again, with the target's example and dynamic axes. A new program passes this "
@@ -112,7 +110,7 @@ class _Comparison:
 
     def _run_eager(self, calls: Calls) -> tuple[Trace, list[Operation]]:
         """Of the last call, with the operations that made what is wrong."""
-        wrong, runs = self._whole.wrong, []
+        wrong, runs = self._whole.wrong, list[tuple[Trace, list[Operation]]]()
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
             with EagerRecorder(self._model) as recorder:

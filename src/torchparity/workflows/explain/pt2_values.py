@@ -142,7 +142,7 @@ class EagerRecorder(Monitor):
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def place() -> tuple[str, str, list[Frame]]:
-            paths, stack = [], []
+            paths, stack = list[str](), list[Frame]()
             for frame, number in traceback.walk_stack(sys._getframe()):
                 code = frame.f_code
                 owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None

@@ -18,10 +18,12 @@ from torchparity.results.record import Status
 from torchparity.workflows.explain.onnx_file import half_script, widening
 from torchparity.workflows.explain.onnx_file.repairs import Attempt, Repairs, undecided
 from torchparity.workflows.explain.onnx_file.roundings import Roundings
+from torchparity.workflows.explain.record import EXPORTED
 
 _MOST_STEPS = 3  # towards a smaller loss, once no value overflows
 _LITTLE_HEADROOM = 2
-_USAGE = ("from workaround import repair", 'repair("model.onnx")  # after the conversion; it edits that file in place')
+_WRAPPER = "/model"  # TorchScript's exporter begins the names of nodes with it here, and not in the user's own export.
+_USAGE = ("from workaround import repair", 'repair("model.onnx")  # edits the half-precision file in place')
 _Spared = Mapping[Path, set[int]]
 _Kept = Mapping[Path, widening.Nodes]
 
@@ -29,13 +31,15 @@ _Kept = Mapping[Path, widening.Nodes]
 def find(repairs: Repairs, whole: Outcome, dtype: str) -> None:
     """Where the check has named no node, this also finds out whether rounding is the cause."""
     backend = repairs.checks.backend
-    if not isinstance(backend, FileBackend):
+    if not isinstance(backend, FileBackend) and (repairs.reference.loaded.generation or not backend.writes_onnx):
         repairs.record(advice="Keep that part of the model in float32.")
         return
     graphs, files = _observed(repairs, whole, dtype)
     if any(path.suffix == ".ort" for path in graphs):
         repairs.record(advice="An .ort file cannot be repaired. Explain the ONNX file that it was made from.")
         return
+    given = backend.path if isinstance(backend, FileBackend) else next(iter(graphs))
+    wrapper = "" if isinstance(backend, FileBackend) else _WRAPPER
     total = sum(each.node_count for each in graphs.values())
 
     def nodes(spared: _Spared) -> _Kept:
@@ -43,7 +47,7 @@ def find(repairs: Repairs, whole: Outcome, dtype: str) -> None:
 
     def attempt(kept: _Kept, *, is_listed: bool = True) -> Attempt:
         summary = f"keep {sum(map(len, kept.values()))} of the {total} nodes in float32"
-        return repairs.attempt(half_script.write(summary, kept, dtype, backend.path, files), is_listed=is_listed)
+        return repairs.attempt(half_script.write(summary, kept, dtype, given, files, wrapper), is_listed=is_listed)
 
     widest = nodes({path: set(each.sites) for path, each in graphs.items()})
     if not whole.culprit:
@@ -79,7 +83,9 @@ def find(repairs: Repairs, whole: Outcome, dtype: str) -> None:
 
 def _observed(repairs: Repairs, whole: Outcome, dtype: str) -> tuple[dict[Path, Roundings], Sequence[Path]]:
     """Each graph, once it has run on all of the user's own inputs with nothing rounded, and the files."""
-    prepared, graphs = repairs.prepared(repairs.checks.backend), dict[Path, Roundings]()
+    backend, graphs = repairs.checks.backend, dict[Path, Roundings]()
+    folder = repairs.task.scratch / "given" if isinstance(backend, FileBackend) else repairs.task.out / EXPORTED
+    prepared = repairs.prepared(backend, folder)
 
     def listener(graph: Graph, *run: Any) -> None:
         if graph.path not in graphs:
@@ -90,7 +96,7 @@ def _observed(repairs: Repairs, whole: Outcome, dtype: str) -> tuple[dict[Path, 
     with prepared.settings(), prepared.emulation.running(Mode.UNROUNDED):
         for calls in _own_calls(repairs, whole):
             repairs.reference.observe(prepared.call, calls)
-    return graphs, prepared.files
+    return graphs, prepared.files or sorted(folder.iterdir())
 
 
 def _own_calls(repairs: Repairs, whole: Outcome) -> Iterator[Calls]:

@@ -15,7 +15,7 @@ NODES = {nodes}
 
 
 def repair(path):
-    keep_in_float32(path, NODES, onnx.TensorProto.{type})
+    keep_in_float32(path, NODES, onnx.TensorProto.{type}{prefix})
 """
 _SEVERAL_GRAPHS = """
 # For each file, these are {places}.
@@ -46,7 +46,9 @@ if __name__ == "__main__":
 """
 
 
-def write(summary: str, kept: Mapping[Path, widening.Nodes], dtype: str, given: Path, files: Sequence[Path]) -> Script:
+def write(
+    summary: str, kept: Mapping[Path, widening.Nodes], dtype: str, given: Path, files: Sequence[Path], prefix: str
+) -> Script:
     """``given`` is the user's file or folder, and ``files`` are all that it stands for, with their weights."""
     first = next(iter(kept))
     if len(kept) == 1:
@@ -54,7 +56,9 @@ def write(summary: str, kept: Mapping[Path, widening.Nodes], dtype: str, given: 
     else:
         each = "".join(f"    {path.name!r}: {_listed(nodes, '    ')},\n" for path, nodes in kept.items())
         repair, nodes = _SEVERAL_GRAPHS, f"{{\n{each}}}"
-    repair = repair.format(places=_PLACES.format(dtype=dtype), nodes=nodes, type=dtype.upper())
+    repair = repair.format(
+        places=_PLACES.format(dtype=dtype), nodes=nodes, type=dtype.upper(), prefix=prefix and f", prefix={prefix!r}"
+    )
     if len(files) == 1:
         result = written = REPAIRED
         main = _ONE_FILE.format(original=str(first.absolute()), result=written)

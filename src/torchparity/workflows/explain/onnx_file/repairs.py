@@ -1,20 +1,22 @@
-"""Trying a workaround for an existing file: run its script, and put the file that it writes through the whole check."""
+"""Trying a workaround for an ONNX file: run its script, and put the file that it makes through the whole check."""
 
 import hashlib
 import runpy
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared
+from torchparity.backends.registry import EXPORTERS
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel, prepare_backend, request_for
 from torchparity.check.workspace import Workspace
 from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.models.case_options import CaseOptions
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Task
@@ -23,6 +25,8 @@ from torchparity.workflows.explain.cause import Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.record import WORKAROUND, Workaround
 from torchparity.workflows.explain.workarounds import cost
+
+Models = Sequence[tuple[SharedModel, CaseOptions]]  # what a workaround must pass on; the first is the one that failed
 
 
 @dataclass(frozen=True)
@@ -51,17 +55,22 @@ def undecided(attempt: Attempt) -> str:
 class Repairs:
     task: Task
     checks: Checks
-    model: SharedModel
+    models: Models
     record: Recorder
     _tried: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def model(self) -> SharedModel:
+        return self.models[0][0]
 
     @property
     def reference(self) -> Reference:
         return self.model.reference(Steps())
 
-    def prepared(self, backend: BaseBackend, name: str = "given") -> Prepared:
-        workspace = Workspace(self.task.scratch / name, self.checks.threads)
-        request = request_for(self.reference, self.checks.options, workspace)
+    def prepared(self, backend: BaseBackend, folder: Path | None = None) -> Prepared:
+        workspace = Workspace(folder or self.task.scratch / "given", self.checks.threads)
+        options, is_exported = self.checks.options, backend.base in EXPORTERS
+        request = request_for(self.reference, options, workspace, takes_size_one=is_exported)
         return prepare_backend(backend, self.reference, request, workspace.steps)
 
     def made(self, script: Script) -> Path:
@@ -81,10 +90,10 @@ class Repairs:
         def run() -> Outcome:
             try:
                 with Steps().attempt(Stage.EXPORT, Status.FAIL_TO_RUN):
-                    backend = self._backend_for(self.made(script) / script.result)
+                    backend = self._repaired(self.made(script), script)
             except CaseFailed as failure:
                 return Outcome.of(failure)
-            return self.checks.run(lambda: self._model_for(backend), backend)
+            return self.check(backend)
 
         attempt = Attempt(script, self.checks.journal.ask(f"{script.summary} ({folder.name})", run), folder)
         if not attempt.passes:
@@ -101,19 +110,31 @@ class Repairs:
         """Each attempt has a whole copy of the model."""
         shutil.rmtree(attempt.folder, ignore_errors=True)
 
-    def _backend_for(self, path: Path) -> FileBackend:
-        backend = self.checks.backend
-        assert isinstance(backend, FileBackend)
-        return backend.model_copy(update={"file": str(path)})
+    def check(self, backend: BaseBackend) -> Outcome:
+        """As the user's command would, inside ``journal.ask``."""
+        for model, options in self._models_for(backend):
+            outcome = replace(self.checks, options=options).run(lambda: model, backend)  # noqa: B023
+            if outcome.status != Status.PASS:
+                break
+        return outcome
 
-    def _model_for(self, backend: FileBackend) -> SharedModel:
-        """A model is loaded to fit its file, and its reference takes the longest."""
-        given, options = self.checks.backend, self.checks.options
-        assert isinstance(given, FileBackend)
+    def _repaired(self, folder: Path, script: Script) -> BaseBackend:
+        """An exporter hands each file that it writes to the script."""
+        backend = self.checks.backend
+        if isinstance(backend, FileBackend):
+            return backend.model_copy(update={"file": str(folder / script.result)})
+        return backend.model_copy(update={"workaround": str(folder / WORKAROUND)})
+
+    def _models_for(self, backend: BaseBackend) -> Models:
+        """A model is loaded to fit its file. It is shared where that is the same, since its reference is costly."""
+        given, options = self.checks.backend, self.models[-1][1]
+        if not (isinstance(given, FileBackend) and isinstance(backend, FileBackend)):
+            return self.models
         ours, theirs = ((b.input_shapes(), b.free_dims(), b.stored_precision(options)) for b in (given, backend))
         if ours == theirs:
-            return self.model
-        return SharedModel(lambda: worker.load(self.task.cases[0], backend, self.task))
+            return self.models
+        task = self.task.model_copy(update={"settings": self.task.settings | {"saved_input": None}})
+        return [(SharedModel(lambda: worker.load(task.cases[0], backend, task)), options)]
 
     def adopt(self, attempt: Attempt, usage: Sequence[str]) -> None:
         """Move it into the output folder, and record it."""
@@ -121,12 +142,18 @@ class Repairs:
         for name in (WORKAROUND, Path(script.result).parts[0]):
             shutil.rmtree(out / name, ignore_errors=True)
             shutil.move(self.made(script) / name, out / name)
+        is_of_a_file = isinstance(self.checks.backend, FileBackend)
         found = Workaround(
             summary=script.summary,
             usage=list(usage),
             file=str(out / WORKAROUND),
-            repaired_file=str(out / script.result),
+            repaired_file=str(out / script.result) if is_of_a_file else None,
         )
         self.record(workaround=found)
-        before, after = self.prepared(self.checks.backend), self.prepared(self._backend_for(out / script.result))
-        self.record(workaround=found.model_copy(update={"cost": cost.measure(self.reference, before, after)}))
+        before = self._measured(self.checks.backend, "before")
+        after = self._measured(self._repaired(out, script).with_workaround(), "after")
+        self.record(workaround=found.model_copy(update={"cost": cost.between(before, after)}))
+
+    def _measured(self, backend: BaseBackend, name: str) -> cost.Measured:
+        folder = self.task.scratch / name
+        return cost.of(self.reference, self.prepared(backend, folder), folder)

@@ -11,11 +11,13 @@ import onnx
 Nodes = Mapping[str, Sequence[Sequence[int]]]
 
 
-def keep_in_float32(path: str | Path, nodes: Nodes, half: int) -> None:
-    """Edit the file in place. Its weights, inputs and outputs keep their types."""
+def keep_in_float32(path: str | Path, nodes: Nodes, half: int, prefix: str = "") -> None:
+    """Edit the file in place. Its weights, inputs and outputs keep their types. Its names may lack the prefix."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
+    if prefix and not any(node.name in nodes for node in model.graph.node if node.name.startswith(prefix)):
+        nodes = {name.removeprefix(prefix): places for name, places in nodes.items()}
     missing = nodes.keys() - _widen(model.graph, nodes, half, {})
     if missing:
         raise ValueError(f"{path} has no node {min(missing)}, so this repair was made for another graph")

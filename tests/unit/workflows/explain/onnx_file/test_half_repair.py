@@ -1,6 +1,7 @@
 """The fewest nodes to keep in float32."""
 
 import re
+import runpy
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import halves
 from explaining import assert_stands_alone, explained
 from torchparity import Target
+from torchparity.backends import registry
 
 
 class Variance(nn.Module):
@@ -91,3 +93,18 @@ def test_a_further_fault_is_not_hidden(tmp_path):
     shipped.blocks[1].project.bias.data += 0.2
     found = explained(Target(model, (halves.example(),)), halves.half_file(shipped, tmp_path / "half.onnx"), tmp_path)
     assert (found.stage, found.workaround, found.confirmed) == ("half_precision", None, False)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript-onnx", pytest.param("dynamo-onnx", marks=pytest.mark.nightly)])
+def test_the_repair_of_an_export_fits_the_users_own_export(tmp_path, check, exporter):
+    def model():
+        return halves.net("sum of squares", is_sound=False)
+
+    x, own = halves.example(), tmp_path / "own.onnx"
+    found = explained(Target(model(), (x,)), registry.create(exporter), tmp_path, dtype="float16")
+    assert counts(found)[0] <= 4 and found.confirmed and not found.workaround.repaired_file
+    torch.onnx.export(model().half(), (x.half(),), own, dynamo=exporter == "dynamo-onnx", verbose=False)
+    shipped = registry.create("onnx-file", file=str(own))
+    assert check(model(), x, backend=shipped).status == "fail_accuracy"
+    runpy.run_path(found.workaround.file)["repair"](own)
+    assert check(model(), x, backend=shipped).status == "pass"
