@@ -15,9 +15,11 @@ from torchparity.calls.trial import Trial
 from torchparity.comparisons.base import Comparison, Sides
 from torchparity.comparisons.conclusion import Conclusion
 from torchparity.comparisons.reference.reference import all_finite
+from torchparity.comparisons.reference.runs import Runs
 from torchparity.models.loaded import LoadedModel
 
 _LEAST_LOSS = 0.005  # Rounding that moves no output by this share of its largest value explains no failure.
+_CLOSE = 0.01  # of an output's largest value
 _HIDDEN = "ONNX Runtime's CPU provider hides this, since it computes in float32"
 _KEEP = "Keep that part of the model in float32."
 
@@ -37,6 +39,8 @@ def is_beyond_the_range(sides: Sides, trial: Trial, is_right: Callable[[Observat
         emulation = backend.emulation
         got = observe(sides, trial, Mode.LOCATING)
         rounded, loss = is_right(got), emulation.loss
+        if loaded.original and _only_eager_overflows(sides, trial):
+            return True
         observe(sides, trial, Mode.ROUNDED)
         overflows = [bool(each and each.overflows) for each in (emulation.largest, emulation.largest_sum)]
         got = observe(sides, trial, Mode.UNROUNDED)
@@ -48,6 +52,24 @@ def is_beyond_the_range(sides: Sides, trial: Trial, is_right: Callable[[Observat
         is_cpu_too_exact = rounded and not unrounded and emulation.is_hidden
         return bool(is_lowered) and (is_cpu_too_exact or (overflows[0] and loss >= HARM))
     return False
+
+
+def _only_eager_overflows(sides: Sides, trial: Trial) -> bool:
+    """A graph that keeps some nodes in float32 is right where the model, cast as a whole, is far off."""
+    exact = Runs(sides.reference, trial.calls).in_float64()
+
+    def is_within(share: float, seen: Observation) -> bool:
+        assert exact
+        return all(_is_within(share, value, seen.values.get(name)) for name, value in exact.values.items())
+
+    return bool(exact) and not is_within(HARM, trial.eager) and is_within(_CLOSE, observe(sides, trial, Mode.OFF))
+
+
+def _is_within(share: float, exact: Any, got: Any) -> bool:
+    if not (isinstance(exact, torch.Tensor) and isinstance(got, torch.Tensor)):
+        return bool(exact == got)
+    scale = share * largest_of(exact)
+    return exact.shape == got.shape and torch.allclose(got.double(), exact.double(), 0, scale, equal_nan=True)
 
 
 def largest_of(value: Any) -> float:

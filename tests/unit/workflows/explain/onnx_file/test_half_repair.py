@@ -7,10 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+import decoders
 import halves
 from explaining import assert_stands_alone, explained
 from torchparity import Target
 from torchparity.backends import registry
+from torchparity.models.case_options import CaseOptions
+from torchparity.models.transformers import generation
 
 
 class Variance(nn.Module):
@@ -108,3 +111,18 @@ def test_the_repair_of_an_export_fits_the_users_own_export(tmp_path, check, expo
     assert check(model(), x, backend=shipped).status == "fail_accuracy"
     runpy.run_path(found.workaround.file)["repair"](own)
     assert check(model(), x, backend=shipped).status == "pass"
+
+
+@pytest.mark.nightly
+def test_the_files_of_a_generative_model_are_repaired_together(tmp_path):
+    model, folder, options = decoders.t5(), tmp_path / "t5", {"generate": True, "max_new_tokens": 2}
+    for stack in (model.encoder, model.decoder):
+        stack.block[0].layer[-1].DenseReluDense.wo.weight.data *= 1000
+    folder.mkdir()
+    decoders.export_encoder_decoder(model, folder)
+    for file in folder.glob("*.onnx"):
+        halves.converted(file)
+    built = generation.build(model, "user", CaseOptions(**options))
+    found = explained(built, registry.create("onnx-file", file=str(folder)), tmp_path, **options)
+    kept, total = counts(found)
+    assert kept <= total / 10 and found.confirmed is False and found.workaround.repaired_file.endswith("repaired")
