@@ -67,15 +67,13 @@ def _scale_of(node: Any, scales: set[str]) -> str | None:
     return next((name for name in (f"{weight}_scale", *node.input[2:3]) if name in scales), None)
 
 
-def judge(flags: list[str], sound: list[Path], count: int, others: tuple[Path, ...] = ()) -> dict[str, float]:
-    """Returns the first metric of each file."""
+def judge(flags: list[str], sound: list[Path], count: int, others: tuple[Path, ...] = ()) -> None:
     broken = damaged(sound[0], count)
-    files, values = [*sound, *broken, *others], {}
+    files = [*sound, *broken, *others]
     results = {result.backend.partition("=")[2]: result for result in store.load(run("check", files, flags)).results}
     for file in files:
         result = results[str(file)]
         metrics = result.accuracy.quality.metrics if result.accuracy and result.accuracy.quality else []
-        values[file.stem] = metrics[0].value if metrics else float("nan")
         figures = (
             "{} {:.4g} ({:.4g} to {:.4g})".format(metrics[0].name, metrics[0].value, *metrics[0].interval)
             if metrics
@@ -91,7 +89,6 @@ def judge(flags: list[str], sound: list[Path], count: int, others: tuple[Path, .
         print(f"{node}: explain names {found['module']}, {top.get('error', 0):.2g}, suspect: {top.get('is_suspect')}")
         file.unlink()
     expect(f"explain names {right} of {count}", right >= 0.9 * count)
-    return values
 
 
 class _FirstOutput(torch.nn.Module):
@@ -120,10 +117,11 @@ def minilm(folder: Path) -> None:
     flags = [*_text_model(folder, model, "last_hidden_state", 64), "--require", "cosine>=0.98"]
     published = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
     quantization.quantize_dynamic(folder / "float.onnx", per_tensor := folder / "per_tensor.onnx")
-    excluded = json.loads((run("explain", [per_tensor], flags) / "nodes_to_exclude.json").read_bytes())
-    quantization.quantize_dynamic(folder / "float.onnx", again := folder / "excluded.onnx", nodes_to_exclude=excluded)
-    values = judge(flags, [folder / "per_channel.onnx", published], 10, (per_tensor, again))
-    expect(f"without {len(excluded)} nodes, the per-tensor file improves", values["excluded"] > values["per_tensor"])
+    judge(flags, [folder / "per_channel.onnx", published], 10, (per_tensor,))
+    stricter = [*flags[:-1], "cosine>=0.99", "--float-onnx", str(folder / "float.onnx")]
+    workaround = json.loads((run("explain", [per_tensor], stricter) / "explain.json").read_bytes())["workaround"]
+    is_small = bool(workaround) and workaround["cost"]["file_bytes"][1] < 40e6
+    expect(f"the per-tensor file meets cosine>=0.99 in under 40 MB: {workaround and workaround['summary']}", is_small)
 
 
 def sst2(folder: Path) -> None:

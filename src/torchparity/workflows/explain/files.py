@@ -1,5 +1,6 @@
 """``explain`` where the fault is in a file: an existing one, or a float16 graph that a device would get wrong."""
 
+import shutil
 from pathlib import Path
 
 from torchparity.backends.base import BaseBackend
@@ -17,7 +18,7 @@ from torchparity.workflows.explain.cause import Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.onnx_file import exclusions, existing, half_repair
 from torchparity.workflows.explain.onnx_file.repairs import Models, Repairs
-from torchparity.workflows.explain.record import FLOAT_FILE
+from torchparity.workflows.explain.record import EXPORTED, FLOAT_FILE
 
 
 def applies(backend: BaseBackend, whole: Outcome) -> bool:
@@ -30,6 +31,8 @@ def explain(task: Task, checks: Checks, models: Models, whole: Outcome, record: 
     if whole.culprit:
         _blame_rounding(repairs.model, whole.culprit, record)
         half_repair.find(repairs, whole, whole.culprit.dtype)
+        if not repairs.has_workaround:
+            shutil.rmtree(task.out / EXPORTED, ignore_errors=True)
     else:
         assert isinstance(checks.backend, FileBackend)
         {"onnx": _explain_onnx, "pt2": pt2_file.explain}[checks.backend.flag](repairs, whole)

@@ -14,6 +14,7 @@ from torchparity.backends.torch.pt2_file import Pt2File
 from torchparity.calls import saved, state
 from torchparity.calls.flow import tensors_in
 from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.calls.trial import EXAMPLE
 from torchparity.check.outcome import Outcome
 from torchparity.common.errors import describe
 from torchparity.comparisons.reference.tolerance import margin
@@ -29,6 +30,7 @@ from torchparity.workflows.explain.pt2_values import (
     Operation,
     ProgramRecorder,
     Trace,
+    align_stacks,
     endings,
     first_apart,
     is_inside,
@@ -84,6 +86,7 @@ class _Comparison:
         if error and not program.raised:
             self._record(f"the program could not be run node by node: {error}")
             return
+        align_stacks(eager, program.trace)
         precision = self._repairs.reference.loaded.precision
         noise = margin(precision) ** 2 * torch.finfo(precision).eps
         if self._whole.wrong:  # The check has found a difference, however small.
@@ -91,10 +94,15 @@ class _Comparison:
             noise = min(noise, max(distances, default=0) / 4) or noise
         theirs = first_apart(program.trace.operations[-1:] if program.raised else program.last, eager, noise)
         ours = first_apart(eager_last, program.trace, noise)
+        # Libraries build their masks in another way for an export, so those count only if nothing else has parted.
+        if any(not each.may_be_a_mask and set(each.after).isdisjoint(ours) for each in ours):
+            ours, theirs = ([each for each in side if not each.may_be_a_mask] for side in (ours, theirs))
         if program.raised and not theirs:
             self._blame(program.raised, f"it raises {error}")
         elif ours or theirs:
             self._explain_parting(_first_working(ours), _first_working(theirs), eager, program.trace)
+            for name in program.unread_inputs():
+                self._record(f"the program never reads its input {name}, as when an example passes one tensor twice")
         elif self._whole.status == Status.FAIL_TO_RUN:
             self._record("only the program's guard refuses this input: its graph would give the right answer")
         else:
@@ -102,10 +110,11 @@ class _Comparison:
 
     def _failing_calls(self) -> Calls:
         reference, whole = self._repairs.reference, self._whole
-        if not whole.saved_input:
-            has_run = whole.input or whole.accuracy
-            return Calls.single(failing_inputs(reference, whole) if has_run else reference.loaded.example)
-        calls = saved.load(Path(whole.saved_input), reference.loaded)[1]
+        known = [trial.calls for trial in reference.trials if trial.name == (whole.input or EXAMPLE)]
+        if whole.saved_input:
+            calls = saved.load(Path(whole.saved_input), reference.loaded)[1]
+        else:
+            calls = known[0] if known else Calls.single(failing_inputs(reference, whole))
         return replace(calls, inputs=calls.inputs[: whole.wrong.call]) if whole.wrong else calls
 
     def _run_eager(self, calls: Calls) -> tuple[Trace, list[Operation]]:
@@ -144,7 +153,7 @@ class _Comparison:
         if mine and other and mine.is_at(other):
             self._blame_result(replace(mine, operator=other.operator), mine, other)
             return
-        only_mine = _first_missing(mine, program, eager) if mine and program.keys() else None
+        only_mine = _first_missing(mine, program, eager) if mine and program.lines() else None
         only_other = _first_missing(other, eager, eager) if other else None
         if other and only_other and _has_changed(only_other):
             self._blame(mine or other, f"the program was exported from other source, which had: {only_other.text}")
@@ -153,7 +162,7 @@ class _Comparison:
             (mine, only_mine, program, "eager runs {}, and the program does not"),
             (other, only_other, eager, "the program runs {}, and eager does not"),
         ):
-            branch = _branch(frame, without.keys(frame.owner)) if frame else None
+            branch = _branch(frame, without.lines(frame.owner)) if frame else None
             if operation and frame and branch:
                 detail = who.format(f"line {frame.number} ({frame.text})")
                 frozen = replace(operation, module=frame.owner, stack=[branch])
@@ -226,7 +235,7 @@ def _first_working(apart: list[Operation]) -> Operation | None:
 def _first_missing(operation: Operation, other: Trace, eager: Trace) -> Frame | None:
     """Its outermost line that the other side has never run in the same module."""
     owned = (frame._replace(owner=_owner(frame, operation.module, eager)) for frame in operation.stack)
-    return next((frame for frame in owned if frame.key not in other.keys(frame.owner)), None)
+    return next((frame for frame in owned if frame.key not in other.lines(frame.owner)), None)
 
 
 def _has_changed(frame: Frame) -> bool:

@@ -1,5 +1,6 @@
 """The results of one call, operator by operator: of the eager model, and of an exported program."""
 
+import itertools
 import linecache
 import re
 import sys
@@ -19,6 +20,7 @@ from torchparity.common import private_api
 from torchparity.workflows.explain import frames
 
 _SAMPLE = 64
+_GUARDS = "_guards_fn"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n? *((?!File ").*)')
 
 
@@ -45,6 +47,10 @@ class Operation:
     after: list["Operation"]  # those whose results it reads
     number: int
     is_view: bool
+
+    @property
+    def may_be_a_mask(self) -> bool:
+        return not any(each.is_floating_point() and len(each.float().unique()) > 2 for each in self.values)
 
     def is_at(self, other: "Operation") -> bool:
         """A program does not know of a module whose ``forward`` was called directly, and may have no lines."""
@@ -111,13 +117,28 @@ class Trace:
         earlier = self.operations[: operation.number]
         return any(each.is_at(operation) and each.operator == operation.operator for each in earlier)
 
-    def keys(self, module: str = "") -> set[tuple[str, ...]]:
+    def lines(self, module: str = "") -> set[tuple[str, ...]]:
         """Of the lines that have run inside this module."""
         return {frame.key for each in self.operations if is_inside(each.module, module) for frame in each.stack}
 
 
 def is_inside(inner: str, outer: str) -> bool:
     return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
+def align_stacks(eager: Trace, program: Trace) -> None:
+    """Leave out the frames that only one side can have: an export drops some, and may have been made in a wrapper."""
+    in_program, in_eager = {key[:2] for key in program.lines()}, eager.lines()
+    for operation in eager.operations if in_program else ():
+        inner = itertools.dropwhile(lambda frame: frame.function != "forward", operation.stack)
+        kept = [frame for frame in inner if frame.function == "forward" or frame.key[:2] in in_program]
+        operation.stack = kept or operation.stack
+    placed = [each for each in program.operations if each.stack]
+    while placed and all(each.stack[1:] and each.stack[0].key == placed[0].stack[0].key for each in placed):
+        if placed[0].stack[0].key in in_eager and placed[0].stack[0].function == "forward":
+            break
+        for operation in placed:
+            del operation.stack[0]
 
 
 def first_apart(last: Iterable[Operation], other: Trace, noise: float) -> list[Operation]:
@@ -174,8 +195,12 @@ class ProgramRecorder(fx.Interpreter):
         self.last = self.trace.makers(tensors_in([outputs, flat]))
         return self.graph.process_outputs(outputs)
 
+    def unread_inputs(self) -> list[str]:
+        tensors = (node for node in self.graph.find_nodes(op="placeholder") if torch.is_tensor(node.meta.get("val")))
+        return [node.name for node in tensors if all(user.target == _GUARDS for user in node.users)]
+
     def run_node(self, n: fx.Node) -> Any:
-        if n.op == "call_module" and n.target == "_guards_fn":
+        if n.op == "call_module" and n.target == _GUARDS:
             return None
         if n.op != "call_function":
             return super().run_node(n)

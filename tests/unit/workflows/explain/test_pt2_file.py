@@ -1,9 +1,11 @@
 """Finding where a saved program parts from eager."""
 
+import copy
 import zipfile
 
 import pytest
 import torch
+import transformers
 from torch import nn, randn
 
 from explaining import explained
@@ -93,6 +95,35 @@ def test_a_guard_that_is_the_only_fault(tmp_path):
     model = nn.Linear(8, 8)
     found = explained(Target(model, (randn(5, 8),)), saved(model, randn(3, 8), tmp_path), tmp_path)
     assert found.module is None and "only the program's guard" in found.notes[0], found
+
+
+@pytest.mark.nightly
+def test_a_librarys_decorators_and_masks_are_not_blamed(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=2, initializer_range=0.3, return_dict=False)
+    model, example = transformers.BertModel(config).eval(), (torch.randint(50, (2, 7)), torch.ones(2, 7).long().tril(4))
+    shipped = copy.deepcopy(model)
+    shipped.encoder.layer[0].attention.self.key.weight.data *= 1.01
+    torch.export.save(torch.export.export(shipped, example).run_decompositions(), tmp_path / "m.pt2")
+    backend = registry.create("pt2-file", file=str(tmp_path / "m.pt2"))
+    found = explained(Target(model, example), backend, tmp_path, search="off")
+    assert (found.module, found.confirmed) == ("encoder.layer.0.attention.self.key", True), found
+    assert found.operator == "aten.addmm" and "self.key(" in found.source_text
+
+
+class Counter(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.nightly
+def test_a_later_call_is_followed(tmp_path):
+    x = randn(3, 8)
+    found = explained(Target(Counter(), (x,)), saved(Counter(), x, tmp_path), tmp_path)
+    assert "mul(tensor, 2)" in found.part_detail and found.source_text == "return x * self.calls" and not found.advice
 
 
 def test_a_compiled_package_is_refused(tmp_path):

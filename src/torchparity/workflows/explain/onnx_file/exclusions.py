@@ -159,7 +159,7 @@ def _search(
         repairs.record(nodes_to_exclude=nodes, advice="")
         repairs.adopt(attempt, ["from workaround import NODES_TO_EXCLUDE", *quantiser.usage("NODES_TO_EXCLUDE")])
         if layers[0].module == blamed:
-            alone = quantiser.script(f"quantise again with {blamed} left in float", float_file, layers[0].nodes)
+            alone = quantiser.script("quantise again with the worst layer left in float", float_file, layers[0].nodes)
             repairs.record(confirmed=best.layers == (0,) or repairs.attempt(alone, is_listed=False).passes)
 
 

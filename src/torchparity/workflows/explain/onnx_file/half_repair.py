@@ -67,7 +67,7 @@ def find(repairs: Repairs, whole: Outcome, dtype: str) -> None:
         return
     if not best.passes:
         why = f"Either its weights, inputs or outputs do not fit {dtype}, or it has a further fault"
-        advice = f"Computing in float32 does not cure this file. {why}. Check the float32 file that it came from."
+        advice = f"Computing in float32 does not cure this graph. {why}, which a check in float32 would show."
         repairs.record(advice=advice, confirmed=False)
         return
     repairs.adopt(best, _USAGE)

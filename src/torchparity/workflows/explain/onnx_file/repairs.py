@@ -57,6 +57,7 @@ class Repairs:
     checks: Checks
     models: Models
     record: Recorder
+    has_workaround: bool = False
     _tried: dict[str, None] = field(default_factory=dict)
 
     @property
@@ -150,6 +151,7 @@ class Repairs:
             repaired_file=str(out / script.result) if is_of_a_file else None,
         )
         self.record(workaround=found)
+        self.has_workaround = True
         before = self._measured(self.checks.backend, "before")
         after = self._measured(self._repaired(out, script).with_workaround(), "after")
         self.record(workaround=found.model_copy(update={"cost": cost.between(before, after)}))
