@@ -90,7 +90,7 @@ class _Comparison:
         precision = self._repairs.reference.loaded.precision
         noise = margin(precision) ** 2 * torch.finfo(precision).eps
         if self._whole.wrong:  # The check has found a difference, however small.
-            distances = [program.trace.distance(value) for each in eager_last for value in each.values]
+            distances = [program.trace.distance(each.value) for each in eager_last]
             noise = min(noise, max(distances, default=0) / 4) or noise
         theirs = first_apart(program.trace.operations[-1:] if program.raised else program.last, eager, noise)
         ours = first_apart(eager_last, program.trace, noise)

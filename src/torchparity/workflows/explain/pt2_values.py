@@ -39,18 +39,20 @@ class Frame(NamedTuple):
 
 @dataclass(eq=False)
 class Operation:
+    """An operator that has several results counts once for each."""
+
     operator: str
     call: str  # with the arguments that are no tensors
     module: str
     stack: list[Frame]  # of the model's own lines, from the outside in
-    values: list[Tensor]
+    value: Tensor
     after: list["Operation"]  # those whose results it reads
     number: int
     is_view: bool
 
     @property
     def may_be_a_mask(self) -> bool:
-        return not any(each.is_floating_point() and len(each.float().unique()) > 2 for each in self.values)
+        return not (self.value.is_floating_point() and len(self.value.float().unique()) > 2)
 
     def is_at(self, other: "Operation") -> bool:
         """A program does not know of a module whose ``forward`` was called directly, and may have no lines."""
@@ -78,17 +80,21 @@ class Trace:
         if not (made or changed):
             return result
         operator, module, stack = place()
-        if "empty" in operator:  # Its values would be like no others.
+        if made and "empty" in operator:  # Its values would be like no others.
             made[0].zero_()
-        wholes = [each if each._base is None else each._base for each in changed]
-        values = [each.detach().cpu().flatten().clone() for each in wholes or made]
         is_view = not changed and {*map(_storage, made)} <= {*map(_storage, read)}
         shown = [*map(_shown, args), *(f"{name}={_shown(value)}" for name, value in kwargs.items())]
         call = f"{operator}({', '.join(shown)})"
-        operation = Operation(operator, call, module, stack, values, after, len(self.operations), is_view)
-        self.operations.append(operation)
-        self._makers |= {id(each): (each, operation) for each in made}
-        self._writers |= {_storage(each): operation for each in changed}
+
+        def add(tensor: Tensor) -> Operation:
+            value = tensor.detach().cpu().flatten().clone()
+            self.operations.append(
+                Operation(operator, call, module, [*stack], value, after, len(self.operations), is_view)
+            )
+            return self.operations[-1]
+
+        self._makers |= {id(each): (each, add(each)) for each in made}
+        self._writers |= {_storage(each): add(each if each._base is None else each._base) for each in changed}
         return result
 
     def makers(self, tensors: Iterable[Tensor]) -> list[Operation]:
@@ -102,8 +108,8 @@ class Trace:
         """From the most similar result, as a share of the largest magnitude."""
         if not self._by_size:
             sized = defaultdict[int, list[Tensor]](list)
-            for each in (each for operation in self.operations for each in operation.values):
-                sized[each.numel()].append(each)
+            for operation in self.operations:
+                sized[operation.value.numel()].append(operation.value)
             self._by_size = {n: (alike, torch.stack(list(map(_sample, alike)))) for n, alike in sized.items() if n}
         if value.numel() not in self._by_size:
             return 1.0 if value.numel() else 0.0
@@ -149,7 +155,7 @@ def first_apart(last: Iterable[Operation], other: Trace, noise: float) -> list[O
     waiting, seen, apart = list(last), set[Operation](), []
     while waiting:
         operation = waiting.pop()
-        if operation not in seen and max(map(other.distance, operation.values)) > noise:
+        if operation not in seen and other.distance(operation.value) > noise:
             apart.append(operation)
             waiting += operation.after
         seen.add(operation)
@@ -216,7 +222,9 @@ class ProgramRecorder(fx.Interpreter):
             return self.trace.run(n.target, *self.fetch_args_kwargs_from_env(n), place)
         except Exception:
             operator, module, stack = place()
-            self.raised = Operation(operator, operator, module, stack, [], [], len(self.trace.operations), False)
+            self.raised = Operation(
+                operator, operator, module, stack, torch.empty(0), [], len(self.trace.operations), False
+            )
             raise
 
 
