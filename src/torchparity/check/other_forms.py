@@ -11,6 +11,7 @@ from torchparity.check.checklist import Checklist
 from torchparity.check.judging import Judging
 from torchparity.check.lowering import Original, lowered
 from torchparity.check.search import Search
+from torchparity.comparisons import sensitivity
 from torchparity.comparisons.conclusion import BACK_END, Conclusion, Finding, requirement_item
 from torchparity.comparisons.reference import eager
 from torchparity.models.loaded import CASTS
@@ -30,10 +31,15 @@ def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
     if form is None or any(not each.trial or each.trial.proposal.is_users_own for each in settled):
         return None
     of_first = first.accuracy(checklist)
+    # Where that eager overflows, the first form may have shown nothing. The float32 model then gets the whole search.
+    is_blind = bool(original) and any(each.item == sensitivity.ITEM for each in checklist.having(Finding.NOT_CHECKED))
     try:
         with ExitStack() as stack:
-            judging = _judging(form, first, original, stack)
+            judging = _judging(form, first, original, stack, level="" if is_blind else "off")
             own = judging.run(strict=False)
+            if is_blind:
+                _take_coverage(checklist, own, {sensitivity.ITEM, *first.search.reference.output_paths})
+                of_first = judging.accuracy(checklist)
             # The first form has settled whether the outputs, the axes and the branches were covered.
             undecided = [each for each in own.having(Finding.NOT_CHECKED) if each.item.startswith(requirement_item(""))]
             found = [*own.having(Finding.DIFFERS), *own.having(Finding.RAISED), *undecided]
@@ -61,8 +67,8 @@ def _form_of(prepared: Prepared, original: Original | None) -> OtherForm | None:
     return OtherForm(name, lambda: replace(prepared, settings=settings, is_emulated=True), is_ours=True)
 
 
-def _judging(form: OtherForm, first: Judging, original: Original | None, stack: ExitStack) -> Judging:
-    """As with the search off, since only the user's own inputs count."""
+def _judging(form: OtherForm, first: Judging, original: Original | None, stack: ExitStack, level: str) -> Judging:
+    """With the search off, only the user's own inputs count."""
     search, calls, steps = first.search, first.calls, first.calls.workspace.steps
     if original or form.precision:
         with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
@@ -76,7 +82,18 @@ def _judging(form: OtherForm, first: Judging, original: Original | None, stack: 
     own_calls = BackendCalls(search.reference, calls.backend, prepared, form.prepare, calls.workspace)
     if prepared.reload:
         prepared.reload()
-    return Judging(search, own_calls, () if original else first.effects, level="off")
+    return Judging(search, own_calls, () if original else first.effects, level=level)
+
+
+def _take_coverage(checklist: Checklist, other: Checklist, items: set[str]) -> None:
+    """What the other checklist has not covered of these items takes the place of what this one has not."""
+
+    def gaps(of: Checklist) -> list[Conclusion]:
+        return [each for each in (*of.having(Finding.NOT_CHECKED), *of.having(Finding.LEFT_OUT)) if each.item in items]
+
+    own = gaps(checklist)
+    checklist.conclusions[:] = [each for each in checklist.conclusions if not any(each is gap for gap in own)]
+    checklist.add(gaps(other))
 
 
 def _add(checklist: Checklist, found: list[Conclusion]) -> None:

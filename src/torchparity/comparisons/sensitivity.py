@@ -14,7 +14,7 @@ from torchparity.comparisons.conclusion import GRADIENTS, Conclusion, Finding
 from torchparity.comparisons.reference.reference import Answer
 from torchparity.comparisons.reference.tolerance import Expected
 
-_ITEM = "the sensitivity"
+ITEM = "the sensitivity"
 _BETTER_EXAMPLE = "Give an example, and weights, for which the outputs are finite and depend on the input."
 
 
@@ -96,7 +96,7 @@ class Sensitivity:
         sensitive = self.of_sensitive()
         if not sensitive:
             why, advice = self._why_insensitive()
-            yield Conclusion(_ITEM, Finding.NOT_CHECKED, f"the check could not have failed: {why}", advice)
+            yield Conclusion(ITEM, Finding.NOT_CHECKED, f"the check could not have failed: {why}", advice)
         if self._loaded.samples:
             return
         yield from self._gradients_without_a_value()

@@ -223,3 +223,21 @@ def test_generation_is_exported_in_float16(check):
     built = generation.build(decoders.mistral(), "user", CaseOptions(**options))
     outcome = check(built, registry.create("torchscript-onnx"), **options)
     assert outcome.status == "pass" and outcome.accuracy.headroom > 1, outcome.detail
+
+
+@pytest.mark.parametrize("gain", [1, pytest.param(1.2, marks=pytest.mark.nightly)])
+def test_a_repaired_export_is_judged_although_eager_overflows_everywhere(check, tmp_path, gain):
+    """The workaround swaps the export for a graph that squares in float32, and that is right if its gain is 1."""
+
+    class Wide(nn.Module):
+        def forward(self, x):
+            return gain * halves.RmsNorm()(x.float()).half()
+
+    x = 1000 * halves.example()
+    torch.onnx.export(Wide(), (x.half(),), tmp_path / "wide.onnx", dynamo=False, input_names=["x"])
+    (file := tmp_path / "workaround.py").write_text(
+        f"import shutil\ndef repair(path):\n    shutil.copyfile({str(tmp_path / 'wide.onnx')!r}, path)\n"
+    )
+    backend = registry.create("torchscript-onnx", workaround=str(file))
+    outcome = check(Target(halves.RmsNorm(), (x,)), backend, search="normal", dtype="float16")
+    assert outcome.status == ("pass" if gain == 1 else "fail_accuracy"), outcome.detail

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from rich import filesize
 
 from torchparity.backends.onnx.file import PreparedFiles
 from torchparity.backends.onnx.layout import outline
@@ -66,7 +67,7 @@ def find(
     grown = size + sum(layer.float_bytes for layer in layers if layer.nodes[0] in suggested)
     unchecked = (
         f"The {len(suggested)} nodes in {EXCLUSIONS} are not checked. Leaving them unquantised would take the file "
-        f"from {_megabytes(size)} to about {_megabytes(grown)}."
+        f"from {filesize.decimal(size)} to about {filesize.decimal(grown)}."
     )
     if whole.status == Status.PASS:
         repairs.record(advice=unchecked if layers else "")
@@ -133,7 +134,7 @@ def _search(
     def passes(choice: Choice) -> bool:
         nodes = nodes_of(choice)
         count = f"{len(nodes)} of its {len(nodes_of(options[-1]))} quantised nodes"
-        about = f" with {count} left in float (about {_megabytes(size + choice.float_bytes)})" if nodes else ""
+        about = f" with {count} left in float (about {filesize.decimal(size + choice.float_bytes)})" if nodes else ""
         attempt = repairs.attempt(quantiser.script(f"quantise again{about}", float_file, nodes))
         for larger in attempts.values() if attempt.passes else ():
             repairs.discard(larger)
@@ -158,10 +159,6 @@ def _search(
         write_text(repairs.task.out / EXCLUSIONS, json.dumps(nodes, indent=2) + "\n")
         repairs.record(nodes_to_exclude=nodes, advice="")
         repairs.adopt(attempt, ["from workaround import NODES_TO_EXCLUDE", *quantiser.usage("NODES_TO_EXCLUDE")])
-        if layers[0].module == blamed:
+        if layers[0].module == blamed and best.layers:
             alone = quantiser.script("quantise again with the worst layer left in float", float_file, layers[0].nodes)
             repairs.record(confirmed=best.layers == (0,) or repairs.attempt(alone, is_listed=False).passes)
-
-
-def _megabytes(count: int) -> str:
-    return f"{count / 1e6:.3g} MB" if count < 1e9 else f"{count / 1e9:.3g} GB"
