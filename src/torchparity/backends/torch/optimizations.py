@@ -17,6 +17,7 @@ _PASSES = (
     "group_batch_fusion_passes", "efficient_conv_bn_eval_pass", "remove_identity", "fuse_conv_bn",
 )  # fmt: skip
 _OPTIONS: dict[str, Any] = {
+    "fx_graph_cache": False,  # A custom pass turns it off too, so a lowering could otherwise be blamed for it.
     "emulate_precision_casts": True,
     "pattern_matcher": False,
     "layout_optimization": False,

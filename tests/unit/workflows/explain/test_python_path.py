@@ -1,3 +1,4 @@
+import linecache
 import logging
 
 import pytest
@@ -56,8 +57,7 @@ def parting(layer):
 @pytest.mark.parametrize("layer", [Flagged, OnOneLine, Looping])
 def test_the_first_decision_that_matters_is_found(layer):
     found = parting(layer())
-    with open(found.line[0], encoding="utf-8") as file:
-        assert file.readlines()[found.line[1] - 1].endswith("# blamed\n")
+    assert linecache.getline(*found.line).endswith("# blamed\n")
     assert found.module == "1"
 
 

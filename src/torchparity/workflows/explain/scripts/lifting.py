@@ -49,8 +49,9 @@ def _tensors(value):
 
 def lift(part: Part) -> Program:
     """Raises NoSource for a module that holds something without source."""
-    lifter, repeats = _Lifter(), part.inputs[0].repeats()
-    example = part.inputs[0].substitute(lambda path, tensor: tensor.clone() if path in repeats else tensor)
+    lifter, first = _Lifter(), part.inputs[0]
+    repeats = {path: first.tensors()[path].clone() for path in first.repeats()}
+    example = first.with_leaves(first.leaves() | repeats | {path: torch.empty(()) for path in _varying_numbers(part)})
     layer = lifter.value(part.module)
     names: dict[str, str] = {}
     for path, tensor in example.tensors().items():
@@ -69,8 +70,15 @@ class Part(torch.nn.Module):
 """
     imports = ["\n".join(sorted(lifter.imports))] if lifter.imports else []
     code = "\n\n\n".join([*imports, *lifter.definitions, _HELPERS.strip(), wrapper])
-    inputs = [{name: each.tensors()[path] for path, name in names.items()} for each in part.inputs]
+    inputs = [{name: each.leaves()[path] for path, name in names.items()} for each in part.inputs]
     return Program(f"{part.name}, from its source", code, lifter.weights, inputs, sorted(lifter.needs))
+
+
+def _varying_numbers(part: Part) -> list[str]:
+    """These become arguments, where other Python values are written into the source."""
+    first, *others = (each.leaves() for each in part.inputs)
+    numbers = {path: leaf for path, leaf in first.items() if type(leaf) in (int, float)}
+    return [path for path, leaf in numbers.items() if any(other.get(path, leaf) != leaf for other in others)]
 
 
 def _is_users(module: ModuleType | None) -> bool:
