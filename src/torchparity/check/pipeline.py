@@ -14,12 +14,11 @@ from torchparity.backends.base import BaseBackend
 from torchparity.backends.existing import FileBackend
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.registry import EXPORTERS
-from torchparity.backends.workaround import Workaround, merged
 from torchparity.calls import state
 from torchparity.calls.emulation import Emulation
 from torchparity.calls.quantity import Kind
 from torchparity.calls.working_copy import WorkingCopy
-from torchparity.check import file_axes, lowering, other_forms, remedies
+from torchparity.check import file_axes, lowering, other_forms, remedies, working_around
 from torchparity.check.backend_calls import BackendCalls, with_missing_operator
 from torchparity.check.judging import Judging
 from torchparity.check.outcome import Outcome
@@ -222,7 +221,7 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
     edits = WorkingCopy(request.module).applied if is_edited else nullcontext
     notes = []
     with steps.attempt(Stage.EXPORT, Status.FAIL_TO_RUN), edits():
-        request = _worked_around(request, backend._workaround, reference.loaded)
+        request = working_around.apply(backend, request, reference.loaded)
         try:
             call = _call_prepare(backend, reference, request)
         except Exception as error:
@@ -244,15 +243,6 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
 
     emulation = request._emulation or prepared.emulation
     return replace(prepared, settings=settings, notes=[*prepared.notes, *notes], emulation=emulation)
-
-
-def _worked_around(request: Request, workaround: Workaround, loaded: LoadedModel) -> Request:
-    if workaround.rewrite:
-        workaround.rewrite(loaded.generation.model if loaded.generation else request.module)
-    if workaround.example:
-        args, kwargs = workaround.example(request.args, request.kwargs)
-        request = replace(request, args=tuple(args), kwargs=dict(kwargs))
-    return replace(request, dynamic_axes=merged(request.dynamic_axes, workaround.dynamic_axes))
 
 
 def _call_prepare(backend: BaseBackend, reference: Reference, request: Request) -> Callable[..., Any]:

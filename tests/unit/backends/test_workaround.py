@@ -47,6 +47,27 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
         with_file(tmp_path, text).with_workaround()
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("def rewrite(model): return torch.nn.Tanh()", "returned another model"),
+        ("def rewrite(model): type(model).forward = lambda self, x: x", "replaces Clipped.forward"),
+        ("SETTINGS = {}\ntorch.clip = lambda x, low, high: x", "replaces torch.clip"),
+        ("DYNAMIC_AXES = {'y': {0: 'batch'}}", "unknown tensor input 'y'"),
+        ("DYNAMIC_AXES = {'x': {2: 'batch'}}", "x has 2 dimensions"),
+    ],
+)
+def test_a_file_that_is_ignored_or_changes_the_reference_does_not_pass(tmp_path, monkeypatch, text, message):
+    class Clipped(nn.Module):
+        def forward(self, x):
+            return torch.clip(x, -2, 2)
+
+    monkeypatch.setattr(torch, "clip", torch.clip)
+    target = Target(Clipped(), (torch.rand(2, 4),))
+    outcome = run_check(target, with_file(tmp_path, text), CaseOptions(), Workspace(tmp_path / "check", 1))
+    assert outcome.status == "fail_to_run" and message in outcome.detail
+
+
 def test_a_repair_is_not_dropped_by_a_back_end_that_writes_no_onnx(tmp_path):
     with pytest.raises(UsageError, match="writes none"):
         with_file(tmp_path, "def repair(path): pass", "export").with_workaround()

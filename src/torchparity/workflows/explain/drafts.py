@@ -17,7 +17,7 @@ from torchparity.results.record import Stage
 from torchparity.workflows.explain.cause import Failing, Passed, Recorder, WrittenDraft
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.parts import WHOLE, Part
-from torchparity.workflows.explain.record import TEST, Explanation
+from torchparity.workflows.explain.record import EXAMPLE_DATA, TEST, Explanation
 from torchparity.workflows.explain.scripts import lifting
 from torchparity.workflows.explain.scripts.program import Program
 from torchparity.workflows.explain.scripts.reproducer import Draft
@@ -64,7 +64,9 @@ class Drafter:
             lines.append(f"workaround.rewrite(model.{failing.layer})")
         elif parts.rewrite:
             lines.append(f"workaround.rewrite(model, {[failing.layer]})")
-        if parts.example:
+        if Path(backend.workaround or "").with_name(EXAMPLE_DATA).exists():  # The script's call has no keywords.
+            lines.append("example = tuple(new.to(x.device) for x, new in zip(example, workaround.stored().values()))")
+        elif parts.example:
             lines.append("example, _ = workaround.example(example, {})")
         spelt = backend.model_copy(update=workaround.merged(dict(backend), change.settings))
         script = spelt.scripts(self._request(failing), Stage.EXPORT)[0]

@@ -186,4 +186,5 @@ class Investigation:
             self._record(confirmed=True)
         elif outcome and (outcome.wrong or outcome.is_like(cause.whole)):
             given = "with eager's results in the place of that part's, the rest still fails"
-            self._record(f"this is not the whole cause: {given}. Mend it, and run explain again", confirmed=False)
+            then = "" if self._found.workaround else ". Mend it, and run explain again"
+            self._record(f"this is not the whole cause: {given}{then}", confirmed=False)

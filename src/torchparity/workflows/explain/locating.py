@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -20,9 +21,10 @@ from torchparity.workflows.explain.cause import Cause, Failing, Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.drafts import Drafter
 from torchparity.workflows.explain.parts import Part, common_path
+from torchparity.workflows.explain.python_path import Parting
 from torchparity.workflows.explain.tape import Step, Tape
 
-_MOST_NAMED = 4
+_MOST_NAMED, _MOST_PARTINGS = 4, 50
 
 
 class Locator:
@@ -76,30 +78,49 @@ class Locator:
         root = self._root
         example, failing, *others = root.inputs
         try:
-            parting = python_path.parting(root, example, failing, self._paths)
+            found = python_path.partings(root, example, failing, self._paths)
+            partings = list(dict.fromkeys(islice(found, _MOST_PARTINGS)))
         except Exception:
             traceback.print_exc()
             return None
-        if not parting:
+        if not partings:
             return None
         swapped = replace(root, name=f"{root.name}, exported on the failing input", inputs=[failing, example, *others])
         outcome = self._checks.of(swapped)
         if not outcome.is_right and (outcome.input in (None, EXAMPLE) or not outcome.is_fault):
-            place = f"{Path(parting.line[0]).name}:{parting.line[1]}"
+            place = _place(partings[0])
             self._record(
                 f"the failing input also takes another path at {place}. That is not the whole cause, since an export "
                 "on that input fails too"
             )
             return None
+        parting, rivals = self._harmful(partings)
         self._blame(parting.module)
         self._record_line(parting.line)
-        self._record(operator=parting.escape, confirmed=True)
+        self._record(operator=parting.escape, confirmed=None if rivals else True)
+        later = [each for each in partings if each.module == parting.module and each != parting]
+        if places := list(dict.fromkeys(map(_place, [*rivals, *later])))[:_MOST_NAMED]:
+            self._record(f"the failing input also takes another path at {', '.join(places)}")
         evidence = (
             "this line goes another way on the failing input, and the export has kept the example's way. "
             "An export on the failing input is right on it"
         )
         cause = self._of_the_example(*self._failing_call_of(self._modules[parting.module]), evidence)
         return replace(cause, is_frozen=True)
+
+    def _harmful(self, partings: Sequence[Parting]) -> tuple[Parting, list[Parting]]:
+        """The first in a submodule that fails by itself, and those in further such. Another path may do no harm."""
+        paths = list(dict.fromkeys(each.module for each in partings))
+        if len(paths) == 1:
+            return partings[0], []
+        inner = {path: self._modules[path] for path in islice(filter(None, paths), _MOST_NAMED)}
+        failing = [path for path, module in inner.items() if self._failing_call_of(module)[0].module is module]
+        # A module also fails where only one inside it does.
+        innermost = [path for path in failing if not any(other.startswith(f"{path}.") for other in failing)]
+        harmful = [each for each in partings if each.module in innermost]
+        if not harmful:
+            return next((each for each in partings if each.module not in inner), partings[0]), []
+        return harmful[0], [each for each in harmful if each.module != harmful[0].module]
 
     def _fast_path(self) -> Cause | None:
         """``nn.TransformerEncoder`` leaves zeros at the padded positions, but only in eager."""
@@ -249,6 +270,10 @@ class Locator:
                     if step.module == self._blamed and step.line and frames.is_models(step.line[0]):
                         return step.line
         return None
+
+
+def _place(parting: Parting) -> str:
+    return f"{Path(parting.line[0]).name}:{parting.line[1]}"
 
 
 def _definition(module: torch.nn.Module) -> frames.Line | None:

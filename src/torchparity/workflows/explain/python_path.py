@@ -3,7 +3,7 @@
 import dis
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class _Event(NamedTuple):
     line: int
     module: str  # the path of the module that was running
     calls: int  # of torch, so far
+    frame: int  # tells one call of a Python function from the next
 
 
 class Parting(NamedTuple):
@@ -39,7 +40,7 @@ class _Recorder(Monitor):
         self.events: list[_Event] = []
         self.calls: list[tuple[str, ...]] = []  # each function, and its arguments other than tensors and sizes
         self.escapes: dict[frames.Line, str] = {}
-        self._paths, self._modules = paths, [""]
+        self._paths, self._modules, self._frames = paths, [""], [-1]
 
     def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
@@ -56,15 +57,17 @@ class _Recorder(Monitor):
             return None
         first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
         self._modules.append(self._paths.get(id(first), self._modules[-1]))
+        self._frames.append(len(self.events))
         frame.f_trace, frame.f_trace_opcodes = self._step, True
         return self._step
 
     def _step(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode" and frame.f_lineno:
             place = frame.f_code, frame.f_lasti, len(self._modules), frame.f_lineno
-            self.events.append(_Event(*place, self._modules[-1], len(self.calls)))
+            self.events.append(_Event(*place, self._modules[-1], len(self.calls), self._frames[-1]))
         elif event == "return":
             self._modules.pop()
+            self._frames.pop()
         return self._step
 
 
@@ -83,26 +86,44 @@ def _record(part: Part, inputs: Inputs, paths: dict[int, str]) -> _Recorder:
     return recorder
 
 
-def parting(part: Part, example: Inputs, other: Inputs, paths: dict[int, str]) -> Parting | None:
-    """The first decision that goes another way on ``other``, and so changes what is computed."""
+def partings(part: Part, example: Inputs, other: Inputs, paths: dict[int, str]) -> Iterator[Parting]:
+    """The decisions that go another way on ``other``, and so change what is computed, in their order."""
     first, second = _record(part, example, paths), _record(part, other, paths)
     one, two = first.events, second.events
     if first.calls == second.calls:
-        return None
+        return
     ours = theirs = 0
     while ours < len(one) and theirs < len(two):
         if one[ours][:3] == two[theirs][:3]:
             ours, theirs = ours + 1, theirs + 1
             continue
-        if not ours:
-            return None
+        if not ours or one[ours - 1][:3] != two[theirs - 1][:3]:
+            return
         decision = one[ours - 1]
         rejoined = _after_harmless_detours(one, two, ours, theirs)
         if rejoined is None:
             line = decision.code.co_filename, decision.line
-            return Parting(line, decision.module, second.escapes.get(line))
+            yield Parting(line, decision.module, second.escapes.get(line))
+            rejoined = _after_any_detours(one, two, ours, theirs)
         ours, theirs = rejoined
-    return None
+
+
+def _after_any_detours(one: Sequence[_Event], two: Sequence[_Event], ours: int, theirs: int) -> tuple[int, int]:
+    """The next instruction of the deciding function that both paths reach, or else what follows that function."""
+    left, right = _rest_of_the_call(one, ours), _rest_of_the_call(two, theirs)
+    reached = {two[index].offset: index for index in reversed(right)}
+    shared = ((index, reached[one[index].offset]) for index in left if one[index].offset in reached)
+    return next(shared, (max(left, default=ours) + 1, max(right, default=theirs) + 1))
+
+
+def _rest_of_the_call(events: Sequence[_Event], start: int) -> list[int]:
+    decision, found = events[start - 1], []
+    for index in range(start, len(events)):
+        if events[index].depth <= decision.depth:
+            if events[index].frame != decision.frame:
+                break
+            found.append(index)
+    return found
 
 
 def _after_harmless_detours(

@@ -109,7 +109,7 @@ class Layer(nn.Module):
         self.first, self.second = nn.AvgPool2d(1, divisor_override=2), {second}
 
     def forward(self, x):
-        return self.second(self.first(x[None]).tanh())[0]
+        return self.second(self.first(x[None, None]).tanh())[0, 0]
 """
 
 
@@ -120,6 +120,14 @@ def test_a_fault_of_two_layers_is_mended_in_both_and_neither_is_the_whole_cause(
     assert found.tried[0].startswith(f"in {PLANTED}.first, replace avg_pool2d")
     blocked = "import runpy, sys; sys.modules['torchparity'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
     assert subprocess.run([sys.executable, "-c", blocked, found.workaround.file], check=False).returncode == 0
+
+
+def test_faults_of_two_operators_get_one_workaround_and_a_right_operator_is_left_alone(explain):
+    found = explain(POOLED.format(second="nn.Sequential(nn.Softplus(threshold=0.1), nn.Sigmoid())"), TRACED)
+    assert (found.module, found.confirmed) == (f"{PLANTED}.first", False)
+    summary = found.workaround.summary
+    assert "replace avg_pool2d" in summary and "replace softplus" in summary and "sigmoid" not in summary
+    assert found.workaround.test
 
 
 def test_a_frozen_branch_is_blamed_and_not_the_operator_that_trips_over_it(explain, tmp_path):
@@ -143,6 +151,28 @@ def test_a_frozen_branch_is_blamed_and_not_the_operator_that_trips_over_it(expla
     assert (found.stage, found.source_text, found.confirmed) == ("capture", "if x.shape[2] % 2:", True)
     assert found.workaround.summary.startswith("export with an example in which x has the shape")
     assert found.reproducer and found.workaround.test
+
+
+BRANCHES = """
+class Branch(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
+
+    def forward(self, x):
+        return x + self.shift if len(x) > 3 else x
+
+def Layer():
+    return nn.Sequential(Branch(0.0), Branch(1.0), Branch({last}))
+"""
+
+
+@pytest.mark.parametrize(("last", "is_confirmed"), [(0.0, True), pytest.param(1.0, False, marks=pytest.mark.nightly)])
+def test_a_frozen_branch_that_does_no_harm_is_passed_over(explain, tmp_path, last, is_confirmed):
+    table = f'[tool.torchparity.backends.traced]\nbase = "{TRACED}"\n'  # That keeps the slow exporter from being tried.
+    (tmp_path / "pyproject.toml").write_text(table)
+    found = explain(BRANCHES.format(last=last), "traced", dynamic_batch=True)
+    assert (found.module, found.confirmed) == (f"{PLANTED}.1", is_confirmed)
 
 
 def test_a_tensor_that_is_passed_twice_is_the_cause(explain, repository):

@@ -47,19 +47,24 @@ class OnlyLogs(nn.Module):
         return x.view(len(x), -1)
 
 
-def parting(layer):
+def partings(layer):
     model = nn.Sequential(nn.Tanh(), layer)
     loaded = pipeline.load(Target(model, (torch.ones(2, 2),)), registry.create("export"), CaseOptions())
     longer, paths = Inputs.of(model, (torch.ones(3, 2),), {}), {id(each): name for name, each in model.named_modules()}
-    return python_path.parting(Part("", model, [loaded.example], loaded), loaded.example, longer, paths)
+    return list(python_path.partings(Part("", model, [loaded.example], loaded), loaded.example, longer, paths))
 
 
 @pytest.mark.parametrize("layer", [Flagged, OnOneLine, Looping])
 def test_the_first_decision_that_matters_is_found(layer):
-    found = parting(layer())
+    found = partings(layer())[0]
     assert linecache.getline(*found.line).endswith("# blamed\n")
     assert found.module == "1"
 
 
 def test_a_decision_that_changes_no_operator_is_no_suspect():
-    assert parting(OnlyLogs()) is None
+    assert not partings(OnlyLogs())
+
+
+def test_the_paths_are_followed_past_each_decision():
+    found = partings(nn.Sequential(OnOneLine(), Looping(), OnlyLogs(), Looping(), OnOneLine()))
+    assert [each.module for each in found] == ["1.0", "1.1", "1.3", "1.4"]

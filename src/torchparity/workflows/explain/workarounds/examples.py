@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from torchparity.backends.workaround import Change
+from torchparity.common import private_api
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain.record import EXAMPLE_DATA
 
@@ -22,13 +23,27 @@ _STORED = f'''\
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_map_with_path
+
+
+def stored():
+    return torch.load(Path(__file__).with_name("{EXAMPLE_DATA}"), weights_only=True)
 
 
 def example(args, kwargs):
-    """The same call, with the stored tensors in the place of its own, in their order."""
-    stored = iter(torch.load(Path(__file__).with_name("{EXAMPLE_DATA}"), weights_only=True))
-    return tree_map_only(torch.Tensor, lambda old: next(stored).to(old.device), (args, kwargs))
+    """The same call, with the stored tensors in the place of its own."""
+    tensors = stored()
+
+    def replace(path, old):
+        if not torch.is_tensor(old):
+            return old
+        place = path[0].key + keystr(path[1:])
+        if place not in tensors:
+            raise ValueError(f"{{place}} is not in the stored example. Pass the tensors as {{', '.join(tensors)}}")
+        return tensors[place].to(old.device)
+
+    call = tree_map_with_path(replace, {{"args": args, "kwargs": kwargs}})
+    return call["args"], call["kwargs"]
 '''
 
 
@@ -50,9 +65,15 @@ def like(other: Inputs, name: str, example: Inputs) -> Change:
 
 
 def store(inputs: Inputs, folder: Path) -> None:
-    torch.save(
-        [tensor.detach().cpu().contiguous().clone() for tensor in inputs.tensors().values()], folder / EXAMPLE_DATA
-    )
+    """By their places in the call, since the user's own may give its keywords in another order."""
+    pytree = private_api.get("torch.utils._pytree")
+    tensors = {
+        part + pytree.keystr(path): leaf.detach().cpu().contiguous().clone()
+        for part, values in (("args", inputs.args), ("kwargs", inputs.kwargs))
+        for path, leaf in pytree.tree_leaves_with_path(values)
+        if torch.is_tensor(leaf)
+    }
+    torch.save(tensors, folder / EXAMPLE_DATA)
 
 
 def dynamic_axes(other: Inputs, example: Inputs, declared: dict[str, dict[int, str]]) -> Change | None:

@@ -42,7 +42,7 @@ class Rewrite:
             f"    for module in map(model.get_submodule, modules):\n        {self.statement}\n    return model"
         )
         body = "\n\n\n".join([*_sources(self.statement).values(), rewrite])
-        imports = [f"import {name}" for name in ("functools", "math", "types") if f"{name}." in body]
+        imports = [f"import {name}" for name in ("functools", "inspect", "math", "types") if f"{name}." in body]
         head = "\n".join([*imports, "from typing import Any", "", "import torch"])
         return Change(self.summary.replace("{}", place), _USAGE, code=f"{head}\n\n\n{body}")
 
@@ -69,12 +69,22 @@ def _described(function: Callable[..., Any]) -> str:
     return words[0].lower() + words[1:]
 
 
-def of_operators(steps: Sequence[Step]) -> Iterator[Rewrite]:
-    """Other operators or another dtype in the place of these calls, the likeliest first."""
+def together(parts: Sequence[Rewrite]) -> Rewrite:
+    summaries = [parts[0].summary, *(each.summary.removeprefix("in {}, ") for each in parts[1:])]
+    return Rewrite(", and ".join(summaries), "\n        ".join(each.statement for each in parts))
+
+
+def decomposing(steps: Sequence[Step]) -> Iterator[Rewrite]:
+    """For the calls that back ends are known to get wrong."""
     for step in steps:
         own, result = decompositions.BY_FUNCTION.get(step.function), step.dtypes[1]
         if own and not (own.__name__ in decompositions.FOR_INTEGERS and result and result.is_floating_point):
             yield _replacing(step, f"replace {{}} with {_described(own)}", own.__name__)
+
+
+def of_operators(steps: Sequence[Step]) -> Iterator[Rewrite]:
+    """Other operators or another dtype in the place of these calls, the likeliest first."""
+    yield from decomposing(steps)
     known = {str(operator) for operator in private_api.get("torch._decomp:decomposition_table")}
     for step in steps:
         if step.overload in known and step.overload.startswith(f"aten.{step.function}.") and not step.changes:

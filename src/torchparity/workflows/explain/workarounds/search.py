@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from torchparity.models.inputs import Inputs
 from torchparity.results.failure import Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner.channel import Task
+from torchparity.workflows.explain import tape
 from torchparity.workflows.explain.cause import Cause, Passed, Recorder
 from torchparity.workflows.explain.checks import Checks
 from torchparity.workflows.explain.record import EXAMPLE_DATA, WORKAROUND, Workaround
@@ -47,6 +49,7 @@ class Search:
         self._tried: list[str] = []
         self._last = cause.whole  # of the latest check of the whole model
         self._after = cost.Measured()
+        self._partial: Rewrite | None = None  # the first that cured the part, and left the model wrong
 
     def run(self, before: cost.Measured) -> Passed | None:
         passed = next(filter(None, self._attempts()), None)
@@ -78,6 +81,7 @@ class Search:
         if not cause.is_of_the_example:
             yield from self._rewrites()
             yield from (self._setting(change) for change in others if not change.is_broad)
+            yield from self._with_further_rewrites()
         yield from (self._setting(change) for change in (*own, *others) if change.is_broad)
 
     def _rewrites(self) -> Iterator[Passed | None]:
@@ -130,7 +134,30 @@ class Search:
             return None
         if passed := self._on_the_whole(own):
             return replace(passed, is_local=tuple(rewrite.modules or blamed) == blamed)
-        return None if rewrite.modules or blamed == EVERYWHERE else self._on_the_whole(rewrite.change(EVERYWHERE))
+        if rewrite.modules:
+            return None
+        self._partial = self._partial or rewrite
+        return None if blamed == EVERYWHERE else self._on_the_whole(rewrite.change(EVERYWHERE))
+
+    def _with_further_rewrites(self) -> Iterator[Passed | None]:
+        """The model has another fault. One check tells whether it is in a call that has a known replacement."""
+        first, root = self._partial, self._cause.root
+        if first is None:
+            return
+        try:
+            steps = tape.record(root, root.inputs[0], {id(root.module): ""}).steps
+        except Exception:
+            traceback.print_exc()
+            return
+        further = list({each.statement: each for each in rewrites.decomposing(steps)}.values())
+        further = [each for each in further if each.statement != first.statement]
+        if not further:
+            return
+        with_all = self._on_the_whole(rewrites.together([first, *further]).change(EVERYWHERE))
+        if len(further) > 1 and self._last.status != Status.FAIL_ACCURACY:
+            for each in further[:_MOST_FUNCTIONS]:
+                yield self._on_the_whole(rewrites.together([first, each]).change(EVERYWHERE))
+        yield with_all
 
     def _cures_the_part(self, change: Change, summary: str) -> bool:
         """That costs little, and rules most changes out."""

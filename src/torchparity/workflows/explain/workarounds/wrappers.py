@@ -1,10 +1,26 @@
 """Ways to run any operator or module differently. Each is copied into ``workaround.py``, as a decomposition is."""
 
 import functools
+import inspect
 import types
 from typing import Any
 
 import torch
+
+
+def unbound_forward(module: Any) -> Any:
+    """As a function that takes the module, so that a deep copy of the model runs on its own weights."""
+    forward = module.forward
+    if getattr(forward, "__self__", None) is module:
+        return forward.__func__
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    signature = inspect.signature(forward)
+    first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+    vars(call)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+    return call
 
 
 def replace_calls(module: Any, functions: Any, replacement: Any) -> None:
@@ -16,14 +32,14 @@ def replace_calls(module: Any, functions: Any, replacement: Any) -> None:
                 return replacement(func, *args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
 
-    original = module.forward
+    original = unbound_forward(module)
 
     @functools.wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:
         with Replacing():
             return original(*args, **kwargs)
 
-    module.forward = forward
+    module.forward = types.MethodType(forward, module)
 
 
 def widened(narrow: torch.dtype, wide: torch.dtype, result: torch.dtype) -> Any:
@@ -69,7 +85,7 @@ def in_eager() -> Any:
 
 
 def leave_uncompiled(module: Any) -> None:
-    module.forward = torch.compiler.disable(module.forward)
+    module.forward = types.MethodType(torch.compiler.disable(unbound_forward(module)), module)
 
 
 def trace_len(module: Any) -> None:
@@ -86,16 +102,14 @@ def trace_len(module: Any) -> None:
 
 def zero_padding(encoder: Any) -> None:
     """Eager's fast path leaves zeros at the padded positions, before the last norm."""
-    original = encoder.forward
+    original = unbound_forward(encoder)
 
     @functools.wraps(original)
-    def forward(src: Any, mask: Any = None, src_key_padding_mask: Any = None, **more: Any) -> Any:
-        result = original(src, mask, src_key_padding_mask, **more)
-        if src_key_padding_mask is None or mask is not None or encoder.training:
+    def forward(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, **more: Any) -> Any:
+        result = original(self, src, mask, src_key_padding_mask, **more)
+        if src_key_padding_mask is None or mask is not None or self.training:
             return result
         zeros = result.new_zeros(result.shape[-1])
-        return torch.where(
-            src_key_padding_mask.bool()[..., None], encoder.norm(zeros) if encoder.norm else zeros, result
-        )
+        return torch.where(src_key_padding_mask.bool()[..., None], self.norm(zeros) if self.norm else zeros, result)
 
-    encoder.forward = forward
+    encoder.forward = types.MethodType(forward, encoder)
