@@ -18,7 +18,7 @@ from torchparity.results.record import Stage, Status
 from torchparity.runner import machine
 
 # A check is refused only by what it is sure to need, so these are the least that any model takes.
-_TRAINING_BYTES = 24  # for each trained parameter: the gradients of both sides, the reference's, and their tolerances
+_TRAINING_BYTES = 20  # for each trained parameter: its gradient and its value before the step, and both in float64
 # Room is made well before that, since it costs only time.
 _USUAL_OVER_LEAST, _WORKING_SHARE = 1.5, 0.5
 IN_FILES = "the model and the back end's copy might not both have fitted in memory, so eager ran from temporary files"
