@@ -69,18 +69,22 @@ class ExecuTorch(ExportedBackend):
         delegated, kept = _operators(final.graph_module)
         notes = [delegation(delegated, kept)] if self.delegate == "xnnpack" else []
         written = [name.removeprefix("flat.model.") for name in final.graph_signature.buffers_to_mutate.values()]
+        unchecked = {}
         if written and not self.initialize_buffers:
             notes.append(
                 f"ExecuTorch does not store the first values of buffers that the model writes to ({_some(written)}). "
                 "They start as zeros here, and as anything on a device. To store them, lower with "
                 "InitializedMutableBufferPass, and set initialize_buffers in the config"
             )
+            reason = f"a start from other values than zeros was not checked for {_some(written)}"
+            unchecked[reason] = "Lower with InitializedMutableBufferPass, and set initialize_buffers in the config."
         stats = {"operators": delegated + kept.total(), "delegated_operators": delegated}
         return Prepared(
             flat.restore(method),
             reload=method.reload,
             compilation=lambda: Compilation(seconds=0, stats=stats),
             notes=notes,
+            unchecked=unchecked,
         )
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:

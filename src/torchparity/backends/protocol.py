@@ -123,6 +123,8 @@ class Prepared:
     fallback: Callable[[], Cause | None] = lambda: None  # why the back end did not really run, if so
     release_memory: Callable[[], None] = lambda: None
     notes: Sequence[str] = ()  # what a reader must know to weigh the result
+    # What may go wrong where it ships and cannot be tried here, with what to do. It fails a strict check.
+    unchecked: Mapping[str, str] = field(default_factory=dict)
     size_limits: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis: just outside its graph's range
     # The source lines where it took a tensor's value for a constant. None means that it cannot tell.
     frozen_lines: Collection[tuple[str, int]] | None = None

@@ -41,7 +41,8 @@ class Checklist:
                 return found[0]
         if self.strict and self.left_out:
             reason = f"the check is strict, and {'; '.join(self.left_out[:_MOST_REASONS])}"
-            return Conclusion(self.having(Finding.LEFT_OUT)[0].item, Finding.LEFT_OUT, reason, _STRICT_ADVICE)
+            first = self.having(Finding.LEFT_OUT)[0]
+            return Conclusion(first.item, Finding.LEFT_OUT, reason, first.advice or _STRICT_ADVICE)
         return None
 
     def decide(self, stage: Stage = Stage.COMPARE) -> Outcome:

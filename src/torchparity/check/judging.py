@@ -10,7 +10,7 @@ from torchparity.check.backend_calls import BackendCalls
 from torchparity.check.checklist import Checklist
 from torchparity.check.search import Search
 from torchparity.comparisons.base import Sides
-from torchparity.comparisons.conclusion import Conclusion, Finding
+from torchparity.comparisons.conclusion import BACK_END, Conclusion, Finding
 from torchparity.comparisons.registry import comparisons_for
 from torchparity.probes.registry import probes_for
 from torchparity.results.failure import CaseFailed
@@ -50,6 +50,8 @@ class Judging:
             for probe in self._probes:
                 checklist.add(probe.conclusions())
         checklist.add([*calls.errors, *calls.refusals])
+        for reason, advice in calls.prepared.unchecked.items():
+            checklist.add([Conclusion(BACK_END, Finding.LEFT_OUT, reason, advice)])
         fallback = fallback or calls.recompiles.fallback()
         if fallback:
             failure = CaseFailed(Status.FAIL_TO_RUN, Stage.COMPILE, fallback.message, fallback)

@@ -12,7 +12,7 @@ from torchparity.check.judging import Judging
 from torchparity.check.lowering import Original, lowered
 from torchparity.check.search import Search
 from torchparity.comparisons import sensitivity
-from torchparity.comparisons.conclusion import BACK_END, Conclusion, Finding, requirement_item
+from torchparity.comparisons.conclusion import BACK_END, INNER_SUMS, Conclusion, Finding, requirement_item
 from torchparity.comparisons.reference import eager
 from torchparity.models.loaded import CASTS
 from torchparity.results.failure import CaseFailed
@@ -44,6 +44,7 @@ def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
             undecided = [each for each in own.having(Finding.NOT_CHECKED) if each.item.startswith(requirement_item(""))]
             found = [*own.having(Finding.DIFFERS), *own.having(Finding.RAISED), *undecided]
             _add(checklist, [_named(form, each) for each in found])
+            checklist.add(each for each in own.having(Finding.LEFT_OUT) if each.item == INNER_SUMS)
             return _combined(of_first, judging.accuracy(checklist), form, has_failed=bool(found))
     except CaseFailed as failure:
         if failure.status not in (Status.FAIL_TO_RUN, Status.EAGER_FAIL_TO_RUN, Status.EAGER_TWO_RUNS_DIFFER):
@@ -117,7 +118,7 @@ def _named(form: OtherForm, conclusion: Conclusion) -> Conclusion:
 
 def _combined(first: Accuracy, other: Accuracy, form: OtherForm, *, has_failed: bool) -> Accuracy:
     """The first form has had the whole search. The metrics are those of the form that users really get."""
-    taken = ["quality", "headroom"]
+    taken = ["quality", "headroom", "unchecked"]
     if has_failed:
         taken += ["failed_input", "failed_output", "worst_error", "step_errors"]
     fields = {name: getattr(other, name) for name in taken}

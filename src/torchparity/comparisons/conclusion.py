@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchparity.calls.trial import Trial
 
 DATA, GRADIENTS, BACK_END = "the data", "the gradients", "the back end"
+INNER_SUMS = "the sums inside operators"
 
 
 def axis_item(name: str) -> str:

@@ -1,7 +1,7 @@
 """Half precision as a device computes it: the headroom on the user's inputs, and the node that overflows."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from torchparity.calls.emulation import FLOAT16_MAX, HARM, Activation, Mode
 from torchparity.calls.observe import Observation
 from torchparity.calls.trial import Trial
 from torchparity.comparisons.base import Comparison, Sides
-from torchparity.comparisons.conclusion import Conclusion
+from torchparity.comparisons.conclusion import INNER_SUMS, Conclusion, Finding
 from torchparity.comparisons.reference.reference import all_finite
 from torchparity.comparisons.reference.runs import Runs
 from torchparity.models.loaded import LoadedModel
@@ -172,9 +172,14 @@ class HalfPrecision(Comparison):
         own = "" if set(parts) == {"model"} else activation.module
         return replace(activation, module=next((ending for ending in endings if ending in known), own))
 
+    def conclusions(self) -> Iterator[Conclusion]:
+        """Whether such a sum does harm depends on the provider, which the emulation cannot know."""
+        if self._sum and self.sides.backend and self.sides.backend.is_emulated:
+            reason = f"{self._about(self._sum)} on a provider that adds in that type, as WebGPU does"
+            advice = f"{_KEEP} Or check on your own provider, with --provider."
+            yield Conclusion(INNER_SUMS, Finding.LEFT_OUT, reason, advice)
+
     def record(self) -> dict[str, Any]:
-        if self._sum and not self._has_explained:
-            self.notes[f"{self._about(self._sum)} on a provider that adds in that type, as WebGPU does"] = None
         if self._largest is None:
             return {}
         largest = self._in_the_model(self._largest[0])

@@ -102,6 +102,7 @@ def test_an_input_may_be_written_to_or_channels_last(check):
 def test_the_first_values_of_a_buffer_are_lost_unless_they_are_stored(check):
     lost = check(Counting(), randn(3), backend="executorch")
     assert lost.status == "fail_accuracy" and "writes to (total)" in " ".join(lost.accuracy.notes)
+    assert "a start from other values than zeros was not checked for total" in lost.accuracy.unchecked
     assert check(Counting(), randn(3), backend=registry.create("executorch", initialize_buffers=True)).status == "pass"
 
 

@@ -211,11 +211,13 @@ def test_detections_may_swap_places_where_their_scores_tie_in_float16(check, tmp
     assert any("at a tie" in note for note in outcome.accuracy.notes)
 
 
-def test_a_sum_that_would_overflow_inside_a_mean_gets_a_note(check, tmp_path):
+def test_a_sum_that_would_overflow_inside_a_mean_is_listed_and_fails_a_strict_check(check, tmp_path):
     model = halves.Net(halves.RmsNorm(), 200)
     outcome = check(model, halves.half_file(model, tmp_path / "half.onnx"))
     assert outcome.status == "pass", outcome.detail
-    assert any("the sum inside node /blocks/blocks.1/layer/ReduceMean" in note for note in outcome.accuracy.notes)
+    assert any("the sum inside node /blocks/blocks.1/layer/ReduceMean" in each for each in outcome.accuracy.unchecked)
+    strict = check(model, halves.half_file(model, tmp_path / "half.onnx"), strict=True)
+    assert strict.status == "inconclusive" and "--provider" in strict.cause.advice
 
 
 def test_generation_is_exported_in_float16(check):
