@@ -1,4 +1,4 @@
-"""Memory and time of checks of large models. Name any of harness, 3b and 1b; all take 20 minutes and 16 GB."""
+"""Memory and time of checks of large models. Name any of harness, exporters, 3b and 1b. The last needs 16 GB."""
 
 import sys
 import tempfile
@@ -90,6 +90,16 @@ def harness() -> bool:
     return all(held)
 
 
+def exporters() -> bool:
+    """The peak with TorchScript lies inside ``torch.onnx.export``."""
+    held = []
+    for backend, limit in (("dynamo-onnx", 3), ("torchscript-onnx", 5.5)):
+        idle, peak = (check(each, backend, generate=True, max_new_tokens=4) for each in ("tiny", "small_float32"))
+        ratio = (peak - idle) / (SMALL_PARAMETERS * 4)
+        held.append(target(f"--generate on {backend}, in multiples of the weights", ratio, limit))
+    return all(held)
+
+
 def compiled() -> bool:
     return target("3B parameters in bfloat16, on inductor", check("llama_3b", "inductor") / 1e9, 12, " GB")
 
@@ -100,7 +110,7 @@ def generating() -> bool:
 
 
 def main() -> int:
-    parts = {"harness": harness, "3b": compiled, "1b": generating}
+    parts = {"harness": harness, "exporters": exporters, "3b": compiled, "1b": generating}
     if not set(sys.argv[1:]) <= parts.keys():
         raise SystemExit(__doc__)
     held = [parts[name]() for name in sys.argv[1:] or parts]

@@ -73,7 +73,7 @@ class BaseBackend(BaseModel):
         """What it makes runs in the model's place, so a cast to half precision is a part of what is checked."""
         return not (self.compiles_when_called or self.may_edit_model)
 
-    def least_memory(self, weights: int) -> int:
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
         """The bytes that it is sure to take beside the model, for so many bytes of weights."""
         return weights if self.ships_a_copy else 0
 

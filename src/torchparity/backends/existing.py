@@ -48,7 +48,7 @@ class FileBackend(BaseBackend):
         if not self.path.exists():
             raise unknown(f"{self.flag.upper()} file", self.file, map(str, self.path.parent.glob(f"*.{self.flag}")))
 
-    def least_memory(self, weights: int) -> int:
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
         """A quantised file is smaller than the model."""
         return self.path.stat().st_size if self.path.is_file() else 0
 

@@ -62,7 +62,7 @@ class InFiles:
         self._groups = list(storages.values())
         del storages  # Each one is freed as soon as its tensors have left it.
         for group in self._groups:
-            _move(group, chunks.in_file(_bytes_of(group[0].untyped_storage())))
+            _move(group, chunks.copied_to_file(_bytes_of(group[0].untyped_storage())))
 
     def bring_back(self) -> None:
         for group in self._groups:

@@ -22,6 +22,7 @@ import halves
 from torchparity import Axis, Target, assert_parity
 from torchparity.backends import registry, user
 from torchparity.backends.candidate.backend import Candidate
+from torchparity.calls import weight_files
 from torchparity.check.pipeline import SharedModel, load, run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models.case_options import CaseOptions
@@ -29,6 +30,8 @@ from torchparity.models.transformers import generation
 from torchparity.results import gate
 from torchparity.results.expectations import Expectations
 from torchparity.results.record import Case
+from torchparity.runner import machine
+from torchparity.workflows.check import room
 
 LARGEST_BATCH, EXAMPLES, DATA_BATCH = 8, 400, 200
 OTHER_WEIGHTS, ONE_OUTPUT, ONE_SIZE = "other weights", "one wrong output of several", "wrong at one size"
@@ -203,6 +206,22 @@ class Check:
         return "" if outcome.status == "pass" else f"{outcome.status}: {outcome.detail}"
 
 
+class InFiles(Check):
+    """There is no room for the model beside the back end's copy."""
+
+    def outcome(self, folder, row, *faults):
+        backend, options = self.backend(folder, *faults), CaseOptions()
+        model = shared(("in files", row == LATER_CALL), lambda: target(row), backend, options)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(machine, "free_memory", lambda: 0)
+            patch.setattr(room, "_has_disk", lambda: True)
+            patch.setattr(weight_files, "LARGE_MODEL", 0)
+            patch.setattr(weight_files, "_LARGE_STORAGE", 1)
+            outcome = run_check(model, backend, options, Workspace(folder / "out", make_room=room.Room().make))
+        assert all(weight.untyped_storage().filename for weight in model.loaded.module.parameters())
+        return outcome
+
+
 def requiring(text, backend=onnx_file):
     return Check(backend, has_data=True, options={"require": (text,)})
 
@@ -337,6 +356,7 @@ WAYS = {
     "--onnx, with the file's axes": Check(onnx_file, declares_axes=False),
     "--onnx in float16": Check(float16_file),
     "--onnx in float16 --require": requiring("cosine>=0.9", float16_file),
+    "--onnx, with the model in files": InFiles(onnx_file),
     "--pt2": Check(pt2_file),
     "--pte": Check(pte_file),
     "--candidate": Check(candidate),

@@ -45,6 +45,10 @@ class OnnxBackend(SessionSettings):
 
         runtime.preflight(self, device)
 
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
+        """On the CPU provider, half precision is emulated in a second session, which has the weights in float32."""
+        return 3 * weights if is_half and not self.providers else weights
+
     def open(self, path: Path, request: Request) -> "Session":
         from torchparity.backends.onnx.half.session import HalfSession
         from torchparity.backends.onnx.runtime import Session

@@ -36,9 +36,12 @@ class OnnxFile(FileBackend, OnnxBackend):
     def cannot_explain(self) -> str:
         return ""
 
-    def least_memory(self, weights: int) -> int:
-        files = [self.path, *outline(self.path).weight_files] if self.path.is_file() else []
-        return sum(file.stat().st_size for file in files if file.is_file())
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
+        if not self.path.is_file():
+            return 0
+        graph = outline(self.path)
+        stored = sum(file.stat().st_size for file in (self.path, *graph.weight_files) if file.is_file())
+        return OnnxBackend.least_memory(self, stored, is_half=bool(graph.half_types) and not graph.is_quantised)
 
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None

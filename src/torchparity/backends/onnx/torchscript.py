@@ -24,9 +24,9 @@ class TorchScriptOnnx(OnnxExporter):
     optimizer_switch = "do_constant_folding"
     tracer = "the TorchScript tracer"
 
-    def least_memory(self, weights: int) -> int:
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
         """Where the weights fit in one protobuf, the exporter holds that, its serialisation, and a copy for Python."""
-        return 3 * weights if weights < 2**31 else weights
+        return max(super().least_memory(weights, is_half=is_half), 3 * weights if weights < 2**31 else 0)
 
     def arguments(self, flat: "FlatModel") -> dict[str, Any]:
         return {"dynamo": False} | ({"dynamic_axes": flat.dynamic_axes} if flat.dynamic_axes else {})

@@ -12,7 +12,7 @@ from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.measure import memory
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.loaded import LoadedModel
+from torchparity.models.loaded import CASTS, LoadedModel
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
 from torchparity.runner import machine
@@ -39,7 +39,7 @@ def refuse_to_check(loaded: LoadedModel, backend: BaseBackend, free: int) -> Non
     if loaded.device.type != "cpu":
         return
     weights = _weight_bytes(loaded)
-    needed, advice = backend.least_memory(weights), ""
+    needed, advice = _copies(loaded, backend), ""
     if loaded.training:
         trained = sum(each.numel() for each in loaded.module.parameters() if each.requires_grad)
         needed += weights + trained * _TRAINING_BYTES
@@ -61,7 +61,7 @@ class Room:
         """Compute the reference first, and free the model's memory. Eager can still run, so no input is left out."""
         loaded = reference.loaded
         weights = _weight_bytes(loaded)
-        copies = backend.least_memory(weights)
+        copies = _copies(loaded, backend)
         if self._in_files or not copies or weights < weight_files.LARGE_MODEL or loaded.device.type != "cpu":
             return
         memory.return_freed()
@@ -91,6 +91,12 @@ class Room:
 
 def _weight_bytes(loaded: LoadedModel) -> int:
     return memory.tensor_bytes(filter(is_plain, state.weights(loaded.module)))
+
+
+def _copies(loaded: LoadedModel, backend: BaseBackend) -> int:
+    weights = _weight_bytes(loaded)
+    halves = (each for each in state.weights(loaded.module) if is_plain(each) and each.dtype in CASTS.values())
+    return backend.least_memory(weights, is_half=memory.tensor_bytes(halves) > weights / 2)
 
 
 def _has_disk() -> bool:

@@ -65,6 +65,17 @@ def test_only_the_back_end_that_cannot_fit_is_refused(results):
     assert compiled.backend == "eager" and compiled.accuracy
 
 
+def test_the_emulation_of_half_precision_counts(results):
+    (refused,) = results("sound", 1.25 * WEIGHTS, backend=["dynamo-onnx"], dtype=["float16"])
+    assert "2 MiB of weights on this back end takes at least 6 MiB" in refused.detail
+
+
+def test_an_existing_file_counts_by_its_own_size(results, tmp_path):
+    torch.onnx.export(nn.ReLU(), sound()[1], tmp_path / "small.onnx", dynamo=False)
+    (result,) = results("sound", WEIGHTS / 2, backend=[], onnx=[tmp_path / "small.onnx"])
+    assert result.status == "fail_accuracy"
+
+
 def test_temporary_files_in_memory_make_no_room(results, monkeypatch):
     monkeypatch.setattr(room, "_has_disk", lambda: False)
     (refused,) = results("sound", 3.5 * WEIGHTS)
