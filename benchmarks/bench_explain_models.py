@@ -72,7 +72,7 @@ def unet() -> Any:
 
     from torchparity import Axis, Target
 
-    model = UNet2DConditionModel(  # type: ignore[no-untyped-call]
+    model: Any = UNet2DConditionModel(
         block_out_channels=(8, 16),
         layers_per_block=1,
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torchparity.backends.registry import FILE_FLAGS
 from torchparity.common.files import near
 from torchparity.report.terminal import say, table
 from torchparity.results.record import Case
@@ -103,10 +104,11 @@ class Printer:
         workaround = found.workaround
         if workaround is None:
             has_failed = found.complete and found.status != "pass" and (found.stage or found.tried or found.advice)
+            is_of_a_file = self._case.backend in FILE_FLAGS.values() or found.stage == "half_precision"
             return [
                 *(("tried", each) for each in found.tried),
-                ("not checked", found.advice),
-                ("workaround", has_failed and f"none was found. {_BY_HAND}"),
+                ("advice", found.advice),
+                ("workaround", has_failed and ("none was found" if is_of_a_file else f"none was found. {_BY_HAND}")),
             ]
         return [
             ("workaround", workaround.summary),

@@ -29,10 +29,13 @@ from torchparity.workflows.explain.workarounds.rewrites import EVERYWHERE, Rewri
 
 _MOST_FUNCTIONS, _MOST_MODULES, _MOST_EXAMPLES = 5, 4, 3
 _COND = (
-    "write this decision with torch.cond or torch.where, so that the graph has both of its sides. "
+    "not checked: write this decision with torch.cond or torch.where, so that the graph has both of its sides. "
     "torch.cond needs an exporter that is built on torch.export"
 )
-_STATE = "an export does not keep state between calls. Pass {} in as an input, and return the new value as an output"
+_STATE = (
+    "not checked: an export does not keep state between calls. "
+    "Pass {} in as an input, and return the new value as an output"
+)
 
 
 class Search:
