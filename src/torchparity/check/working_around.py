@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -49,7 +50,8 @@ def _patched(classes: list[type], file: Path) -> Iterator[str]:
     """Where a function of this file has been put into torch, the model's classes, or their Python modules."""
     homes = dict.fromkeys(filter(None, (sys.modules.get(kind.__module__) for kind in classes)))
     source = str(file.resolve())
-    for owner in (*classes, torch.Tensor, torch, torch.nn.functional, torch.linalg, torch.special, *homes):
+    owners: list[Any] = [*classes, torch.Tensor, torch, torch.nn.functional, torch.linalg, torch.special, *homes]
+    for owner in owners:
         if getattr(owner, "__file__", None) == source:
             continue
         for name, value in list(vars(owner).items()):

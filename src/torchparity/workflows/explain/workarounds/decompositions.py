@@ -99,6 +99,20 @@ def index_add(func: Any, x: Any, dim: int, index: Any, source: Any, *, alpha: An
     return x.copy_(result) if func.__name__.endswith("_") else result
 
 
+@_replaces("index_put", "index_put_")
+def accumulating_put(func: Any, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    """A scatter_add."""
+    if not accumulate or any(index is None or index.dtype in (torch.bool, torch.uint8) for index in indices):
+        return func(x, indices, values, accumulate)
+    places: Any = 0
+    for dim, index in enumerate(indices):
+        places = places * x.shape[dim] + torch.where(index < 0, index + x.shape[dim], index).long()
+    rows = x.flatten(0, len(indices) - 1)
+    source = values.to(x.device).expand(*places.shape, *rows.shape[1:]).reshape(-1, *rows.shape[1:])
+    result = index_add(torch.index_add, rows, 0, places.to(x.device).reshape(-1), source).view_as(x)
+    return x.copy_(result) if func.__name__.endswith("_") else result
+
+
 @_replaces("scatter_reduce", "scatter_reduce_")
 def scatter_mean(func: Any, x: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True) -> Any:
     """A scattered sum, divided by a scattered count."""

@@ -25,6 +25,11 @@ CALLS = {
     "amax": lambda x: with_specials(x).amax(1, keepdim=True),
     "min": lambda x: (tuple(with_specials(x).min(dim=0)), x.min(), torch.min(x, -x)),
     "argmax": lambda x: (with_specials(x).argmax(-1), with_specials(x).argmax()),
+    "index_put": lambda x: [
+        x.index_put((PLACES - 2,), x[0], accumulate=True),
+        x.index_put((PLACES[:, None], -PLACES[:4]), x.t(), accumulate=True),
+        x.index_put((PLACES[1:3],), x[:2]),
+    ],
     "atan2": lambda x: torch.atan2(with_specials(x), with_specials(x).t().reshape(4, 6)),
     "avg_pool2d": lambda x: [F.avg_pool2d(x[None], k, 1, 1, divisor_override=5) for k in (2, (3, 2))],
     "__floordiv__": lambda x: ((x * 1e9).long() // (x.flip(0).sign() * 7).long(), (x * 9).int() // -2, x // 0.3),
@@ -78,6 +83,6 @@ def test_the_written_source_computes_what_eager_does(function):
     rewritten = names["rewrite"](Calling(CALLS[function]))
     for seed in range(10):
         x = torch.randn(4, 6, generator=torch.Generator().manual_seed(seed))
-        smallest = 1e-6 if function in ("interpolate", "avg_pool2d", "scatter_reduce", "index_add") else 0
+        smallest = 1e-6 if function in ("interpolate", "avg_pool2d", "scatter_reduce", "index_add", "index_put") else 0
         torch.testing.assert_close(rewritten(x), CALLS[function](x), rtol=1e-5, atol=smallest, equal_nan=True)
     assert calls
