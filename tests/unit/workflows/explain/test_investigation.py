@@ -99,7 +99,8 @@ def test_a_real_fault_is_found_in_a_deep_model(explain, repository, fault, backe
     assert Path(found.reproducer).is_file()
     assert not found.reproducer_needs
     assert found.confirmed
-    assert bool(found.workaround) != (fault == "value_branch_baked") == ("torch.cond" not in found.advice)
+    needs_cond = fault == "value_branch_baked"
+    assert (found.workaround is None, "torch.cond" in found.advice) == (needs_cond, needs_cond)
 
 
 POOLED = """
