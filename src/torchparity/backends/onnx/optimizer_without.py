@@ -5,8 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import onnx_ir
-from onnxscript import optimizer, rewriter
+from onnxscript import ir, optimizer, rewriter
 from onnxscript.rewriter.rules import common
 
 FOLDING = "fold_constants"
@@ -30,8 +29,8 @@ def rules_by_name() -> dict[str, list[Any]]:
 
 def optimize_without(path: str | Path, left_out: Collection[str]) -> None:
     rules = [rule for name, same in rules_by_name().items() if name not in left_out for rule in same]
-    model = onnx_ir.load(path)
-    onnx_ir.external_data.load_to_model(model)
+    model = ir.load(path)
+    ir.external_data.load_to_model(model)
     optimizer.inline(model)
     for _ in range(2):
         if FOLDING not in left_out:
@@ -40,4 +39,4 @@ def optimize_without(path: str | Path, left_out: Collection[str]) -> None:
             rewriter.rewrite(model, rules)
         optimizer.remove_unused_nodes(model)
     weights = Path(f"{path}.data")
-    onnx_ir.save(model, path, external_data=weights.name if weights.exists() else None)
+    ir.save(model, path, external_data=weights.name if weights.exists() else None)

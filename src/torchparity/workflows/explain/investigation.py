@@ -60,6 +60,7 @@ class Investigation:
         if files.applies(self._backend, whole):
             files.explain(self._task, self._checks, self._models(), whole, self._record)
             if not self._found.workaround and self._is_written_for_half_precision():
+                self._record(confirmed=None, advice="")
                 self._locate(whole)
         elif whole.is_fault and self._backend.is_handwritten:
             self._explain_candidate(whole)
