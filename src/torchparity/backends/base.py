@@ -105,6 +105,14 @@ class BaseBackend(BaseModel):
         changed._workaround = loaded
         return changed
 
+    def for_screening(self) -> "BaseBackend":
+        """For ``fuzz``: a quicker form with the same faults. What it finds is confirmed on the back end itself."""
+        return self
+
+    def without_code(self) -> "BaseBackend | None":
+        """For ``fuzz``: a form that rewrites the graph and generates no code. A pass there shows nothing."""
+        return None
+
     def stored_precision(self, options: CaseOptions) -> str | None:
         """The half-precision type that an existing file computes in, if it has one."""
         return None

@@ -129,6 +129,8 @@ class Prepared:
     # The source lines where it took a tensor's value for a constant. None means that it cannot tell.
     frozen_lines: Collection[tuple[str, int]] | None = None
     later_notes: Callable[[], Sequence[str]] = lambda: ()  # those that only its calls bring to light
+    # By line of the model's source, the parts of a compiler that it has reached. Only a screening form says so.
+    reached: Mapping[str, Collection[str]] = field(default_factory=dict)
     why_not_timed: Callable[[], str] = lambda: ""
     # Of a candidate:
     unpaired: Sequence[str] = ()  # the model's parameters and buffers that it has no partner for

@@ -8,6 +8,7 @@ import torch
 
 from torchparity.calls.flow import Monitor
 from torchparity.calls.quantity import OUTPUT
+from torchparity.common.errors import unknown
 from torchparity.models import tree
 from torchparity.models.inputs import Calls
 from torchparity.models.loaded import LoadedModel
@@ -25,17 +26,20 @@ def _with_strided_gradient(output: torch.Tensor) -> torch.Tensor:
 
 
 def _loss(loaded: LoadedModel, output: Any, calls: Calls) -> torch.Tensor | None:
-    """The model's own loss, or else its outputs weighted at random. With ``loss_on``, that output alone counts.
+    """The model's own loss, or else its outputs weighted at random. With ``loss_on``, only those count.
 
     A plain sum would not do: after a softmax or a normalisation, its gradient is zero.
     """
-    only = calls.loss_on
+    only = [calls.loss_on] if calls.loss_on else loaded.loss_on
     floats = {
         path: torch.view_as_real(leaf) if leaf.is_complex() else leaf
         for path, leaf in tree.leaves(output, OUTPUT).items()
         if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
     }
-    if only is None and OWN_LOSS in floats and floats[OWN_LOSS].requires_grad:
+    for path in loaded.loss_on:
+        if path not in floats:
+            raise unknown("output", path, floats, "loss_on")
+    if not only and OWN_LOSS in floats and floats[OWN_LOSS].requires_grad:
         loss = floats[OWN_LOSS].mean()
         # A mean over many tokens has gradients that underflow in float16.
         return loss * _FLOAT16_LOSS_SCALE if loaded.precision == torch.float16 else loss
@@ -44,7 +48,7 @@ def _loss(loaded: LoadedModel, output: Any, calls: Calls) -> torch.Tensor | None
     for path, leaf in floats.items():
         # Every output draws its weights, so that one without a gradient does not change those of the others.
         weights = torch.randn(leaf.shape, generator=generator, dtype=torch.float32).to(leaf.device)
-        if leaf.requires_grad and only in (None, path):
+        if leaf.requires_grad and (not only or path in only):
             if calls.has_strided_gradients and leaf.layout == torch.strided:
                 leaf = _with_strided_gradient(leaf)
             term = (leaf * weights).sum() / max(leaf.numel(), 1) ** 0.5

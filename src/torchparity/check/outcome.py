@@ -1,7 +1,7 @@
 """How one check ended. This module does not import torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from torchparity.calls.emulation import Activation
@@ -28,6 +28,7 @@ class Outcome:
     # These are not stored.
     wrong: Quantity | None = None  # the first quantity that differs
     culprit: Activation | None = None  # the node whose rounding to half precision is the cause
+    reached: Mapping[str, Collection[str]] = field(default_factory=dict)  # as in `Prepared`
     error: BaseException | None = None
     prepared: "Prepared | None" = None
     loop: "Callable[[], Loop] | None" = None  # for judging the answers of calls that are timed

@@ -138,7 +138,7 @@ def run_check(
     if calls:
         compilation = outcome.compilation or calls.prepared.compilation()
         outcome.compilation = compilation.model_copy(update={"seconds": seconds + calls.first_call_seconds})
-        outcome.prepared = calls.prepared
+        outcome.prepared, outcome.reached = calls.prepared, calls.prepared.reached
     return outcome
 
 

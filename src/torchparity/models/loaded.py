@@ -48,6 +48,7 @@ class LoadedModel:
     saved_input: str | None = None
     valid: Callable[..., Any] | None = None
     fixed_decisions: Sequence[str] = ()
+    loss_on: Sequence[str] = ()  # the paths of the outputs that the loss uses, if not all
     feedback: Feedback | None = None
     feedback_calls: int | None = None
     convert: Callable[[Inputs], Inputs] = lambda inputs: inputs  # to the model's device, dtype and memory format
@@ -215,6 +216,7 @@ def prepare(built: Built, options: CaseOptions) -> LoadedModel:
         saved_input=options.saved_input,
         valid=target.valid,
         fixed_decisions=target.fixed_decisions,
+        loss_on=target.loss_on,
         feedback=feeding(target.feedback, example) if target.feedback else None,
         feedback_calls=options.max_new_tokens,
         sequences=sequences,

@@ -50,6 +50,8 @@ class Target:
     ``fixed_decisions`` names the decisions on a tensor's value that go the same way on all of your inputs, so that an
     export may freeze them. Each is a part of its line of source code, such as ``"x.max() > 200"``.
 
+    ``loss_on`` names the outputs that your loss uses in training, such as ``["out[0]"]``, where it does not use all.
+
     Example:
         >>> import torch
         >>> from torchparity import Axis, Target
@@ -76,6 +78,7 @@ class Target:
     preprocess: Callable[[list[Any]], Any] | None = None
     fixed_decisions: Sequence[str] = ()
     postprocess: Callable[..., Any] | None = None
+    loss_on: Sequence[str] = ()
     _recording: "Recording | None" = field(default=None, repr=False)
 
     @classmethod
@@ -140,5 +143,7 @@ class Target:
             raise ValueError("fixed_decisions takes a list of parts of source lines, such as ['x.max() > 200']")
         if self.postprocess is not None and not callable(self.postprocess):
             raise ValueError("postprocess takes a function from the model's output to what you ship")
+        if not (isinstance(self.loss_on, list | tuple) and all(isinstance(path, str) for path in self.loss_on)):
+            raise ValueError("loss_on takes a list of outputs, such as ['out[0]']")
         if not isinstance(self.feedback, Mapping):
             raise ValueError("feedback takes a dict from arguments to outputs, such as {'hidden': 'out[1]'}")

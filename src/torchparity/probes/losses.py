@@ -25,6 +25,7 @@ class Losses(Probe):
             yield Proposal("output gradients that are not contiguous", make, has_new_values=False)
         seen = self.reference.trials[0].eager
         paths = [name.path for name in seen.values if name.kind == Kind.OUTPUT and name in seen.with_gradient]
+        paths = [path for path in paths if path in (self.loaded.loss_on or paths)]
         if len(paths) < 2:
             return
         for path in paths:

@@ -93,12 +93,17 @@ class FinetuneData(TrainingData):
 class FuzzFinding(BaseModel):
     """A program that failed, after it was shrunk."""
 
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
     operators: list[str]
-    marks: list[str] = []  # what it needs (dynamic, gradient), and how it shows unless as a wrong result
+    marks: list[str] = []  # what it needs, such as uint8 or dynamic, and how it shows unless as a wrong value
     aten_operators: list[str] = []
     pairs: list[tuple[str, str]] = []
     error: str = ""  # the type and first words of its exception
     number: int = 0  # of the program that it was shrunk from
+    variation: int = 0  # above 0, if that was a variation of the program
+    patterns: list[str] = []  # the compiler's rewrites of its graph, if the fault is there before any code is generated
+    is_in_graph: bool = False
     is_shrunk: bool = False  # Its shapes were shrunk too, which is done once for each cause.
     count: int = 1
     program: dict[str, Any] = {}
@@ -116,6 +121,9 @@ class FuzzData(Payload):
     generated: int = 0
     checked: int = 0
     steered: int = 0
+    varied: int = 0  # of those generated, the variations of an earlier one
+    families: dict[str, int] = {}  # how many programs of each were checked
+    reached: list[str] = []  # in the compiler, as it reports
     seconds: float = 0.0
     table_size: int = 0
     kind_count: int = 0
@@ -128,6 +136,8 @@ class FuzzData(Payload):
     lines: list[str] = []
     count: int = 0  # of the programs that showed it
     fault_stage: str = ""
+    optimization: str = ""
+    workaround: str = ""
     is_reproduced: bool | None = None  # by its stand-alone script
     files: dict[str, str] = {}  # relative to the run's folder
 

@@ -31,6 +31,7 @@ class Task(Record):
     accelerator: str | None = None
     rank: int = 0  # among the processes that run the task together
     keeps_process: bool = False  # The worker then waits for another task.
+    after_crash: bool = False  # These cases have killed a worker.
 
     @property
     def device(self) -> str:

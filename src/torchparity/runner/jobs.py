@@ -25,6 +25,9 @@ class Job:
     # A new process would take a large share of its time, so it may run in one that other small jobs have used.
     is_small: bool = False
     is_rerun: bool = False  # It failed in a used process, so it gets a new one.
+    # After a crash its cases run once more, with `Task.after_crash`, since the worker can then save more of them.
+    may_retry: bool = False
+    after_crash: bool = False
 
 
 @dataclass(frozen=True)

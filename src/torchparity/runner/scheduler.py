@@ -70,7 +70,8 @@ class Scheduler:
             taken = {worker.task.accelerator for worker in self._workers}
             own = {
                 "cases": list(job.cases),
-                "keeps_process": job.is_small,
+                "keeps_process": job.is_small and not job.after_crash,
+                "after_crash": job.after_crash,
                 "scratch": self.server.scratch / f"worker-{next(self._numbers)}",
                 "accelerator": next((each for each in self.accelerators if each not in taken), None),
             }
@@ -176,6 +177,12 @@ class Scheduler:
             death = worker.child.death(code)
             # Others may have taken the memory, so only a job that ran alone is out of memory.
             again_alone = death.status == Status.OOM and worker.had_company
+            if death.status == Status.CRASH and worker.job.may_retry:
+                cases = tuple(worker.pending.values())
+                self._queue.insert(
+                    0, replace(worker.job, cases=cases, is_rerun=True, may_retry=False, after_crash=True)
+                )
+                return
             for case in [] if again_alone else worker.blamed():
                 self.on_result(worker.accept(death.result(case)))
             if worker.pending:

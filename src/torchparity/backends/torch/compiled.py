@@ -151,6 +151,16 @@ class Inductor(Compiled):
         require_compiler(self.base, device.type)
         super().preflight(device)
 
+    def for_screening(self) -> BaseBackend:
+        from torchparity.backends.torch.screening import Screening
+
+        return Screening(**dict(self))
+
+    def without_code(self) -> BaseBackend:
+        from torchparity.backends.torch.screening import GraphPasses
+
+        return GraphPasses(**dict(self))
+
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         stage, evidence = super().find_stage(failed_at, rerun)
         return FaultStage.INDUCTOR if stage == FaultStage.BACKEND else stage, evidence

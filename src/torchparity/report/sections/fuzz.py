@@ -57,6 +57,37 @@ def _coverage(parts: Sequence[FuzzData]) -> list[str]:
         *([f"Steps that are refused or known to fail were taken out {steered} times."] if steered else []),
         f"Covered: {len(operators)} of {table} operators, {len(pairs)} pairs of them, "
         f"and {len(kind_pairs)} of {kinds**2} pairs of their kinds.",
+        *_in_the_compiler(parts),
+    ]
+
+
+def _reached(parts: Sequence[FuzzData]) -> dict[str, list[str]]:
+    """By sort: pattern, lowering or loop."""
+    found: dict[str, list[str]] = {}
+    for entry in sorted({entry for part in parts for entry in part.reached}):
+        sort, _, name = entry.partition(": ")
+        found.setdefault(sort, []).append(name)
+    return found
+
+
+def _in_the_compiler(parts: Sequence[FuzzData]) -> list[str]:
+    reached = _reached(parts)
+    if not reached:
+        return []
+    patterns, lowerings, loops = (reached.get(sort, []) for sort in ("pattern", "lowering", "loop"))
+    operators = {name.partition(" of ")[0] for name in lowerings}
+    return [
+        f"Reached in the compiler: {len(patterns)} patterns, {len(operators)} lowerings "
+        f"({len(lowerings)} with their dtypes), and {len(loops)} kinds of loop.",
+        f"{sum(part.varied for part in parts)} of the programs were variations of one that had reached something new.",
+    ]
+
+
+def _details(parts: Sequence[FuzzData]) -> list[Table]:
+    families = sum((Counter(part.families) for part in parts), Counter())
+    return [
+        Table(["family", "programs"], [[name, str(count)] for name, count in families.most_common()]),
+        Table(["sort", "reached"], [[sort, "; ".join(names)] for sort, names in _reached(parts).items()]),
     ]
 
 
@@ -70,7 +101,9 @@ def sections(run: Run, gate: Gate) -> list[Section]:
             "Each is a target in the folder findings, beside the draft of a bug report.",
             [_findings(run.results, gate)],
         ),
-        Section("Coverage", "In a pair, the second operator reads the result of the first.", [coverage]),
+        Section(
+            "Coverage", "In a pair, the second operator reads the result of the first.", [coverage, *_details(parts)]
+        ),
         Section(
             "Refused",
             "The back end raised an error for these. They were then avoided, and do not fail the run.",

@@ -322,4 +322,6 @@ def _job(members: list[Case], settings: Settings) -> Job:
     # Timings and peaks of memory need a new process, and so does the record of which files of the user's were run.
     is_plain = all(case.scenario == "accuracy" and not settings.backends[case.backend].sources() for case in members)
     is_small = suites.get(first.suite).is_small and is_plain and first.device == "cpu"
-    return Job(tuple(members), seconds * (3 if first.mode == "training" else 1), memory, is_small)
+    has_samples = suites.get(first.suite).has_samples and all(case.scenario == "accuracy" for case in members)
+    seconds *= 3 if first.mode == "training" else 1
+    return Job(tuple(members), seconds, memory, is_small, may_retry=has_samples)

@@ -9,6 +9,7 @@ from torchparity.models.built import Built, Samples
 from torchparity.results.record import Status
 
 _INDEX = re.compile(r"\[(\d+)\]")  # The first index in the path of an output or argument is that of its sample.
+_BROKEN = (Status.CRASH, Status.FAIL_TO_RUN)
 
 
 def attribute(whole: Outcome, samples: Samples, check: Callable[[Built], Outcome]) -> Outcome:
@@ -39,10 +40,10 @@ def attribute(whole: Outcome, samples: Samples, check: Callable[[Built], Outcome
         else [([0], _named(whole, samples, [0]))]
     )
     wrong = [outcome for _, outcome in parts if outcome.status == Status.FAIL_ACCURACY]
-    broken = {indices[0]: outcome for indices, outcome in parts if outcome.status == Status.FAIL_TO_RUN}
+    broken = {indices[0]: outcome for indices, outcome in parts if outcome.status in _BROKEN}
     if not wrong and not broken:
         return replace(whole, detail=f"only with the samples together: {whole.detail}")
-    first = [*wrong, *broken.values()][0]
+    first = [*wrong, *sorted(broken.values(), key=lambda outcome: _BROKEN.index(outcome.status))][0]
     assert first.cause
     # A sample such as an empty tensor proves nothing on its own, which is no failure of the whole.
     causes = [outcome.cause for _, outcome in parts if outcome.cause and outcome.status != Status.INCONCLUSIVE]
@@ -64,12 +65,12 @@ def attribute(whole: Outcome, samples: Samples, check: Callable[[Built], Outcome
 
 
 def _raised(outcome: Outcome) -> bool:
-    return outcome.status == Status.FAIL_TO_RUN or bool(outcome.cause and outcome.cause.other_errors)
+    return outcome.status in _BROKEN or bool(outcome.cause and outcome.cause.other_errors)
 
 
 def _named(outcome: Outcome, samples: Samples, indices: Sequence[int]) -> Outcome:
     """With the failing sample's name in its detail, and the samples' own numbers in its signature."""
-    if outcome.status == Status.FAIL_TO_RUN and len(indices) == 1:
+    if outcome.status in _BROKEN and len(indices) == 1:
         return replace(outcome, detail=f"{samples.names[indices[0]]}: {outcome.detail}")
     if not (outcome.wrong and outcome.cause and (index := _INDEX.search(outcome.wrong.path))):
         return outcome

@@ -4,7 +4,8 @@ import gc
 import itertools
 import shlex
 import shutil
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from torchparity.common.flags import Variant
 from torchparity.data.readers import Source
 from torchparity.hardware import devices
 from torchparity.models import loading, names
+from torchparity.models.built import Samples
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import CASTS, LoadedModel
 from torchparity.models.suites import registry as suites
@@ -32,6 +34,9 @@ from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Stage, Status
 from torchparity.runner.channel import Channel, Task
 from torchparity.workflows.check import performance, room, samples
+
+from torchparity.runner.forkserver import CopyOfThisProcess
+from torchparity.runner.isolated import Isolated
 from torchparity.workflows.check.settings import Settings
 
 _LARGE_MODEL = 2**26  # parameters
@@ -61,8 +66,8 @@ def fingerprint(task: Task) -> str:
     return loading.current_fingerprint(task.settings["source"], task.settings["seed"])
 
 
-def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
-    """A case's model. One that cannot fit in memory is refused before any of it is allocated."""
+def load(case: Case, backend: BaseBackend, task: Task, numbers: Sequence[int] = ()) -> LoadedModel:
+    """A case's model, or its samples of these numbers. One that cannot fit in memory is refused before it is built."""
     settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
     options = settings.options(case, task.device)
     wanted = backend.input_names() if isinstance(backend, FileBackend) else ()
@@ -75,6 +80,8 @@ def load(case: Case, backend: BaseBackend, task: Task) -> LoadedModel:
     room.refuse_to_build(parameters, options, task.memory)
     loading.seed_everything(options.seed)
     built = suite.load(settings.model_name(case), options)
+    if numbers and built.samples:
+        built = built.samples.pack([built.samples.numbers.index(number) for number in numbers])
     return pipeline.load(replace(built, target=settings.target(case.model).applied_to(built.target)), backend, options)
 
 
@@ -90,6 +97,14 @@ def _at_fixed_sizes(options: CaseOptions, case: Case, backend: FileBackend) -> C
 
 
 def run(task: Task, channel: Channel) -> None:
+    if task.after_crash:
+        with closing(Isolated(CopyOfThisProcess(task.scratch), on_stage=channel.stage)) as child:
+            _run(task, channel, child)
+    else:
+        _run(task, channel, None)
+
+
+def _run(task: Task, channel: Channel, child: Isolated | None) -> None:
     settings = Settings.model_validate(task.settings)
     torch.set_num_threads(task.shared_threads)
     devices.use(task.device)
@@ -119,6 +134,12 @@ def run(task: Task, channel: Channel) -> None:
         )
         facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
     space = room.Room()
+
+    if child and loaded and loaded.samples:
+        for case in cases:
+            channel.working_on([case])
+            channel.deliver(_sample_by_sample(case, loaded.samples, task, child).result(case, **facts))
+        return
     for name, group in itertools.groupby(cases, key=lambda case: case.backend):
         _run_backend(list(group), model, space, backends[name], dict(facts), task, channel)
         if not task.keeps_process:  # A small job has no large tensors to free, and this would take a tenth of its time.
@@ -137,6 +158,29 @@ def _those_that_fit(
         except CaseFailed as failure:
             channel.deliver(failure.result(case))
     return fitting
+
+def _sample_by_sample(case: Case, packed: Samples, task: Task, child: Isolated) -> Outcome:
+    """In a child process, so that a sample which kills it hides no other."""
+
+    def check(numbers: Sequence[int]) -> Outcome:
+        try:
+            outcome: Outcome = child.call(_check_samples, case, task, numbers)
+        except CaseFailed as death:
+            print(child.last_output.decode(errors="replace"))
+            return Outcome.of(death)
+        return outcome
+
+    return samples.attribute(check(()), packed, lambda part: check(part.samples.numbers if part.samples else ()))
+
+
+def _check_samples(channel: Channel, case: Case, task: Task, numbers: Sequence[int]) -> Outcome:
+    settings = Settings.model_validate(task.settings)
+    torch.set_num_threads(task.shared_threads)
+    devices.use(task.device)
+    backend = settings.backends[case.backend].resolve()
+    workspace = Workspace(task.scratch / "part", task.shared_threads, Steps(channel.stage, verbose=False))
+    model = SharedModel(lambda: load(case, backend, task, numbers))
+    return pipeline.run_check(model, backend, settings.options(case, task.device), workspace).detached()
 
 
 def _command(case: Case, backend: BaseBackend) -> str:

@@ -5,26 +5,52 @@ from collections.abc import Iterable, Sequence
 
 from torchparity.results.payloads import FuzzFinding
 from torchparity.workflows.fuzz.programs.operators import OPERATORS
+from torchparity.workflows.fuzz.programs.program import CONDITIONS, UNUSUAL_DTYPES
 
-_MARKS = ("dynamic", "gradient", "crash", "hang", "error")
+_MARKS = (*UNUSUAL_DTYPES, *CONDITIONS, "alias", "crash", "hang", "error")
+# One cause may need another dtype or layout to show in each program.
+_INCIDENTAL_MARKS = (*UNUSUAL_DTYPES, "strided")
+# A fault that needs one of these is about that, whichever operators show it.
+_CAUSES_BY_THEMSELVES = {"shared", "partial_loss", "alias"}
+_REWRITE = "rewrite_"
 _INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
 
 
+def _about(finding: FuzzFinding) -> list[str]:
+    """What a finding is about, where that is not its operators."""
+    symptoms = [mark for mark in finding.marks if mark in ("alias", "crash", "hang", "error")]
+    if finding.patterns:
+        return [*(_REWRITE + name for name in finding.patterns[:1]), *symptoms]
+    if not _CAUSES_BY_THEMSELVES.intersection(finding.marks):
+        return []
+    return [mark for mark in finding.marks if mark in _CAUSES_BY_THEMSELVES or mark in symptoms]
+
+
 def name_of(finding: FuzzFinding) -> str:
-    """Its operators, and then how it shows, unless that is a wrong result at fixed shapes."""
-    return "-".join([*finding.operators[:6], *finding.marks])
+    """Its operators, then what it needs, and then how it shows, unless that is as a wrong value."""
+    return "-".join(_about(finding) or [*finding.operators[:6], *finding.marks])
 
 
 def from_name(name: str) -> FuzzFinding:
     parts = name.split("-")
-    return FuzzFinding(operators=[p for p in parts if p in OPERATORS], marks=[p for p in parts if p in _MARKS])
+    return FuzzFinding(
+        operators=[part for part in parts if part in OPERATORS],
+        marks=[part for part in parts if part in _MARKS],
+        patterns=[part.removeprefix(_REWRITE) for part in parts if part.startswith(_REWRITE)],
+    )
+
+
+def _needs(finding: FuzzFinding) -> list[str]:
+    return [mark for mark in finding.marks if mark not in _INCIDENTAL_MARKS]
 
 
 def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
     """Whether two shrunk programs differ only in how they spell or reach one combination of operators."""
-    if one.marks != other.marks:  # An operator whose result has a wrong shape makes a later one raise an error.
-        single, later = sorted((one, other), key=lambda each: len(each.marks))
-        is_error = not single.marks and later.marks == ["error"]
+    if _about(one) or _about(other):
+        return _about(one) == _about(other)
+    if _needs(one) != _needs(other):  # An operator whose result has a wrong shape makes a later one raise an error.
+        single, later = sorted((one, other), key=lambda each: len(_needs(each)))
+        is_error = not _needs(single) and _needs(later) == ["error"]
         return is_error and len(single.operators) == 1 and single.operators[0] in later.operators
     if one.error and one.error == other.error:
         return True

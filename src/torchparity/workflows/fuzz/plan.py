@@ -89,6 +89,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
         for cause, finding in causes.distinct(found, own).items():
             mode = "training" if "gradient" in finding.marks else "inference"
             variant = {"program": finding.number, "count": finding.count}
+            variant |= {"variation": finding.variation} if finding.variation else {}
             folders.claim(out, finding_files(cause).values())
             jobs.append(Job((_case(cause, name, device, mode=mode, variant=variant),)))
         return jobs

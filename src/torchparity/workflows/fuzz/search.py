@@ -4,22 +4,23 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from torchparity.check.outcome import Outcome
 from torchparity.results.payloads import FuzzData, FuzzFinding, FuzzRefusal
+from torchparity.workflows.fuzz import finding as findings
 from torchparity.workflows.fuzz import knowledge
-from torchparity.workflows.fuzz.checker import Checker
+from torchparity.workflows.fuzz.checker import Checker, differences
 from torchparity.workflows.fuzz.knowledge import Knowledge
 from torchparity.workflows.fuzz.programs import edits, evaluation, generator
-from torchparity.workflows.fuzz.programs.evaluation import Invalid
+from torchparity.workflows.fuzz.programs.defined import Invalid
 from torchparity.workflows.fuzz.programs.operators import KINDS, OPERATORS
 from torchparity.workflows.fuzz.programs.program import Program, join
 from torchparity.workflows.fuzz.shrink import Shrinker
+from torchparity.workflows.fuzz.steering import Batch, Origin, Steering
 
-Batch = dict[int, Program]  # by the programs' numbers
 _SMALLEST_BATCH, _RECENT_PROGRAMS, _MOST_GUESSES = 4, 64, 2
-_DTYPES = {"int64", "int32", "bool"}
+_DTYPES = {"int64", "int32", "int16", "int8", "uint8", "bool", "float16", "bfloat16"}
 _REFUSAL = re.compile(r"unsupported|not (yet |currently )?(support|implement)|NotImplemented|no .* support", re.I)
 
 
@@ -34,15 +35,35 @@ class Search:
     pairs: set[tuple[str, str]] = field(default_factory=set)
     findings: list[FuzzFinding] = field(default_factory=list)
     refusals: list[FuzzRefusal] = field(default_factory=list)
+    families: Counter[str] = field(default_factory=Counter)
     last_problem: str = ""
-    _error_rate: float = 0.1  # refusals for each of the recent programs
+
+    def __post_init__(self) -> None:
+        self._steering = Steering(self.known, self.seed)
+        self._error_rate = 0.02 if self.checker.backend.is_compiler else 0.1  # refusals for each recent program
 
     def run(self, numbers: Sequence[int]) -> None:
-        """Check programs that are alike in having dynamic shapes or gradients."""
-        batch = {number: generator.generate(self.seed, number) for number in numbers}
+        """Check these programs, and some variations of earlier ones."""
+        batch = {Origin(number): self._suited(generator.generate(self.seed, number)) for number in numbers}
+        variations = self._steering.variations(list(batch.values()))
+        self.counts.update(generated=len(batch) + len(variations), varied=len(variations))
+        groups: dict[object, Batch] = {}
+        for origin, program in (batch | variations).items():
+            is_alone = program.tests_guards and self.checker.backend.compiles_when_called
+            groups.setdefault(origin if is_alone else program.setting, {})[origin] = program
+        for group in groups.values():
+            self._check_in_parts(group)
+
+    def _suited(self, program: Program) -> Program:
+        """Without what the back end does not claim to do. An export has no guards, so it keeps its first numbers."""
         if not self.checker.backend.supports_training:
-            batch = {number: replace(program, has_gradients=False) for number, program in batch.items()}
-        self.counts["generated"] += len(batch)
+            program = replace(program, has_gradients=False, idle=())
+        if self.checker.backend.ships_a_copy and "number" in program.traits:
+            program = edits.static(edits.with_constant_numbers(program))
+            return program if evaluation.is_valid(program) else edits.static(program, samples=(0, 0))
+        return program
+
+    def _check_in_parts(self, batch: Batch) -> None:
         items = list(batch.items())
         while items:
             # An error costs a second check of its batch, so batches are small while errors are frequent.
@@ -57,6 +78,9 @@ class Search:
             generated=self.counts["generated"],
             checked=self.counts["checked"],
             steered=self.counts["steered"],
+            varied=self.counts["varied"],
+            families=dict(self.families),
+            reached=sorted(self._steering.reached),
             operators=dict(sorted(self.operators.items())),
             pairs=sorted(map(" ".join, self.pairs)),
             kind_pairs=sorted({" ".join(OPERATORS[name].kind for name in pair) for pair in self.pairs}),
@@ -68,15 +92,20 @@ class Search:
 
     def _steered(self, batch: Batch) -> Batch:
         self.known.refresh()
-        steered = {number: self.known.steered(program) for number, program in batch.items()}
-        self.counts["steered"] += sum(steered[number] is not program for number, program in batch.items())
-        return {number: program for number, program in steered.items() if program}
+        steered = {origin: self.known.steered(program) for origin, program in batch.items()}
+        self.counts["steered"] += sum(steered[origin] is not program for origin, program in batch.items())
+        return {origin: program for origin, program in steered.items() if program}
+
+    def _screen(self, program: Program) -> Outcome:
+        return self.checker.check(program, "screening")
 
     def _check(self, batch: Batch) -> None:
         if not (batch := self._steered(batch)):
             return
         joined = join(list(batch.values()))
-        checked = self.checker.check(joined)
+        checked = self._screen(joined)
+        if checked.is_right or checked.symptom == "wrong":
+            self._steering.note(batch, checked)
         if checked.is_right:
             self._count(list(batch.values()), have_passed=True)
         elif checked.symptom == "error" and self.is_late() and len(batch) > 1:
@@ -86,8 +115,9 @@ class Search:
             self._check(batch)
         elif len(batch) == 1:
             self._follow_up(*next(iter(batch.items())), checked)
-        elif checked.symptom == "wrong" and (wrong := _owners(batch, joined, checked)):
-            rest = {number: program for number, program in batch.items() if number not in wrong}
+        elif checked.symptom == "wrong" and (positions := differences(joined, checked)):
+            wrong = [origin for position, origin in enumerate(batch) if position in positions]
+            rest = {origin: program for origin, program in batch.items() if origin not in wrong}
             self._confirm(batch, wrong)
             if checked.cause and checked.cause.other_errors:
                 self._check(rest)
@@ -102,27 +132,33 @@ class Search:
         self.counts["checked"] += len(programs)
         for program in programs:
             self.operators.update(program.operators)
+            self.families.update(filter(None, [program.family]))
             self.pairs |= program.pairs()
         if have_passed:
             self.known.note_passed(programs)
 
-    def _confirm(self, batch: Batch, wrong: list[int]) -> None:
+    def _confirm(self, batch: Batch, wrong: list[Origin]) -> None:
         """Check each program alone that was wrong in its batch."""
         right = 0
-        for number in wrong:
-            if self._steered({number: batch[number]}).get(number) is not batch[number]:
+        for origin in wrong:
+            if self._steered({origin: batch[origin]}).get(origin) is not batch[origin]:
                 continue  # An earlier one has shown its cause.
-            program, checked = batch[number], self.checker.check(batch[number])
+            program = batch[origin]
+            shrinker = findings.in_graph(self.checker, program)
+            if shrinker:
+                self._shrink(origin, shrinker)
+                continue
+            checked = self._screen(program)
             right += checked.is_right
-            if right == len(wrong) and (together := self.checker.check(join(list(batch.values())))).symptom == "wrong":
+            if right == len(wrong) and (together := self._screen(join(list(batch.values())))).symptom == "wrong":
                 program, checked = self._fewest(list(batch.values()), together)
-            self._follow_up(number, program, checked)
+            self._follow_up(origin, program, checked)
 
     def _fewest(self, programs: list[Program], failure: Outcome) -> tuple[Program, Outcome]:
         """Of programs that fail only together, as few as still fail, as one program."""
         for program in list(programs):
             rest = [other for other in programs if other is not program]
-            if rest and (checked := self.checker.check(join(rest))).is_like(failure):
+            if rest and (checked := self._screen(join(rest))).is_like(failure):
                 programs, failure = rest, checked
         return join(programs).tidied(), failure
 
@@ -143,12 +179,12 @@ class Search:
         return False
 
     def _is_refused(self, step: Program) -> bool:
-        checked = self.checker.check(step)
+        checked = self._screen(step)
         if checked.symptom != "error":
             self.known.note_passed([step])
             return False
         plain = replace(edits.static(step), has_gradients=False)
-        is_refused_anyway = plain != step and (again := self.checker.check(plain)).symptom == "error"
+        is_refused_anyway = plain != step and (again := self._screen(plain)).symptom == "error"
         self._refuse(*((plain, again) if is_refused_anyway else (step, checked)), only_last=True)
         return True
 
@@ -157,42 +193,56 @@ class Search:
         forms = [form.partition(": ")[2] for form in knowledge.forms(program)[start:]]
         self.refusals.append(
             FuzzRefusal(
-                operators=program.operators[start:], forms=forms, marks=_marks(program), error=checked.detail[:300]
+                operators=program.operators[start:], forms=forms, marks=program.traits, error=checked.detail[:300]
             )
         )
         self.known.note_failed(program, only_last=only_last)
-        is_plain = len(forms) == 1 and not _marks(program) and not re.search("int|bool|float64", forms[0])
+        is_plain = len(forms) == 1 and not program.traits and not re.search("int|bool|float64", forms[0])
         if is_plain and checked.cause and checked.cause.lacking:
             self.known.note_lacking(program.operators[-1])
 
-    def _follow_up(self, number: int, program: Program, checked: Outcome) -> None:
+    def _follow_up(self, origin: Origin, program: Program, checked: Outcome) -> None:
         if not checked.symptom:
             if checked.is_right:
                 self._count([program], have_passed=True)
             else:
                 self.last_problem = checked.detail
-                print(f"program {number} was not checked: {checked.status} at {checked.stage}: {checked.detail}")
+                print(f"program {origin} was not checked: {checked.status} at {checked.stage}: {checked.detail}")
             return
         if checked.symptom == "error" and self.is_late():
             return
-        shrinker = Shrinker(self.checker, program, checked)
+        self._shrink(origin, findings.on_screening(self.checker, program, checked))
+
+    def _shrink(self, origin: Origin, shrinker: Shrinker) -> None:
+        program, checked = shrinker.program, shrinker.failure
         shrinker.operators(to_plainest=not _says_unsupported(checked) or checked.symptom != "error")
         if _is_refusal(shrinker.program, shrinker.failure):
             self.last_problem = checked.detail
             self._refuse(shrinker.program, shrinker.failure)
             if self.known.steered(program) is not program:
-                self._check({number: program})
+                self._check({origin: program})
             return
-        self._count([program if checked.symptom == "wrong" else shrinker.program], have_passed=False)
         self.known.refresh()
-        finding = _finding(number, shrinker.program, shrinker.failure)
-        is_new = not self.known.is_known(finding)
-        self.known.note_failed(shrinker.program, finding)
-        if is_new:
+        finding = findings.of(origin, shrinker)
+        if not self.known.is_known(finding):
             shrinker.shapes()
-            finding = _finding(number, shrinker.program, shrinker.failure).model_copy(update={"is_shrunk": True})
+            if not findings.is_confirmed(shrinker):
+                self._without_screening(origin, program, checked)
+                return
+            finding = findings.of(origin, shrinker).model_copy(update={"is_shrunk": True})
+        self._count([program if checked.symptom == "wrong" else shrinker.program], have_passed=False)
+        self.known.note_failed(shrinker.program, finding)
         self.findings.append(finding)
-        print(f"program {number}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)
+        print(f"program {origin}: {'; '.join(shrinker.program.lines())}: {shrinker.failure.detail}", flush=True)
+
+    def _without_screening(self, origin: Origin, program: Program, screened: Outcome) -> None:
+        """What was shrunk on a quicker form does not fail on the back end itself, so that has the last word."""
+        checked = self.checker.check(program)
+        print(f"program {origin} is checked again without screening, where it gave: {screened.detail}")
+        if checked.symptom:
+            self._shrink(origin, Shrinker(self.checker, program, checked))
+        else:
+            self._follow_up(origin, program, checked)
 
 
 def _words(text: str) -> set[str]:
@@ -209,30 +259,3 @@ def _is_refusal(program: Program, checked: Outcome) -> bool:
     """An error is a finding only if it comes from a combination, at fixed shapes, and does not say "unsupported"."""
     is_single = len([name for name in program.operators if name not in ("clone", "neg")]) < 2
     return checked.symptom == "error" and (is_single or program.is_dynamic or _says_unsupported(checked))
-
-
-def _owners(batch: Batch, joined: Program, checked: Outcome) -> list[int]:
-    """The numbers of the programs whose quantities differ. Empty if that cannot be told."""
-    positions = set()
-    for quantity in checked.cause.differences if checked.cause else ():
-        output = re.search(r"\bout\[(\d+)\]", quantity)
-        if not (owner := re.search(r"\bp(\d+)_", joined.outputs[int(output[1])] if output else quantity)):
-            return []
-        positions.add(int(owner[1]))
-    return [number for position, number in enumerate(batch) if position in positions]
-
-
-def _marks(program: Program) -> list[str]:
-    return ["dynamic"] * program.is_dynamic + ["gradient"] * program.has_gradients
-
-
-def _finding(number: int, program: Program, checked: Outcome) -> FuzzFinding:
-    return FuzzFinding(
-        operators=program.operators,
-        marks=_marks(program) + [checked.symptom or ""] * (checked.symptom != "wrong"),
-        aten_operators=evaluation.aten_operators(program),
-        pairs=sorted(program.pairs()),
-        error=" ".join(checked.cause.gist) if checked.cause and checked.symptom == "error" else "",
-        number=number,
-        program=asdict(program),
-    )

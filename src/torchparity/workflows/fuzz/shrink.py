@@ -1,32 +1,36 @@
 """Shrinking a failing program to the fewest operators and the smallest shapes that still fail in the same way."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torchparity.check.outcome import Outcome
-from torchparity.workflows.fuzz.checker import Checker
+from torchparity.workflows.fuzz.checker import Checker, Form, differences, is_about_memory
 from torchparity.workflows.fuzz.programs import edits, evaluation
-from torchparity.workflows.fuzz.programs.evaluation import Invalid
-from torchparity.workflows.fuzz.programs.program import Program
+from torchparity.workflows.fuzz.programs.defined import Invalid
+from torchparity.workflows.fuzz.programs.program import Program, join
 
 _MOST_CHECKS_OF_SHAPES = 40
 
 
 @dataclass
 class Shrinker:
-    """``program`` and ``failure`` are the smallest so far."""
+    """``program`` is the smallest so far, and ``failure`` that of the smallest which was checked alone."""
 
     checker: Checker
     program: Program
     failure: Outcome
+    form: Form = "itself"
+    together: int = 1  # This many candidates for a wrong result go into one check.
     _tried: set[Program] = field(default_factory=set)
 
     def operators(self, *, to_plainest: bool = True) -> None:
-        self._repeat(_fewer_demands)
+        if self.program.is_dynamic or self.program.has_gradients or self.program.tests_guards:
+            self._repeat(_fewer_demands)
         self._repeat(edits.slices)
         self._repeat(_fewer_steps)
-        self._repeat(_fewer_demands)
+        self._repeat(edits.fewer_traits)
         if to_plainest:
             before = self.program
             self._repeat(_plainer_steps)
@@ -40,26 +44,56 @@ class Shrinker:
         self._repeat(edits.smaller_shapes, len(self._tried) + _MOST_CHECKS_OF_SHAPES)
 
     def _repeat(self, candidates: Callable[[Program], Iterator[Program]], limit: float = float("inf")) -> None:
-        while any(self._try(each) for each in candidates(self.program) if len(self._tried) < limit):
-            pass
+        is_smaller = True
+        while is_smaller:
+            groups = itertools.takewhile(lambda _: len(self._tried) < limit, self._groups(candidates(self.program)))
+            is_smaller = any(map(self._try, groups))
 
-    def _try(self, candidate: Program) -> bool:
-        if candidate == self.program or candidate in self._tried or not candidate.steps or not candidate.arguments:
-            return False
-        if not evaluation.is_valid(candidate):
-            return False
-        self._tried.add(candidate)
-        if is_kept := (checked := self.checker.check(candidate)).is_like(self.failure):
-            self._tried.add(self.program)
-            self.program, self.failure = candidate, checked
-        return is_kept
+    def _groups(self, candidates: Iterator[Program]) -> Iterator[list[Program]]:
+        size = self.together if self.failure.symptom == "wrong" else 1
+        for (_, is_alone), alike in itertools.groupby(self._new(candidates), lambda x: (x.setting, x.tests_guards)):
+            while group := list(itertools.islice(alike, 1 if is_alone else size)):
+                yield group
+
+    def _new(self, candidates: Iterator[Program]) -> Iterator[Program]:
+        seen = {self.program}
+        for each in candidates:
+            if each not in seen and each not in self._tried and each.steps and each.arguments:
+                seen.add(each)
+                if evaluation.is_valid(each):
+                    yield each
+
+    def _try(self, group: list[Program]) -> bool:
+        """Keep the first of these that fails in the same way."""
+        joined = join(group)
+        checked = self.checker.check(joined, self.form)
+        if len(group) == 1:
+            wrong = {0: _differing(checked)} if checked.is_like(self.failure) else {}
+        else:
+            wrong = differences(joined, checked)
+            if not wrong and not checked.is_right:
+                return any(self._try([each]) for each in group)
+        self._tried.update(group)
+        for position, quantities in sorted(wrong.items()):
+            if is_about_memory(quantities) == self.is_about_memory:
+                self._tried.add(self.program)
+                self.program, self.failure = group[position], checked if len(group) == 1 else self.failure
+                return True
+        return False
+
+    @property
+    def is_about_memory(self) -> bool:
+        return is_about_memory(_differing(self.failure))
+
+
+def _differing(checked: Outcome) -> list[str]:
+    return list(checked.cause.differences) if checked.cause else []
 
 
 def _fewer_demands(program: Program) -> Iterator[Program]:
-    yield replace(program, has_gradients=False)
-    if program.is_dynamic:
-        yield edits.static(program)
-        yield edits.static(program, samples=(2, 2))
+    """Without what makes each check slow."""
+    simpler = edits.fewer_traits(program)
+    return (each for each in simpler if (each.setting, each.tests_guards) != (program.setting, program.tests_guards))
 
 
 def _fewer_steps(program: Program) -> Iterator[Program]:

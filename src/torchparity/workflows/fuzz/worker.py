@@ -39,7 +39,7 @@ def run(task: Task, channel: Channel) -> None:
             channel.deliver(_search(case, checker, settings, task, channel))
 
 
-def _batches(case: Case, settings: Settings, size: int) -> Iterator[list[int]]:
+def _batches(case: Case, settings: Settings) -> Iterator[list[int]]:
     """The numbers of the case's programs, in batches that never span two runs of like programs."""
     numbers: Iterator[int]
     if settings.seconds is None:
@@ -48,7 +48,7 @@ def _batches(case: Case, settings: Settings, size: int) -> Iterator[list[int]]:
         stream, streams = int(case.variant["stream"]), int(case.variant["streams"])
         runs = (turn * streams + (stream + turn) % streams for turn in itertools.count())
         numbers = (settings.first + run * RUN_LENGTH + offset for run in runs for offset in range(RUN_LENGTH))
-    return (list(batch) for _, batch in itertools.groupby(numbers, key=lambda number: number // size))
+    return (list(batch) for _, batch in itertools.groupby(numbers, key=lambda number: number // RUN_LENGTH))
 
 
 def _search(case: Case, checker: Checker, settings: Settings, task: Task, channel: Channel) -> Result:
@@ -60,8 +60,7 @@ def _search(case: Case, checker: Checker, settings: Settings, task: Task, channe
         return settings.seconds is not None and bool(has_begun) and channel.clock() - start > settings.seconds
 
     search = Search(checker, Knowledge(task.scratch.parent / "fuzz.jsonl"), settings.seed, is_late)
-    # A compiler's time grows with the graph, so a smaller batch costs it little, and loses less to a failure.
-    for numbers in _batches(case, settings, RUN_LENGTH // 2 if checker.backend.fuses else RUN_LENGTH):
+    for numbers in _batches(case, settings):
         if is_late():
             break
         channel.stage(Stage.RUN, f"{search.counts['checked']} programs checked, {len(search.findings)} wrong")

@@ -39,11 +39,10 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
     name = files["target"]
     symptom = next((mark for mark in finding.marks if mark in _VERBS), "wrong")
     title = _title(case, program, symptom)
+    origin = "a variation of " * bool(finding.variation) + f"program {finding.number}"
     how = " Check it with --training." * program.has_gradients
-    write_text(
-        out / name, source.target(program, f"{title}.\n\nShrunk from program {finding.number} of seed {seed}.{how}\n")
-    )
-    checked = checker.check(program, out / name)
+    write_text(out / name, source.target(program, f"{title}.\n\nShrunk from {origin} of seed {seed}.{how}\n"))
+    checked = checker.check(program, file=out / name)
     lines = [*program.lines(), f"return {', '.join(program.outputs)}"]
     data = FuzzData(files={"target": name}, lines=lines, count=int(case.variant["count"]))
     if checked.symptom != symptom:
@@ -74,7 +73,8 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
 
 def _stored(case: Case, out: Path) -> FuzzFinding:
     findings = (finding for result in store.load(out).results for finding in FuzzData.of(result).findings)
-    return next(finding for finding in findings if finding.number == case.variant["program"])
+    origin = case.variant["program"], case.variant.get("variation", 0)
+    return next(finding for finding in findings if (finding.number, finding.variation) == origin)
 
 
 def _title(case: Case, program: Program, symptom: str) -> str:
@@ -110,7 +110,7 @@ def _script(channel: Channel, program: Program, failure: Outcome, header: list[s
     request = pipeline.request_for(reference, options, workspace)
     script = backend.scripts(request, Stage.EXPORT if failure.symptom != "wrong" else failure.stage)[0]
     script = replace(script, imports=[*source.imports(program).splitlines()[1:], *script.imports])
-    fault = Outcome(status=failure.status, stage=failure.stage)
+    fault = Outcome(status=failure.status, stage=failure.stage, wrong=failure.wrong)
     draft = Draft(
         parts.Program("", source.part(program), {}, []), reference, fault, backend.base, script, checker.threads
     )

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
+import torch
+
 from torchparity.workflows.fuzz.programs.program import (
     DYNAMIC_SIZE,
     OTHER_SIZE,
@@ -19,12 +21,17 @@ from torchparity.workflows.fuzz.programs.program import (
 )
 
 T = TypeVar("T")
-Domain = Literal["any", "positive", "unit"]
+Domain = Literal["any", "positive", "unit", "whole", "special"]
 
 _SIZES = (1, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 8, 9)
 # Around the widths of vector registers, where a kernel has a main loop and a tail.
 _LONG_SIZES = (15, 16, 17, 31, 33)
-_MOST_VALUES = 400
+# Around the widths of vectors of each dtype, and the sizes at which a compiler takes another kind of loop.
+_EDGE_SIZES = (7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 65)
+_HUGE_SIZES = (257, 257, 1025, 4097)
+_MOST_VALUES, _MOST_WITH_EDGES = 400, 8400
+_LARGE = (300, 2**15, 2**24 + 5, 2**31 - 1, 2**40, 2**55)
+_SPECIALS = ((math.nan,), (math.inf, -math.inf), (-math.inf,), (math.nan, math.inf, -math.inf))
 _NEUTRAL = (0, 1, -1, 0.0, 1.0, -1.0)
 _ORDINARY = (2, 3, -2, -3, 5, 0.5, -0.5, 1.5, 2.0, 0.25, -2.5, 0.1)
 _TINY = (1e-9, -1e-9, 1e-6, 1e-12, 1.000001, 0.9995)
@@ -50,19 +57,50 @@ def random_shape(rng: random.Random, rank: int, is_dynamic: bool) -> Shape:
             return tuple(shape)
 
 
+def edge_shape(rng: random.Random, rank: int, is_dynamic: bool) -> Shape:
+    """With one or two sizes around the width of a vector or a tile, in any of its dimensions."""
+    while True:
+        shape = [rng.choice((1, 2, 2, 3, 3, 5)) for _ in range(rank)]
+        for dim in rng.sample(range(rank), min(rank, rng.choice((1, 2, 2)))):
+            shape[dim] = rng.choice(_HUGE_SIZES if rng.random() < 0.1 else _EDGE_SIZES)
+        if shape and is_dynamic:
+            shape[rng.randrange(rank)] = DYNAMIC_SIZE
+        if math.prod(shape) <= (_MOST_WITH_EDGES if max(shape, default=0) > _MOST_VALUES else 5 * _MOST_VALUES):
+            return tuple(shape)
+
+
+def _integers(rng: random.Random, count: int, dtype: Dtype, domain: Domain) -> list[float]:
+    info = torch.iinfo(getattr(torch, dtype))
+    if domain != "whole":
+        return list(rng.choices(range(1 if domain in ("positive", "unit") else max(-9, info.min), 10), k=count))
+    # In a wider type an overflow is undefined, so its values leave room for a few steps.
+    most = info.max if info.bits <= 16 else rng.choice([each for each in _LARGE if each <= info.max])
+    least = max(info.min, -most - 1)
+    low, high = rng.choice([(least, most), (least, most), (1, most), (least, -1) if least else (most // 2, most)])
+    return [rng.choice((low, high)) if rng.random() < 0.05 else rng.randint(low, high) for _ in range(count)]
+
+
 def random_values(rng: random.Random, count: int, dtype: Dtype, domain: Domain) -> list[float]:
     """Floats are multiples of 1/64, so that sums are exact and print in full. Some are zeros, ties and halves."""
     if dtype == "bool":
-        return [rng.random() < 0.5 for _ in range(count)]
-    if dtype in ("int64", "int32"):
-        return list(rng.choices(range(-9, 10) if domain == "any" else range(1, 10), k=count))
+        share = rng.choice((0.5, 0.02, 0.98)) if domain == "whole" else 0.5
+        return [rng.random() < share for _ in range(count)]
+    if "int" in dtype:
+        return _integers(rng, count, dtype, domain)
+    if domain == "special":
+        specials, share = rng.choice(_SPECIALS), rng.choice((0.05, 0.3))
+        values = [rng.choice(specials) if rng.random() < share else x for x in random_values(rng, count, dtype, "any")]
+        values[rng.randrange(count)] = specials[0]
+        return values
+    if domain == "whole":
+        domain = "any"
     low, high = {"any": (-200, 200), "positive": (16, 200), "unit": (4, 60)}[domain]
     step = 32 if domain != "unit" and rng.random() < 0.2 else 1
     return [value / 64 for value in rng.choices(range(-(-low // step) * step, high, step), k=count)]
 
 
 def sample_shapes(program: Program, shape: Sequence[int], is_weight: bool) -> list[Shape]:
-    dynamic = shape.index(DYNAMIC_SIZE) if DYNAMIC_SIZE in shape else None
+    dynamic = shape.index(DYNAMIC_SIZE) if DYNAMIC_SIZE in shape and program.is_dynamic else None
     resized = tuple(OTHER_SIZE if dim == dynamic else size for dim, size in enumerate(shape))
     return [tuple(shape), tuple(shape), resized][: 1 if is_weight else program.sample_count]
 
@@ -76,6 +114,7 @@ class Draw:
     values: Mapping[str, Value]
     operands: list[str]
     inputs: list[Input] = field(default_factory=list)
+    usual: Domain = "any"  # of new operands for which any values will do
     x = "{0}"
 
     @property
@@ -128,7 +167,7 @@ class Draw:
 
     def fill(self) -> float:
         """A number that the value's own dtype can hold."""
-        return self.number() if self.dtype.startswith("float") else self.pick(0, 1, 2, -3)
+        return self.number() if "float" in self.dtype else self.pick(0, 1, 2, -3)
 
     def length(self, dim: int) -> str:
         """The size of a dimension, read from the value where shapes are dynamic."""
@@ -176,6 +215,8 @@ class Draw:
     def other(self, domain: Domain = "any") -> str:
         """A second operand that may need broadcasting or promotion."""
         dtypes: tuple[Dtype, ...] = ("float32", "float32", "int64", "int32")
+        if self.usual == "whole":
+            dtypes += ("uint8", "int8", "int16", "bool", "float16", "float64")
         dtype = self.pick(*dtypes) if self.rng.random() < 0.15 else self.dtype
         return self.tensor(*self.broadcast_shape(), dtype=dtype, domain=domain)
 
@@ -210,6 +251,8 @@ class Draw:
 
     def new(self, shape: Shape, dtype: Dtype, domain: Domain, is_weight: bool) -> str:
         shapes = sample_shapes(self.program, shape, is_weight)
+        if domain == "any" and not is_weight:
+            domain = self.usual
         samples = (Data(each, tuple(random_values(self.rng, math.prod(each), dtype, domain))) for each in shapes)
         return self._add(dtype, tuple(samples), is_weight)
 

@@ -1,17 +1,28 @@
 """Ways to make a program smaller. The result may be invalid, which the caller finds out by running it."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 import torch
 
 from torchparity.workflows.fuzz.programs import evaluation
-from torchparity.workflows.fuzz.programs.evaluation import Invalid
-from torchparity.workflows.fuzz.programs.generator import with_outputs
+from torchparity.workflows.fuzz.programs.builder import with_outputs
+from torchparity.workflows.fuzz.programs.defined import Invalid
 from torchparity.workflows.fuzz.programs.operators import OPERATORS, VIEW_KINDS
-from torchparity.workflows.fuzz.programs.program import DYNAMIC_SIZE, OTHER_SIZE, Data, Dtype, Input, Program, Step
+from torchparity.workflows.fuzz.programs.program import (
+    DYNAMIC_SIZE,
+    OTHER_SIZE,
+    UNUSUAL_DTYPES,
+    Data,
+    Dtype,
+    Input,
+    Layout,
+    Program,
+    Step,
+)
 
 _KEYWORD = re.compile(r", \w+=(\([^()]*\)|[^,()]+)")
 
@@ -35,7 +46,8 @@ def without(program: Program, is_unwanted: Callable[[int], bool]) -> Program:
             gone.add(step.name)
         else:
             kept.append(step)
-    return with_outputs(replace(program, steps=tuple(kept))).tidied()
+    rest = with_outputs(replace(program, steps=tuple(kept)))
+    return replace(rest, outputs=(*(name for name in program.outputs if name not in gone), *rest.outputs)).tidied()
 
 
 def slices(program: Program) -> Iterator[Program]:
@@ -71,7 +83,7 @@ def alone(program: Program, position: int) -> Program:
     step, inputs = program.steps[position], {each.name: each for each in program.inputs}
     own = [inputs.get(name) or as_argument(program, name, position, is_rounded=False) for name in step.operands]
     copy = () if step.name else (Step("copy", "clone", "{0}.clone()", step.operands[:1]),)
-    step = replace(step, operands=("copy", *step.operands[1:])) if copy else step
+    step = replace(step, operands=("copy", *step.operands[1:])) if copy else replace(step, by_caller="")
     return replace(program, inputs=tuple(own), steps=(*copy, step), outputs=(step.result,)).tidied()
 
 
@@ -96,6 +108,8 @@ def with_step(program: Program, position: int, step: Step) -> Program:
 
 def plainer(step: Step) -> Iterator[Step]:
     """The plainest operators that could stand in for a step. If the fault stays, the step was not its cause."""
+    if step.by_caller:
+        return
     if not step.name:
         forms = {"neg_": "{0}.neg_()"}
     else:
@@ -115,13 +129,66 @@ def fewer_keywords(step: Step) -> Iterator[Step]:
 
 def static(program: Program, samples: tuple[int, int] = (0, 1)) -> Program:
     inputs = tuple(x if x.is_weight else replace(x, samples=tuple(map(x.data, samples))) for x in program.inputs)
-    return replace(program, inputs=inputs, is_dynamic=False)
+    return replace(program, inputs=inputs, is_dynamic=False, sample_count=2)
 
 
-def _changed(each: Input, change: Callable[..., torch.Tensor], *arguments: int) -> Input:
-    return replace(
-        each, samples=tuple(_data(change(evaluation.tensor(each, i), *arguments)) for i in range(len(each.samples)))
-    )
+def _changed(each: Input, change: Callable[..., torch.Tensor], *arguments: object) -> Input:
+    changed = (_data(change(evaluation.tensor(each, i), *arguments)) for i in range(len(each.samples)))
+    samples = (replace(new, layout=old.layout) for new, old in zip(changed, each.samples, strict=True))
+    return replace(each, samples=tuple(samples))
+
+
+def with_inputs(program: Program, change: Callable[[Input], Input]) -> Program:
+    return replace(program, inputs=tuple(map(change, program.inputs)))
+
+
+def with_layout(each: Input, layout: Layout) -> Input:
+    return replace(each, samples=tuple(replace(data, layout=layout) for data in each.samples))
+
+
+def with_dtype(program: Program, old: str, new: Dtype) -> Program:
+    """Wherever it is an input's, or is named in a step."""
+
+    def cast_input(each: Input) -> Input:
+        return replace(_changed(each, torch.Tensor.to, getattr(torch, new)), dtype=new) if each.dtype == old else each
+
+    steps = (replace(step, template=step.template.replace(f"torch.{old}", f"torch.{new}")) for step in program.steps)
+    return replace(with_inputs(program, cast_input), steps=tuple(steps))
+
+
+def with_constant_numbers(program: Program, sample: int = 0) -> Program:
+    """With each Python number written into the code, as an export takes it."""
+    numbers = {each.name: evaluation.tensor(each, sample).item() for each in program.inputs if each.is_number}
+    steps = []
+    for step in program.steps:
+        tensors = [name for name in step.operands if name not in numbers]
+        places = (f"({numbers[name]})" if name in numbers else f"{{{tensors.index(name)}}}" for name in step.operands)
+        steps.append(replace(step, template=step.template.format(*places), operands=tuple(tensors)))
+    return replace(program, steps=tuple(steps)).tidied()
+
+
+def with_views_taken(program: Program, by_caller: Literal["", "always"]) -> Program:
+    return replace(program, steps=tuple(replace(s, by_caller=by_caller) if s.by_caller else s for s in program.steps))
+
+
+def fewer_traits(program: Program) -> Iterator[Program]:
+    """Each without one thing that is unusual about it. What cannot be taken away is what a fault needs."""
+    traits = program.traits
+    yield replace(program, has_gradients=False, idle=())
+    yield replace(program, idle=())
+    if program.is_dynamic:
+        yield static(program)
+        yield static(program, samples=(2, 2))
+    if "number" in traits:
+        yield from (with_constant_numbers(program, sample) for sample in range(program.sample_count))
+    yield with_inputs(program, lambda each: with_layout(each, ""))
+    yield with_inputs(program, lambda each: with_layout(each, each.samples[-1].layout))
+    yield with_views_taken(program, "")
+    yield with_views_taken(program, "always")
+    if "nonfinite" in traits:
+        yield with_inputs(program, lambda each: _changed(each, torch.nan_to_num, 1.0, 3.0, -3.0))
+    for dtype in (name for name in UNUSUAL_DTYPES if name in traits):
+        yield with_dtype(program, dtype, "float32" if "float" in dtype else "int64")
 
 
 def _narrowed(each: Input, dims: list[int], size: int) -> Input:
@@ -130,13 +197,18 @@ def _narrowed(each: Input, dims: list[int], size: int) -> Input:
 
 
 def smaller_shapes(program: Program) -> Iterator[Program]:
-    """With a size made smaller wherever it occurs, then in one place, and then with fewer dimensions."""
+    """With most sizes at 2, then with a size made smaller wherever it occurs, in one place, or left out."""
     shapes = [each.samples[0].shape for each in program.inputs]
+    for kept in (None, *range(max(map(len, shapes)))):  # Few faults need more than one long dimension.
+        others = [[dim for dim in range(len(shape)) if len(shape) - 1 - dim != kept] for shape in shapes]
+        yield replace(program, inputs=tuple(map(_narrowed, program.inputs, others, itertools.repeat(2))))
     for old in sorted({size for shape in shapes for size in shape}, reverse=True):
-        for new in (size for size in dict.fromkeys((1, 2, 3, 4, old // 2, old - 1)) if 0 < size < old):
+        for new in (size for size in dict.fromkeys((1, 2, 4, 9, 17, old // 2, old - 1)) if 0 < size < old):
             dims = [[dim for dim, size in enumerate(shape) if size == old] for shape in shapes]
             inputs = tuple(_narrowed(each, own, new) for each, own in zip(program.inputs, dims, strict=True))
-            indices = tuple(_changed(x, torch.remainder, new) if x.dtype == "int64" else x for x in inputs)
+            indices = tuple(
+                _changed(x, torch.remainder, new) if x.dtype == "int64" and not x.is_number else x for x in inputs
+            )
             literal = re.compile(rf"(?<![\w.{{]){old}(?![\w.}}])")
             steps = tuple(replace(step, template=literal.sub(str(new), step.template)) for step in program.steps)
             variants = (replace(program, inputs=i, steps=s) for i in (inputs, indices) for s in (program.steps, steps))

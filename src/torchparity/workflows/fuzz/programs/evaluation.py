@@ -6,6 +6,7 @@ the last bits of a processor's own ``exp`` or ``sum``, so a seed gives the same 
 
 import functools
 import random
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,27 +18,48 @@ import torch
 
 from torchparity.comparisons.reference.noise import Errors, Noise
 from torchparity.models import dispatch
+from torchparity.workflows.fuzz.programs.defined import Defined, Invalid
 from torchparity.workflows.fuzz.programs.operators import OPERATORS, VIEW_KINDS
 from torchparity.workflows.fuzz.programs.program import Input, Program, Step
 
 # The errors may move no output by more than this share of its largest value. The check would be too blunt otherwise.
-_STABILITY_LIMIT = 2e-5
-_LARGEST, _SMALLEST, _MOST_VALUES, _MOST_DIMS = 1e5, 1e-20, 2048, 5
+_STABILITY_LIMITS = {torch.float32: 2e-5, torch.float16: 0.02, torch.bfloat16: 0.1}
+_FLOAT_DTYPE = re.compile(r"torch\.(?:float32|float16|bfloat16)")
+_LARGEST, _SMALLEST, _MOST_VALUES, _MOST_DIMS = 1e5, 1e-20, 20_000, 5
 _NAMESPACE = {"torch": torch, "F": torch.nn.functional}
 
 Tensors = dict[str, torch.Tensor]
 
 
-class Invalid(Exception):
-    """A program fails in eager, or eager's answer is one of several right ones."""
-
-
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def tensor(each: Input, sample: int, in_float64: bool = False) -> torch.Tensor:
-    """An input's value. Callers copy it."""
+    """An input's values, contiguous. Callers copy it."""
     data = each.data(sample)
-    dtype = torch.float64 if in_float64 and each.dtype == "float32" else getattr(torch, each.dtype)
+    dtype = torch.float64 if in_float64 and "float" in each.dtype else getattr(torch, each.dtype)
     return torch.tensor(data.values, dtype=dtype).reshape(data.shape)
+
+
+def fresh(each: Input, sample: int, in_float64: bool = False) -> torch.Tensor:
+    """A copy of an input, laid out in memory as it is passed."""
+    copy, view = tensor(each, sample, in_float64).clone(), each.data(sample).view
+    return eval(f"x{view}", _NAMESPACE, {"x": copy}) if view else copy
+
+
+def passed(program: Program, sample: int) -> tuple[Any, ...]:
+    """The arguments of one call."""
+    values: dict[str, Any] = {each.name: fresh(each, sample) for each in program.arguments}
+    for step, line in zip(program.steps, _lines(program, sample), strict=True):
+        if step.by_caller:
+            exec(_compiled(line), _NAMESPACE, values)
+    values |= {each.name: values[each.name].item() for each in program.arguments if each.is_number}
+    return tuple(values[name] for name in program.parameters)
+
+
+def _lines(program: Program, sample: int) -> list[str]:
+    """Here a Python number is kept as a tensor, like every other value."""
+    lines = program.lines({each.name: f"{each.name}.item()" for each in program.inputs if each.is_number})
+    pairs = zip(program.steps, lines, strict=True)
+    return [f"{step.name} = {step.view_in(sample)}" if step.by_caller else line for step, line in pairs]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,21 +99,24 @@ def _running(in_float64: bool) -> Iterator[None]:
 
 
 def _start(program: Program, sample: int, in_float64: bool) -> Tensors:
-    values = {each.name: tensor(each, sample, in_float64).clone() for each in program.inputs}
+    values = {each.name: fresh(each, sample, in_float64) for each in program.inputs}
     for each in program.arguments if program.has_gradients else ():
-        values[each.name].requires_grad_(values[each.name].is_floating_point())
+        values[each.name].requires_grad_(values[each.name].is_floating_point() and not each.is_number)
     return values
 
 
-def run(program: Program, sample: int = 0, with_gradients: bool = False) -> Tensors:
+def run(program: Program, sample: int = 0, with_gradients: bool = False, defined: Defined | None = None) -> Tensors:
     """Every value, as it is when the program ends."""
     with _running(in_float64=False):
         values = _start(program, sample, in_float64=False)
         frozen = [each.name for each in program.inputs if each.is_weight]
-        for step, line in zip(program.steps, program.lines(), strict=True):
+        for step, line in zip(program.steps, _lines(program, sample), strict=True):
             if not step.name:
                 _check_write(step, values, frozen)
-            exec(_compiled(line), _NAMESPACE, values)
+            # The least integer over -1 would kill this process, so each division is watched.
+            watcher = defined or (Defined() if OPERATORS[step.operator].kind == "rounding" else None)
+            with watcher.watching() if watcher else nullcontext():
+                exec(_compiled(line), _NAMESPACE, values)
             result: Any = values[step.result]
             if (
                 not isinstance(result, torch.Tensor)
@@ -111,7 +136,7 @@ def aten_operators(program: Program) -> list[str]:
     """The names of the operators that a valid program's steps reach."""
     values = _start(replace(program, has_gradients=False), 0, in_float64=False)
     with dispatch.recording() as seen:
-        exec("\n".join(program.lines()), _NAMESPACE, values)
+        exec("\n".join(_lines(program, 0)), _NAMESPACE, values)
     return sorted({operator.overloadpacket.__name__ for operator in seen})
 
 
@@ -129,7 +154,7 @@ def _check_write(step: Step, values: Tensors, frozen: list[str]) -> None:
 
 
 def _gradients(program: Program, values: Tensors) -> Tensors:
-    outputs = [values[name] for name in program.outputs if values[name].requires_grad]
+    outputs = [values[name] for name in program.outputs if values[name].requires_grad and name not in program.idle]
     leaves = {each.name: values[each.name] for each in program.arguments if values[each.name].requires_grad}
     if not outputs:
         raise Invalid("no output has a gradient")
@@ -138,55 +163,74 @@ def _gradients(program: Program, values: Tensors) -> Tensors:
     return {f"gradient of {name}": each for name, each in zip(leaves, found, strict=True) if each is not None}
 
 
-def _check_size(result: torch.Tensor) -> None:
-    largest = 1.0 if result.dtype == torch.bool else float(result.detach().abs().max())
-    if not largest <= _LARGEST or 0 < largest < _SMALLEST:
-        raise Invalid("a value is not finite, or is extreme")
+def _check_size(result: torch.Tensor, may_be_infinite: bool, limit: float) -> None:
+    if result.is_floating_point():
+        values = result.detach().nan_to_num(0, 0, 0) if may_be_infinite else result.detach()
+        largest = float(values.abs().max())
+        if not largest <= limit or 0 < largest < _SMALLEST:
+            raise Invalid("a value is not finite, or is extreme")
 
 
-def _outcome(program: Program, sample: int, way: int) -> Tensors:
+def _in_float64(line: str) -> str:
+    return _FLOAT_DTYPE.sub("torch.float64", line.replace(".float()", ".double()"))
+
+
+def _compared(program: Program, values: Tensors) -> Tensors:
+    return {name: values[name].detach() for name in (*program.outputs, *(each.name for each in program.arguments))}
+
+
+def _outcome(program: Program, sample: int, way: int, precision: torch.dtype) -> Tensors:
     """With errors in one direction or the other, or for a ``way`` of 0 with none."""
     values = _start(program, sample, in_float64=True)
-    errors = Errors(size=way, coarsest=torch.float32, in_tails=True, spares_round_numbers=True)
+    errors = Errors(size=way, coarsest=precision, in_tails=True, spares_round_numbers=True)
+    may_be_infinite = "nonfinite" in program.traits or any("torch.inf" in step.template for step in program.steps)
     noise = Noise(errors).watching if way else nullcontext
-    for number, (step, line) in enumerate(zip(program.steps, program.lines(), strict=True)):
+    for number, (step, line) in enumerate(zip(program.steps, _lines(program, sample), strict=True)):
         operator, operand = OPERATORS[step.operator], values[step.operands[0]]
-        if way and operator.needs_distinct:  # Equal values then change places, which shows if their order matters.
-            if not operand.is_floating_point():
-                raise Invalid("integers are often equal")
-            shift = errors.margin_of(torch.float32) / 4 * operand.detach().abs().max().clamp(min=_SMALLEST)
+        if step.operator == "argsort" and not operand.isfinite().all():
+            raise Invalid("values that are not finite are often equal")
+        if step.operator == "argsort" and not operand.is_floating_point():
+            raise Invalid("integers are often equal")
+        if way and operator.needs_distinct and operand.is_floating_point():
+            # Equal values then change places, which shows if their order matters.
+            largest = operand.detach().nan_to_num(0, 0, 0).abs().max()
+            shift = errors.margin_of(precision) / 4 * largest.clamp(min=_SMALLEST)
             values[step.operands[0]] = operand + shift * _pattern_like(operand, number)
         with noise() if operator.kind not in VIEW_KINDS else nullcontext():
-            exec(_compiled(line.replace(".float()", ".double()")), _NAMESPACE, values)
+            exec(_compiled(_in_float64(line)), _NAMESPACE, values)
         values[step.operands[0]] = operand
-        if operator.kind == "cast":
+        if operator.kind == "cast" and values[step.result].is_floating_point():
             values[step.result] = values[step.result].clone()  # Between float32 and float64 it would have been a copy.
         if not way:
-            _check_size(values[step.result])
-    checked = {name: values[name].detach() for name in (*program.outputs, *(each.name for each in program.arguments))}
-    return checked | (_gradients(program, values) if program.has_gradients else {})
+            _check_size(values[step.result], may_be_infinite, 1e20 if operator.kind == "cast" else _LARGEST)
+    return _compared(program, values) | (_gradients(program, values) if program.has_gradients else {})
 
 
 def check(program: Program) -> None:
     """Raise ``Invalid`` unless every sample runs, and gives the same outputs whichever way the steps round."""
     for sample in range(program.sample_count):
-        run(program, sample)
+        values = run(program, sample, defined=(defined := Defined()))
+        if defined.is_exact and not program.has_gradients and "argsort" not in program.operators:
+            continue
+        limit = _STABILITY_LIMITS[defined.precision]
         with _running(in_float64=True):
-            clean = _outcome(program, sample, 0)
-            for way in (1, -1):
-                for name, moved in _outcome(program, sample, way).items():
-                    if not _is_close(moved, clean[name]):
-                        raise Invalid(f"{name} is too sensitive to rounding")
+            clean = _outcome(program, sample, 0, defined.precision)
+            moved = [_outcome(program, sample, way, defined.precision) for way in (1, -1)]
+        for name, value in (item for outcome in (*moved, _compared(program, values)) for item in outcome.items()):
+            if not _is_close(value, clean[name], limit):
+                raise Invalid(f"{name} is too sensitive to rounding")
         # Only now that all values are finite: where a window of max_pool holds no value, its backward corrupts memory.
         if program.has_gradients:
+            if "nonfinite" in program.traits or not all(each.isfinite().all() for each in clean.values()):
+                raise Invalid("a gradient means nothing where a value is not finite")
             run(program, sample, with_gradients=True)
 
 
-def _is_close(moved: torch.Tensor, clean: torch.Tensor) -> bool:
-    if not clean.is_floating_point():
+def _is_close(moved: torch.Tensor, clean: torch.Tensor, limit: float) -> bool:
+    if not clean.is_floating_point() or moved.shape != clean.shape:
         return torch.equal(moved, clean)
-    largest = float(clean.abs().max())
-    return largest <= _LARGEST and float((moved - clean).abs().max()) <= _STABILITY_LIMIT * largest
+    largest = float(clean.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(moved.to(clean.dtype), clean, rtol=0, atol=limit * largest, equal_nan=True)
 
 
 def is_valid(program: Program) -> bool:

@@ -2,27 +2,62 @@
 
 import itertools
 import random
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
-
-import torch
 
 from torchparity.workflows.fuzz.programs import evaluation, schedule
-from torchparity.workflows.fuzz.programs.draw import DoesNotFit, Draw, Value, random_shape
-from torchparity.workflows.fuzz.programs.evaluation import Invalid
+from torchparity.workflows.fuzz.programs.builder import Builder, with_outputs, with_step
+from torchparity.workflows.fuzz.programs.defined import Invalid
+from torchparity.workflows.fuzz.programs.draw import Draw, random_shape
+from torchparity.workflows.fuzz.programs.families import FAMILIES
 from torchparity.workflows.fuzz.programs.operators import OPERATORS
 from torchparity.workflows.fuzz.programs.operators.entry import Operator
-from torchparity.workflows.fuzz.programs.program import RUN_LENGTH, Dtype, Program, Step
+from torchparity.workflows.fuzz.programs.program import RUN_LENGTH, Program
 
-_ATTEMPTS, _ATTEMPTS_ON_EARLIER_VALUES, _ATTEMPTS_AT_A_STEP = 10, 1, 3
+PAIRS = "pairs of operators"
+_ATTEMPTS, _ATTEMPTS_ON_EARLIER_VALUES, _ATTEMPTS_AT_A_FAMILY = 10, 1, 40
+# Of this many runs of programs, the last is built around pairs of operators, and the others come from the families.
+_RUNS_IN_A_ROUND = 3
+_FIXED, _DYNAMIC, _GRADIENTS = range(3)
+_SETTINGS_OF_PAIRS = (_FIXED, _DYNAMIC, _FIXED, _GRADIENTS)
+_SETTINGS_OF_FAMILIES = (_FIXED, _FIXED, _FIXED, _DYNAMIC, _FIXED, _FIXED, _FIXED, _GRADIENTS)
 
 
 def generate(seed: int, number: int) -> Program:
+    run, offset = divmod(number, RUN_LENGTH)
+    rounds, turn = divmod(run, _RUNS_IN_A_ROUND)
+    if turn == _RUNS_IN_A_ROUND - 1:
+        return around_pairs(seed, rounds * RUN_LENGTH + offset)
+    run -= rounds
+    setting = _SETTINGS_OF_FAMILIES[run % len(_SETTINGS_OF_FAMILIES)]
+    turns = [name for name, family in FAMILIES.items() for _ in range(family.turns[setting])]
+    cycle, place = divmod(run * RUN_LENGTH + offset, len(turns))
+    family = random.Random(f"{seed} {setting} {cycle}").sample(turns, len(turns))[place]
+    return of_family(family, random.Random(f"{seed} {number} {family}"), setting) or around_pairs(seed, number, setting)
+
+
+def _empty(family: str, setting: int) -> Program:
+    is_dynamic = setting == _DYNAMIC
+    return Program(
+        is_dynamic=is_dynamic, has_gradients=setting == _GRADIENTS, sample_count=2 + is_dynamic, family=family
+    )
+
+
+def of_family(family: str, rng: random.Random, setting: int = _FIXED) -> Program | None:
+    for _ in range(_ATTEMPTS_AT_A_FAMILY):
+        builder = Builder(rng, _empty(family, setting))
+        with suppress(Invalid):
+            FAMILIES[family].write(builder)
+            return builder.finished()
+    return None
+
+
+def around_pairs(seed: int, number: int, setting: int | None = None) -> Program:
+    """``number`` counts only the programs of this sort."""
     rng = random.Random(f"{seed} {number}")
-    turn = number // RUN_LENGTH % 4
-    program = Program(is_dynamic=turn == 1, has_gradients=turn == 3)
+    if setting is None:
+        setting = _SETTINGS_OF_PAIRS[number // RUN_LENGTH % len(_SETTINGS_OF_PAIRS)]
+    program = _empty(PAIRS, setting)
     for chain in schedule.chains(seed, number, rng):
         for position, (first, second) in enumerate(itertools.pairwise(OPERATORS[name] for name in chain)):
             follows = position and program.operators[-1:] == [first.name]
@@ -36,9 +71,9 @@ def _with_next(rng: random.Random, program: Program, operator: Operator) -> Prog
     """The program with a step that reads its last result, if the operator fits that."""
     for _ in range(2):
         with suppress(Invalid):
-            grown = _with_step(rng, program, operator, program.steps[-1].result)
+            grown = with_step(rng, program, operator, program.steps[-1].result)
             if operator.writes or not _is_constant(grown, operator):
-                evaluation.check(grown := with_outputs(grown))
+                evaluation.check(grown := with_outputs(grown, and_hidden=True))
                 return grown
     return None
 
@@ -52,11 +87,11 @@ def _with_pair(rng: random.Random, program: Program, first: Operator, second: Op
                 grown, start = program, earlier.result
             else:
                 grown, start = _with_input(rng, program, first, second)
-            grown = _with_step(rng, grown, first, start)
-            grown = _with_step(rng, grown, second, grown.steps[-1].result)
+            grown = with_step(rng, grown, first, start)
+            grown = with_step(rng, grown, second, grown.steps[-1].result)
             if not second.writes and not first.writes and attempt < _ATTEMPTS / 2 and _is_constant(grown, first):
                 continue
-            evaluation.check(grown := with_outputs(grown))
+            evaluation.check(grown := with_outputs(grown, and_hidden=True))
             return grown
     return program
 
@@ -71,24 +106,9 @@ def _with_input(rng: random.Random, program: Program, first: Operator, second: O
     grown, name = replace(program, inputs=(*program.inputs, *draw.inputs)), draw.operands[0]
     if (first.writes or second.writes) and (program.has_gradients or rng.random() < 0.8):
         # Most writes in a model go to its own values, and autograd allows none to an argument.
-        grown = _with_step(rng, grown, OPERATORS[rng.choice(("clone", "clone", "abs", "add", "mul"))], name)
+        grown = with_step(rng, grown, OPERATORS[rng.choice(("clone", "clone", "abs", "add", "mul"))], name)
         name = grown.steps[-1].result
     return grown, name
-
-
-def _with_step(rng: random.Random, program: Program, operator: Operator, operand: str) -> Program:
-    values = {
-        name: Value(tuple(value.shape), cast(Dtype, str(value.dtype).removeprefix("torch.")))
-        for name, value in evaluation.run(program).items()
-    }
-    name = None if operator.writes else f"s{len(program.steps)}"
-    for _ in range(_ATTEMPTS_AT_A_STEP):
-        with suppress(Invalid, DoesNotFit, IndexError):
-            draw = Draw(rng, program, values, [operand])
-            grown = draw.step(name, operator.name, operator.form(draw))
-            evaluation.run(grown)
-            return grown
-    raise Invalid(f"{operator.name} does not fit")
 
 
 def _is_constant(program: Program, first: Operator) -> bool:
@@ -96,27 +116,3 @@ def _is_constant(program: Program, first: Operator) -> bool:
     last = evaluation.run(program)[program.steps[-1].result].detach().float()
     is_meant = "constant" in (first.kind, OPERATORS[program.steps[-1].operator].kind)
     return not is_meant and bool(((last == 0) | (last == 1)).all() and (last == last.flatten()[0]).all())
-
-
-def with_outputs(program: Program) -> Program:
-    """Return each value that no later step passes on. The others stay inside, where a compiler may fuse them."""
-    return replace(program, outputs=tuple(dict.fromkeys(_outputs(program))))
-
-
-def _outputs(program: Program) -> Iterator[str]:
-    values = evaluation.run(program)
-    for position, step in enumerate(program.steps):
-        readers = [later for later in program.steps[position + 1 :] if step.result in later.operands]
-        if all(_hides(later, values[step.result], values[later.result]) for later in readers):
-            yield step.result
-        if not step.name:  # What a write shows through is the first value in that memory.
-            sharing = (
-                s.name for s in program.steps if s.name and evaluation.shares(values[s.name], values[step.result])
-            )
-            yield from filter(None, [next(sharing, None)])
-
-
-def _hides(step: Step, operand: torch.Tensor, result: torch.Tensor) -> bool:
-    """Whether a small error in the operand is likely to leave no trace in the result."""
-    is_coarser = operand.is_floating_point() and not result.is_floating_point()
-    return is_coarser or OPERATORS[step.operator].kind in ("comparison", "constant", "normalisation", "rounding")

@@ -1,5 +1,6 @@
 """A program as Python source: a target for ``check``, and the model of a stand-alone reproducer."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +12,40 @@ AXIS = "size"
 
 def literal(each: Input, sample: int) -> str:
     """An input's value as an expression."""
-    values: Any = each.data(sample).values
-    kind: Any = {"bool": bool, "int64": int, "int32": int}.get(each.dtype, float)
-    values, shape = [kind(value) for value in values], each.data(sample).shape
-    dtype = f", dtype=torch.{each.dtype}" if each.dtype in ("int32", "float64") else ""
+    data = each.data(sample)
+    kind: Any = bool if each.dtype == "bool" else int if "int" in each.dtype else float
+    values: Any = [kind(value) for value in data.values]
+    if each.is_number:
+        return str(values[0])
+    dtype = "" if each.dtype in ("float32", "int64", "bool") else f", dtype=torch.{each.dtype}"
     if len(values) > 24:
-        return f"torch.tensor({values}{dtype}).reshape({', '.join(map(str, shape))})"
-    for size in reversed(shape):
-        values = [values[start : start + size] for start in range(0, len(values), size)]
-    return f"torch.tensor({values[0]}{dtype})"
+        text = f"torch.tensor({values}{dtype}).reshape({', '.join(map(str, data.shape))})"
+    else:
+        for size in reversed(data.shape):
+            values = [values[start : start + size] for start in range(0, len(values), size)]
+        text = f"torch.tensor({values[0]}{dtype})"
+    return re.sub(r"\b(nan|inf)\b", r"torch.\1", text) + data.view
+
+
+def _passed(program: Program, sample: int, moved: str = "") -> dict[str, str]:
+    """An expression for each parameter. They are evaluated in this order."""
+    views = [step for step in program.steps if step.by_caller]
+    codes = {each.name: literal(each, sample) + moved * (not each.is_number) for each in program.arguments}
+    codes |= {base: f"({base} := {codes[base]})" for base in {step.operands[0] for step in views}}
+    return codes | {step.result: step.view_in(sample) for step in views}
 
 
 def wrapped(line: str, indent: int) -> str:
     """A line that is broken, if it is long, inside its brackets."""
     margin = " " * indent
-    return textwrap.fill(line, 120, initial_indent=margin, subsequent_indent=margin + "    ", break_on_hyphens=False)
+    return textwrap.fill(
+        line,
+        120,
+        initial_indent=margin,
+        subsequent_indent=margin + "    ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
 
 
 def model(program: Program, weights: Sequence[str] | None = None) -> str:
@@ -37,8 +57,9 @@ def model(program: Program, weights: Sequence[str] | None = None) -> str:
     ]
     constructor = ["    def __init__(self):", "        super().__init__()", *buffers, ""] if own else []
     returned = ", ".join(f"self.{name}" if name in [each.name for each in own] else name for name in program.outputs)
-    body = [*program.lines("self."), f"return {returned}"]
-    header = f"    def forward(self, {', '.join(each.name for each in program.arguments)}):"
+    lines = zip(program.steps, program.lines({each.name: f"self.{each.name}" for each in own}), strict=True)
+    body = [*(line for step, line in lines if not step.by_caller), f"return {returned}"]
+    header = f"    def forward(self, {', '.join(program.parameters)}):"
     return "\n".join(["class Model(torch.nn.Module):", *constructor, header, *(f"        {line}" for line in body)])
 
 
@@ -54,12 +75,12 @@ def part(program: Program) -> str:
 def data(program: Program, allowed: Sequence[dict[str, float]], device: str) -> str:
     """A reproducer's weights, inputs and tolerances, as an expression."""
 
-    def entries(inputs: Sequence[Input], sample: int) -> str:
-        moved = f'.to("{device}")' * (device != "cpu")
-        return "{" + ", ".join(f'"{each.name}": {literal(each, sample)}{moved}' for each in inputs) + "},"
+    def entries(codes: dict[str, str]) -> str:
+        return "{" + ", ".join(f'"{name}": {code}' for name, code in codes.items()) + "},"
 
-    weights = entries([each for each in program.inputs if each.is_weight], 0)
-    inputs = [wrapped(entries(program.arguments, sample), 12) for sample in range(program.sample_count)]
+    moved = f'.to("{device}")' * (device != "cpu")
+    weights = entries({each.name: literal(each, 0) + moved for each in program.inputs if each.is_weight})
+    inputs = [wrapped(entries(_passed(program, sample, moved)), 12) for sample in range(program.sample_count)]
     bounds = [f"            {each},".replace(": inf", ": torch.inf") for each in allowed]
     lines = [
         wrapped(f'"weights": {weights}', 8),
@@ -74,7 +95,7 @@ def data(program: Program, allowed: Sequence[dict[str, float]], device: str) -> 
 
 def arguments(program: Program, sample: int, indent: int) -> str:
     """One sample's arguments as a tuple, over several lines."""
-    items = [wrapped(f"{literal(each, sample)},", indent + 4) for each in program.arguments]
+    items = [wrapped(f"{code},", indent + 4) for code in _passed(program, sample).values()]
     return "\n".join(["(", *items, f"{' ' * indent})"])
 
 
@@ -106,6 +127,7 @@ def target(program: Program, summary: str) -> str:
         "        example,",
         "        more_inputs=more_inputs,",
         *axes,
+        *([f"        loss_on={program.loss_on},".replace("'", '"')] if program.loss_on else []),
         "        probes=False,",
         "    )",
     ]

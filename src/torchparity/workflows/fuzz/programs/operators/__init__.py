@@ -1,10 +1,11 @@
 """The operators that programs are made of, each with a kind and a way to apply it to a value."""
 
-from torchparity.workflows.fuzz.programs.operators import elementwise, layers, layout
+from torchparity.workflows.fuzz.programs.operators import elementwise, layers, layout, rarer
 from torchparity.workflows.fuzz.programs.operators.entry import Operator
 
 OPERATORS: dict[str, Operator] = {
-    operator.name: operator for operator in (*elementwise.OPERATORS, *layout.OPERATORS, *layers.OPERATORS)
+    operator.name: operator
+    for operator in (*elementwise.OPERATORS, *layout.OPERATORS, *layers.OPERATORS, *rarer.OPERATORS)
 }
 KINDS: dict[str, list[str]] = {
     kind: [name for name, operator in OPERATORS.items() if operator.kind == kind]
@@ -29,3 +30,7 @@ _USUAL = """
 """
 COMMON = _COMMON.split()
 USUAL = [*COMMON, *_USUAL.split()]
+
+
+def of_kinds(*kinds: str) -> list[str]:
+    return [name for kind in kinds for name in KINDS[kind]]

@@ -1,0 +1,64 @@
+"""From a program that fails to a finding: on which form of the back end it is shrunk, and what is recorded of it."""
+
+import re
+from dataclasses import asdict
+
+from torchparity.check.outcome import Outcome
+from torchparity.results.payloads import FuzzFinding
+from torchparity.workflows.fuzz.checker import Checker
+from torchparity.workflows.fuzz.programs import evaluation
+from torchparity.workflows.fuzz.programs.program import Program
+from torchparity.workflows.fuzz.shrink import Shrinker
+from torchparity.workflows.fuzz.steering import Origin
+
+# Most of the time of a compiler that generates code is the same for one small program as for several.
+_CANDIDATES_TOGETHER = 6
+
+
+def in_graph(checker: Checker, program: Program) -> Shrinker | None:
+    """For a program that is wrong before any code is generated, which makes each check of it much quicker."""
+    if "graph" not in checker.forms:
+        return None
+    checked = checker.check(program, "graph")
+    return Shrinker(checker, program, checked, "graph") if checked.symptom == "wrong" else None
+
+
+def on_screening(checker: Checker, program: Program, failure: Outcome) -> Shrinker:
+    together = _CANDIDATES_TOGETHER if checker.backend.fuses else 1
+    return Shrinker(checker, program, failure, "screening", together)
+
+
+def is_confirmed(shrinker: Shrinker) -> bool:
+    """Whether the shrunk program fails alone, on the back end with its own settings."""
+    checker = shrinker.checker
+    if checker.forms[shrinker.form] is checker.backend and shrinker.together == 1:
+        return True
+    checked = checker.check(shrinker.program)
+    if not checked.is_like(shrinker.failure):
+        return False
+    checked.reached, shrinker.failure = shrinker.failure.reached, checked
+    return True
+
+
+def _patterns(checked: Outcome) -> list[str]:
+    """Without the numbers of a pattern's forms. Those that only drop a view come last, since most programs have one."""
+    entries = {entry for entries in checked.reached.values() for entry in entries if entry.startswith("pattern: ")}
+    names = {re.sub(r"^pattern: |_(pattern|replace).*", "", entry) for entry in entries}
+    return sorted(names, key=lambda name: ("view" in name, name))
+
+
+def of(origin: Origin, shrinker: Shrinker) -> FuzzFinding:
+    program, checked = shrinker.program, shrinker.failure
+    symptom = "alias" if shrinker.is_about_memory else checked.symptom or ""
+    return FuzzFinding(
+        operators=program.operators,
+        marks=program.traits + [symptom] * (symptom != "wrong"),
+        aten_operators=evaluation.aten_operators(program),
+        pairs=sorted(program.pairs()),
+        error=" ".join(checked.cause.gist) if checked.cause and checked.symptom == "error" else "",
+        number=origin.number,
+        variation=origin.variation,
+        patterns=_patterns(checked) if shrinker.form == "graph" else [],
+        is_in_graph=shrinker.form == "graph",
+        program=asdict(program),
+    )
