@@ -23,7 +23,7 @@ REPORTS = PAGE, SUMMARY, JUNIT = "report.html", "summary.md", "junit.xml"
 # Results come before the plan: a move that is cut short must not leave results without theirs.
 RUN_FILES = (RESULTS, PROBLEMS, OUTDATED, EXPECTED, ENVIRONMENT, PLAN)
 EXPORTS, INPUTS, LOGS, PREVIOUS = "exports", "inputs", "logs", "previous"
-FINDINGS, REPRODUCERS = "findings", "reproducers"
+FINDINGS, REPRODUCERS, WORKAROUNDS = "findings", "reproducers", "workarounds"
 _LIST, _LOCK = ".derived", ".lock"
 # How the files begin that show a folder to be ours where its list is gone. Artifact stores drop hidden files.
 _BEGINNINGS = {

@@ -16,7 +16,7 @@ from torchparity.results.record import Result
 from torchparity.results.store import Run
 
 _LOG = re.compile(rf"{folders.LOGS}/[\w.-]*-[0-9a-f]{{8}}\.log")
-_FINDING = re.compile(rf"({folders.FINDINGS}|{folders.REPRODUCERS})/[\w-]+\.(py|md)")
+_FINDING = re.compile(rf"({folders.FINDINGS}|{folders.REPRODUCERS}|{folders.WORKAROUNDS}/[\w-]+)/[\w-]+\.(py|md|pt)")
 
 
 def merge(shards: Sequence[Run], out: Path) -> Run:
@@ -122,7 +122,7 @@ def gather(shards: Sequence[Run], out: Path) -> Expectations:
         ]
         for name in (name for name in names if (shard.folder / name).is_file()):
             folders.claim(out, [name])
-            (out / name).parent.mkdir(exist_ok=True)
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(shard.folder / name, out / name)
     return Expectations(row for shard in shards for row in gate.stored_expectations(shard))
 

@@ -33,6 +33,14 @@ def _findings(results: Sequence[Result], gate: Gate) -> Table:
     return Table(["finding", "status", "programs", "stage", "reproducer", "shrunk program"], rows)
 
 
+def _remedies(results: Sequence[Result]) -> Table:
+    found = ((result.model, FuzzData.of(result)) for result in results)
+    rows: list[list[Cell | str]] = [
+        [name, data.optimization, data.workaround] for name, data in found if data.optimization or data.workaround
+    ]
+    return Table(["finding", "optimization", "workaround"], rows)
+
+
 def _refusals(parts: Sequence[FuzzData]) -> Table:
     groups: dict[str, list[FuzzRefusal]] = {}
     for refusal in (refusal for part in parts for refusal in part.refusals):
@@ -99,7 +107,7 @@ def sections(run: Run, gate: Gate) -> list[Section]:
         Section(
             "Findings",
             "Each is a target in the folder findings, beside the draft of a bug report.",
-            [_findings(run.results, gate)],
+            [_findings(run.results, gate), _remedies(run.results)],
         ),
         Section(
             "Coverage", "In a pair, the second operator reads the result of the first.", [coverage, *_details(parts)]
@@ -126,4 +134,6 @@ def show(run: Run, gate: Gate) -> None:
     if findings.rows:
         terminal.say()
         terminal.show_table(findings)
+        if (remedies := _remedies(run.results)).rows:
+            terminal.show_table(remedies)
         terminal.say(f"Targets and drafts of bug reports are in {run.folder / 'findings'}.")

@@ -33,10 +33,9 @@ from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import CheckData
 from torchparity.results.record import Case, Stage, Status
 from torchparity.runner.channel import Channel, Task
-from torchparity.workflows.check import performance, room, samples
-
 from torchparity.runner.forkserver import CopyOfThisProcess
 from torchparity.runner.isolated import Isolated
+from torchparity.workflows.check import performance, room, samples
 from torchparity.workflows.check.settings import Settings
 
 _LARGE_MODEL = 2**26  # parameters
@@ -158,6 +157,7 @@ def _those_that_fit(
         except CaseFailed as failure:
             channel.deliver(failure.result(case))
     return fitting
+
 
 def _sample_by_sample(case: Case, packed: Samples, task: Task, child: Isolated) -> Outcome:
     """In a child process, so that a sample which kills it hides no other."""

@@ -30,6 +30,9 @@ class FuzzOptions(o.Options):
     ] = None
     seed: Annotated[int, Option(min=0, max=2**32 - 2, metavar="N", help="Each seed has programs of its own.")] = 0
     first: Annotated[int, Option(min=0, max=10**12, metavar="N", help="The number of the first program.")] = 0
+    no_explain: Annotated[
+        bool, Option("--no-explain", help="Do not look for the optimization behind each finding, or for a workaround.")
+    ] = False
     device: Annotated[str, Option(metavar="DEVICE", help="A torch device.")] = "cpu"
     check_timeout: Annotated[
         float,

@@ -17,6 +17,7 @@ from torchparity.results.store import Run
 from torchparity.runner.jobs import Experiment, Job
 from torchparity.workflows.check import config
 from torchparity.workflows.check.settings import AnyBackend
+from torchparity.workflows.explain import record
 from torchparity.workflows.fuzz import causes
 from torchparity.workflows.fuzz.options import DEFAULT_SECONDS, FuzzOptions
 from torchparity.workflows.fuzz.programs.program import RUN_LENGTH
@@ -33,11 +34,18 @@ class Settings(BaseModel):
     first: int
     seconds: float | None = None  # for each stream
     timeout: float
+    explains: bool = True
 
 
 def finding_files(name: str) -> dict[str, str]:
     stem = f"{folders.FINDINGS}/{name}"
     return {"target": f"{stem}.py", "report": f"{stem}.md", "reproducer": f"{folders.REPRODUCERS}/{name}.py"}
+
+
+def workaround_files(name: str) -> dict[str, str]:
+    """By their names in the folder of ``explain``."""
+    files = (record.WORKAROUND, record.TEST, record.TEST_DATA, record.EXAMPLE_DATA)
+    return {file: f"{folders.WORKAROUNDS}/{name}/{file}" for file in files}
 
 
 def is_finding(case: Case) -> bool:
@@ -78,6 +86,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
         first=options.first,
         seconds=None if options.programs else seconds / rounds,
         timeout=options.check_timeout,
+        explains=not options.no_explain,
     )
     parts = _parts(options, rounds * (1 if accelerators else streams))
 
@@ -90,7 +99,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
             mode = "training" if "gradient" in finding.marks else "inference"
             variant = {"program": finding.number, "count": finding.count}
             variant |= {"variation": finding.variation} if finding.variation else {}
-            folders.claim(out, finding_files(cause).values())
+            folders.claim(out, [*finding_files(cause).values(), *workaround_files(cause).values()])
             jobs.append(Job((_case(cause, name, device, mode=mode, variant=variant),)))
         return jobs
 

@@ -34,7 +34,7 @@ def run(task: Task, channel: Channel) -> None:
     with closing(checker):
         if plan.is_finding(case):
             checker.child.on_stage = channel.stage
-            channel.deliver(write_up.confirm(case, checker, settings.seed, task.out))
+            channel.deliver(write_up.confirm(case, checker, settings, task))
         else:
             channel.deliver(_search(case, checker, settings, task, channel))
 

@@ -19,20 +19,30 @@ from torchparity.results.failure import CaseFailed
 from torchparity.results.payloads import FuzzData, FuzzFinding
 from torchparity.results.record import Case, Cause, Result, Stage, Status
 from torchparity.runner import machine
-from torchparity.runner.channel import Channel
+from torchparity.runner.channel import Channel, Task
+from torchparity.workflows.explain.record import Explanation
 from torchparity.workflows.explain.scripts import program as parts
 from torchparity.workflows.explain.scripts import reproducer
 from torchparity.workflows.explain.scripts.reproducer import Draft
-from torchparity.workflows.fuzz import plan
+from torchparity.workflows.fuzz import explaining, plan
 from torchparity.workflows.fuzz.checker import Checker, as_target
 from torchparity.workflows.fuzz.programs import source
 from torchparity.workflows.fuzz.programs.program import Program
 
 _VERBS = {"wrong": "gives a wrong result", "crash": "crashes", "hang": "hangs", "error": "raises an error"}
+_NEEDS = {
+    "nonfinite": "NaN or infinities",
+    "strided": "an input that is not contiguous",
+    "shared": "arguments that share memory",
+    "number": "a Python number that changes",
+    "dynamic": "dynamic shapes",
+    "partial_loss": "a loss on only some outputs",
+}
 _PACKAGES = ("torch", "onnx", "onnxscript", "onnxruntime")
 
 
-def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
+def confirm(case: Case, checker: Checker, settings: plan.Settings, task: Task) -> Result:
+    seed, out = settings.seed, task.out
     finding = _stored(case, out)
     program = TypeAdapter(Program).validate_python(finding.program)
     files = plan.finding_files(case.model)
@@ -48,7 +58,9 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
     if checked.symptom != symptom:
         detail = f"{title} during the search, but not from {near(out / name)} in a new process: {checked.status}"
         return case.result(Status.INCONCLUSIVE, Stage.COMPARE, detail, data=data)
-    stage, evidence = _stage(checker, program, checked)
+    found = explaining.explain(case, task, out / name) if settings.explains else Explanation(case_id=case.case_id)
+    stage, evidence = (found.stage.value, found.stage_evidence) if found.stage else _stage(checker, program, checked)
+    files |= explaining.keep_workaround(found, case.model, out)
     script, does_fail = _reproducer(checker, program, checked, title, out / files["reproducer"])
     weights = [each for each in program.inputs if each.is_weight]
     literals = ["..." if len(each.data(0).values) > 8 else source.literal(each, 0) for each in weights]
@@ -60,12 +72,19 @@ def confirm(case: Case, checker: Checker, seed: int, out: Path) -> Result:
         detail=escape(checked.detail),
         stage=stage.replace("_", " "),
         evidence=escape(evidence),
+        optimization=escape(found.optimization or ""),
+        workaround=found.workaround and escape(found.workaround.summary),
+        usage=found.workaround and "\n".join(found.workaround.usage),
         script=script,
         does_fail=does_fail,
         versions=escape(_versions(checker)),
     )
     write_text(out / files["report"], text)
-    data = data.model_copy(update={"files": files, "fault_stage": stage, "is_reproduced": does_fail})
+    remedy = {
+        "optimization": found.optimization or "",
+        "workaround": found.workaround.summary if found.workaround else "",
+    }
+    data = data.model_copy(update={"files": files, "fault_stage": stage, "is_reproduced": does_fail, **remedy})
     # Another seed shrinks the same cause to other sizes, outputs and messages, which must not make a known finding new.
     cause = checked.cause and Cause(kind=checked.cause.kind)
     return case.result(checked.status, checked.stage, checked.detail, cause=cause, accuracy=checked.accuracy, data=data)
@@ -79,7 +98,8 @@ def _stored(case: Case, out: Path) -> FuzzFinding:
 
 def _title(case: Case, program: Program, symptom: str) -> str:
     verb = "gives a wrong gradient" if symptom == "wrong" and program.has_gradients else _VERBS[symptom]
-    return f"{case.backend} {verb} for {', then '.join(program.operators)}{' with dynamic shapes' * program.is_dynamic}"
+    needs = [_NEEDS.get(trait, trait) for trait in program.traits if trait != "gradient"]
+    return f"{case.backend} {verb} for {', then '.join(program.operators)}{' with ' * bool(needs)}{' and '.join(needs)}"
 
 
 def _versions(checker: Checker) -> str:
