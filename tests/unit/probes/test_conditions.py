@@ -179,6 +179,23 @@ def test_a_loss_on_one_output_shows_a_nan_from_the_other(check):
     assert check(model, randn(6), training=True, strict=True).status == "inconclusive"
 
 
+class Roots(nn.Module):
+    def forward(self, x):
+        return x.sin(), (x - x).sqrt()
+
+
+def test_a_target_names_the_outputs_of_its_loss(check):
+    def target(*loss_on):
+        return Target(Roots(), (randn(6),), more_inputs=[(randn(6),)], probes=False, loss_on=loss_on)
+
+    def joined(x):
+        return torch.stack(Roots()(x)).clone().unbind()
+
+    assert check(target("out[0]"), training=True).status == "pass"
+    assert "gradient of input x" in check(target("out[0]"), backend=joined, training=True).detail
+    assert "out[2]" in check(target("out[2]"), training=True).detail
+
+
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()

@@ -132,13 +132,12 @@ def _run(task: Task, channel: Channel, child: Isolated | None) -> None:
             else {"batch_size": len(first) if first.dim() else 0}
         )
         facts |= {"weights": loaded.weights, "data": CheckData(**sizes)}
-    space = room.Room()
-
     if child and loaded and loaded.samples:
         for case in cases:
             channel.working_on([case])
             channel.deliver(_sample_by_sample(case, loaded.samples, task, child).result(case, **facts))
         return
+    space = room.Room()
     for name, group in itertools.groupby(cases, key=lambda case: case.backend):
         _run_backend(list(group), model, space, backends[name], dict(facts), task, channel)
         if not task.keeps_process:  # A small job has no large tensors to free, and this would take a tenth of its time.

@@ -11,7 +11,7 @@ _MARKS = (*UNUSUAL_DTYPES, *CONDITIONS, "alias", "crash", "hang", "error")
 # One cause may need another dtype or layout to show in each program.
 _INCIDENTAL_MARKS = (*UNUSUAL_DTYPES, "strided")
 # A fault that needs one of these is about that, whichever operators show it.
-_CAUSES_BY_THEMSELVES = {"shared", "partial_loss", "alias"}
+_CAUSES_BY_THEMSELVES = {"shared", "partial_loss"}
 _REWRITE = "rewrite_"
 _INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
 
@@ -21,7 +21,7 @@ def _about(finding: FuzzFinding) -> list[str]:
     symptoms = [mark for mark in finding.marks if mark in ("alias", "crash", "hang", "error")]
     if finding.patterns:
         return [*(_REWRITE + name for name in finding.patterns[:1]), *symptoms]
-    if not _CAUSES_BY_THEMSELVES.intersection(finding.marks):
+    if not _CAUSES_BY_THEMSELVES.intersection(finding.marks) and not (finding.is_in_graph and "alias" in symptoms):
         return []
     return [mark for mark in finding.marks if mark in _CAUSES_BY_THEMSELVES or mark in symptoms]
 
@@ -37,6 +37,7 @@ def from_name(name: str) -> FuzzFinding:
         operators=[part for part in parts if part in OPERATORS],
         marks=[part for part in parts if part in _MARKS],
         patterns=[part.removeprefix(_REWRITE) for part in parts if part.startswith(_REWRITE)],
+        is_in_graph=name == "alias",
     )
 
 

@@ -15,12 +15,13 @@ from torchparity.workflows.fuzz.steering import Origin
 _CANDIDATES_TOGETHER = 6
 
 
-def in_graph(checker: Checker, program: Program) -> Shrinker | None:
-    """For a program that is wrong before any code is generated, which makes each check of it much quicker."""
+def in_graph(checker: Checker, program: Program, error: Outcome | None = None) -> Shrinker | None:
+    """For a program that is wrong, or has this error, before any code is generated. Its checks are then much quicker."""
     if "graph" not in checker.forms:
         return None
     checked = checker.check(program, "graph")
-    return Shrinker(checker, program, checked, "graph") if checked.symptom == "wrong" else None
+    is_there = checked.is_like(error) if error else checked.symptom == "wrong"
+    return Shrinker(checker, program, checked, "graph") if is_there else None
 
 
 def on_screening(checker: Checker, program: Program, failure: Outcome) -> Shrinker:
@@ -58,7 +59,7 @@ def of(origin: Origin, shrinker: Shrinker) -> FuzzFinding:
         error=" ".join(checked.cause.gist) if checked.cause and checked.symptom == "error" else "",
         number=origin.number,
         variation=origin.variation,
-        patterns=_patterns(checked) if shrinker.form == "graph" else [],
+        patterns=_patterns(checked) if shrinker.form == "graph" and checked.symptom == "wrong" else [],
         is_in_graph=shrinker.form == "graph",
         program=asdict(program),
     )

@@ -164,6 +164,8 @@ class Search:
 
     def _find_refused(self, batch: Batch, failure: Outcome) -> bool:
         """Try alone the steps that an error seems to name, which saves halving the batch. Whether one was refused."""
+        if self.checker.backend.is_compiler and not _says_unsupported(failure):
+            return False  # A compiler has a fallback for each operator, so its errors seldom come from one.
         words = _words(f"{failure.cause.lacking} {failure.cause.message}") if failure.cause else set()
         steps: dict[str, tuple[int, Program]] = {}
         for program in batch.values():
@@ -196,6 +198,7 @@ class Search:
                 operators=program.operators[start:], forms=forms, marks=program.traits, error=checked.detail[:300]
             )
         )
+        print(f"refused: {'; '.join(forms)}: {checked.detail[:300]}", flush=True)
         self.known.note_failed(program, only_last=only_last)
         is_plain = len(forms) == 1 and not program.traits and not re.search("int|bool|float64", forms[0])
         if is_plain and checked.cause and checked.cause.lacking:
@@ -211,11 +214,15 @@ class Search:
             return
         if checked.symptom == "error" and self.is_late():
             return
-        self._shrink(origin, findings.on_screening(self.checker, program, checked))
+        shrinker = findings.in_graph(self.checker, program, checked)
+        self._shrink(origin, shrinker or findings.on_screening(self.checker, program, checked))
 
     def _shrink(self, origin: Origin, shrinker: Shrinker) -> None:
         program, checked = shrinker.program, shrinker.failure
-        shrinker.operators(to_plainest=not _says_unsupported(checked) or checked.symptom != "error")
+        shrinker.roughly()
+        # What only a slow compiler refuses with dynamic shapes is rare, and not worth the checks that would name it.
+        if not (checked.symptom == "error" and shrinker.program.is_dynamic and self.checker.backend.is_compiler):
+            shrinker.operators(to_plainest=not _says_unsupported(checked) or checked.symptom != "error")
         if _is_refusal(shrinker.program, shrinker.failure):
             self.last_problem = checked.detail
             self._refuse(shrinker.program, shrinker.failure)

@@ -22,13 +22,16 @@ class Shrinker:
     program: Program
     failure: Outcome
     form: Form = "itself"
-    together: int = 1  # This many candidates for a wrong result go into one check.
+    together: int = 1  # This many candidates go into one check.
     _tried: set[Program] = field(default_factory=set)
 
-    def operators(self, *, to_plainest: bool = True) -> None:
-        if self.program.is_dynamic or self.program.has_gradients or self.program.tests_guards:
-            self._repeat(_fewer_demands)
+    def roughly(self) -> None:
+        """To the first step that fails, with what it depends on."""
+        self._repeat(_fewer_demands)
         self._repeat(edits.slices)
+
+    def operators(self, *, to_plainest: bool = True) -> None:
+        self.roughly()
         self._repeat(_fewer_steps)
         self._repeat(edits.fewer_traits)
         if to_plainest:
@@ -50,7 +53,7 @@ class Shrinker:
             is_smaller = any(map(self._try, groups))
 
     def _groups(self, candidates: Iterator[Program]) -> Iterator[list[Program]]:
-        size = self.together if self.failure.symptom == "wrong" else 1
+        size = self.together if self.failure.symptom != "hang" else 1
         for (_, is_alone), alike in itertools.groupby(self._new(candidates), lambda x: (x.setting, x.tests_guards)):
             while group := list(itertools.islice(alike, 1 if is_alone else size)):
                 yield group
@@ -70,9 +73,10 @@ class Shrinker:
         if len(group) == 1:
             wrong = {0: _differing(checked)} if checked.is_like(self.failure) else {}
         else:
-            wrong = differences(joined, checked)
-            if not wrong and not checked.is_right:
-                return any(self._try([each]) for each in group)
+            wrong = differences(joined, checked) if self.failure.symptom == "wrong" else {}
+            is_elsewhere = checked.symptom == "wrong" and self.failure.symptom != "wrong"
+            if not wrong and not checked.is_right and not is_elsewhere:
+                return self._try(group[: len(group) // 2]) or self._try(group[len(group) // 2 :])
         self._tried.update(group)
         for position, quantities in sorted(wrong.items()):
             if is_about_memory(quantities) == self.is_about_memory:

@@ -23,3 +23,23 @@ def test_other_operators_or_symptoms_are_other_causes():
 def test_a_known_cause_keeps_its_name():
     found = [finding("t-sum"), finding("cat-relu")]
     assert sorted(causes.distinct(found, known=["transpose-sum", "gone"])) == ["cat-relu", "transpose-sum"]
+
+
+def test_a_dtype_or_a_layout_does_not_make_another_cause():
+    names = ["amin-uint8", "amin-int8-strided", "amin-nonfinite"]
+    assert sorted(causes.distinct(map(finding, names))) == ["amin-int8-strided", "amin-nonfinite"]
+
+
+def test_a_fault_of_a_rewrite_or_of_memory_is_one_cause_whatever_its_operators():
+    found = [
+        finding("mm-add_scaled", patterns=["addmm"]),
+        finding("matmul-sub-float16", patterns=["addmm"]),
+        finding("cat-split-alias", patterns=["cat_splitwithsizes"]),
+        finding("neutral_number-alias", is_in_graph=True),
+        finding("put_rows-clone-alias"),
+        finding("relu-div-dynamic-alias", is_in_graph=True),
+        finding("sqrt-neg-gradient-partial_loss"),
+        finding("std-mul-gradient-partial_loss"),
+    ]
+    names = ["alias", "partial_loss", "put_rows-clone-alias", "rewrite_addmm", "rewrite_cat_splitwithsizes-alias"]
+    assert sorted(causes.distinct(found)) == sorted(causes.distinct(found, known=names)) == names
