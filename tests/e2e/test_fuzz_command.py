@@ -52,7 +52,7 @@ def _refusing(before, name, result):
 
 faulty, right, refusing = Backend(_faulty), Backend(lambda before, name, result: result), Backend(_refusing)
 """
-FAULTY = ["fuzz", "--backend", "backends.py:faulty", "--programs", "48"]
+FAULTY = ["fuzz", "--backend", "backends.py:faulty", "--first", "32", "--programs", "32", "--no-explain"]
 WRONG, CRASH = "silu-tril", "gelu-index_select-crash"
 
 
@@ -111,7 +111,7 @@ def test_a_right_back_end_passes_and_one_that_runs_nothing_does_not(module_cli, 
 
 @pytest.mark.needs("g++")
 def test_gradients_are_checked_after_the_generator_has_run_autograd(cli):
-    cli("fuzz", "--backend", "inductor", "--first", "48", "--programs", "1", "--out", "out", code=0)
+    cli("fuzz", "--backend", "inductor", "--first", "176", "--programs", "1", "--out", "out", code=0)
     assert [result["data"]["checked"] for result in cli.results("out")] == [1]
 
 
@@ -123,7 +123,8 @@ def test_a_hang_is_a_finding(cli):
         "--backend",
         "backends.py:faulty",
         "--first",
-        "6",
+        "38",
+        "--no-explain",
         "--programs",
         "1",
         "--timeout",
@@ -133,6 +134,18 @@ def test_a_hang_is_a_finding(cli):
         code=1,
     )
     assert {r["model"]: r["status"] for r in cli.results("out")}["gelu-index_select-hang"] == "timeout"
+
+
+@pytest.mark.nightly
+@pytest.mark.needs("g++")
+def test_a_finding_on_inductor_names_its_optimization_and_has_a_workaround(cli):
+    finished = cli("fuzz", "--backend", "inductor", "--seed", "1", "--first", "7", "--programs", "1", "--out", "out")
+    data = {result["model"]: result["data"] for result in cli.results("out")}["alias"]
+    assert data["is_reproduced"] and data["optimization"] == "constant_fold_uniform_value"
+    assert "Reached in the compiler" in finished.stdout
+    assert "**Workaround:**" in (cli.folder / "out/findings/alias.md").read_text()
+    workaround = f"out/{data['files']['workaround.py']}"
+    cli("check", "out/findings/alias.py:build", "--backend", "inductor", "--workaround", workaround, code=0)
 
 
 def test_bad_usage(cli):

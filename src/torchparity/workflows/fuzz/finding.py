@@ -16,7 +16,7 @@ _CANDIDATES_TOGETHER = 6
 
 
 def in_graph(checker: Checker, program: Program, error: Outcome | None = None) -> Shrinker | None:
-    """For a program that is wrong, or has this error, before any code is generated. Its checks are then much quicker."""
+    """For a program that is wrong, or has this error, before any code is generated. Each check is then quick."""
     if "graph" not in checker.forms:
         return None
     checked = checker.check(program, "graph")

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
-import torch
-
 from torchparity.workflows.fuzz.programs.program import (
     DYNAMIC_SIZE,
     OTHER_SIZE,
@@ -70,12 +68,14 @@ def edge_shape(rng: random.Random, rank: int, is_dynamic: bool) -> Shape:
 
 
 def _integers(rng: random.Random, count: int, dtype: Dtype, domain: Domain) -> list[float]:
-    info = torch.iinfo(getattr(torch, dtype))
+    bits = int(dtype.rpartition("int")[2])
+    least, most = (0, 2**bits - 1) if dtype == "uint8" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     if domain != "whole":
-        return list(rng.choices(range(1 if domain in ("positive", "unit") else max(-9, info.min), 10), k=count))
+        return list(rng.choices(range(1 if domain in ("positive", "unit") else max(-9, least), 10), k=count))
     # In a wider type an overflow is undefined, so its values leave room for a few steps.
-    most = info.max if info.bits <= 16 else rng.choice([each for each in _LARGE if each <= info.max])
-    least = max(info.min, -most - 1)
+    if bits > 16:
+        most = rng.choice([each for each in _LARGE if each <= most])
+        least = -most - 1
     low, high = rng.choice([(least, most), (least, most), (1, most), (least, -1) if least else (most // 2, most)])
     return [rng.choice((low, high)) if rng.random() < 0.05 else rng.randint(low, high) for _ in range(count)]
 
