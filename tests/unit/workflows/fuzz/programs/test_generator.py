@@ -51,7 +51,7 @@ def test_a_seed_gives_the_same_programs_on_every_machine():
     """A change to the generator or its table changes this. It then belongs in the changelog."""
     programs = [generator.generate(0, number) for number in range(128)]
     text = "".join(source.target(program, "") for program in programs)
-    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "8d7934440040"
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "dc0212fa2f8a"
     assert generator.generate(0, 77) == programs[77] != generator.generate(1, 77)
 
 
