@@ -132,7 +132,8 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
         jobs=[Job((_case(part, name, device, variant=variant),)) for part, variant in parts.items()],
         worker=f"{_WORKER}:run",
         preflight=f"{_WORKER}:preflight",
-        preload=[_WORKER, *backend.preload, *backend.warm_up],
+        # The float64 reference loads dynamo, which would cost each new child seconds.
+        preload=[_WORKER, "torch._dynamo", *backend.preload, *backend.warm_up],
         settings=settings.model_dump(mode="json", exclude_defaults=True),
         sources=backend.sources(),
         repeat=repeat,
