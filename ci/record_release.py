@@ -34,7 +34,7 @@ RUNS = {
     "sweep": ("sweep --model squeezenet --mode eval -b 1 -b 8192 --memory-budget 1GiB -n 2", 0),
     "finetune": ("finetune --task cv_classification --dtype float32 --backend aot_eager --steps 30", 0),
     "amp": ("amp --opt-level O2 --loss-scale dynamic --keep-batchnorm-fp32 False", 0),
-    "fuzz": ("fuzz --backend torchscript-onnx --programs 2", 1),
+    "fuzz": ("fuzz --backend torchscript-onnx --programs 2 --no-explain", 1),
     "generation": ("bench --suite generation --model gpt2 --backend torchscript-onnx --max-new-tokens 4", 0),
 }
 

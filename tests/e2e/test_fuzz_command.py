@@ -37,7 +37,7 @@ class Backend:
 
 
 def _faulty(before, name, result):
-    if (before, name) == ("silu", "tril"):
+    if (before, name) == ("masked_fill", "sigmoid"):
         return result * 1.01
     if (before, name) == ("gelu", "index_select"):
         os.abort()
@@ -53,7 +53,7 @@ def _refusing(before, name, result):
 faulty, right, refusing = Backend(_faulty), Backend(lambda before, name, result: result), Backend(_refusing)
 """
 FAULTY = ["fuzz", "--backend", "backends.py:faulty", "--first", "32", "--programs", "32", "--no-explain"]
-WRONG, CRASH = "silu-tril", "gelu-index_select-crash"
+WRONG, CRASH = "masked_fill-sigmoid", "gelu-index_select-crash"
 
 
 @pytest.fixture(scope="module")

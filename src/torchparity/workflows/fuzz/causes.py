@@ -12,7 +12,7 @@ _MARKS = (*UNUSUAL_DTYPES, *CONDITIONS, "alias", "crash", "hang", "error")
 _INCIDENTAL_MARKS = (*UNUSUAL_DTYPES, "strided")
 # A fault that needs one of these is about that, whichever operators show it.
 _CAUSES_BY_THEMSELVES = {"shared", "partial_loss"}
-_REWRITE = "rewrite_"
+_REWRITE, _WRITE = "rewrite_", "write"
 _INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
 
 
@@ -21,8 +21,10 @@ def _about(finding: FuzzFinding) -> list[str]:
     symptoms = [mark for mark in finding.marks if mark in ("alias", "crash", "hang", "error")]
     if finding.patterns:
         return [*(_REWRITE + name for name in finding.patterns[:1]), *symptoms]
-    if not _CAUSES_BY_THEMSELVES.intersection(finding.marks) and not (finding.is_in_graph and "alias" in symptoms):
-        return []
+    if not _CAUSES_BY_THEMSELVES.intersection(finding.marks):
+        if "alias" in symptoms and any(OPERATORS[name].writes for name in finding.operators):
+            return [_WRITE, "alias"]
+        return ["alias"] if "alias" in symptoms and finding.is_in_graph else []
     return [mark for mark in finding.marks if mark in _CAUSES_BY_THEMSELVES or mark in symptoms]
 
 
@@ -34,7 +36,7 @@ def name_of(finding: FuzzFinding) -> str:
 def from_name(name: str) -> FuzzFinding:
     parts = name.split("-")
     return FuzzFinding(
-        operators=[part for part in parts if part in OPERATORS],
+        operators=[part for part in parts if part in OPERATORS] + ["neg_"] * (_WRITE in parts),
         marks=[part for part in parts if part in _MARKS],
         patterns=[part.removeprefix(_REWRITE) for part in parts if part.startswith(_REWRITE)],
         is_in_graph=name == "alias",

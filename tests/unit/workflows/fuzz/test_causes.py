@@ -41,5 +41,5 @@ def test_a_fault_of_a_rewrite_or_of_memory_is_one_cause_whatever_its_operators()
         finding("sqrt-neg-gradient-partial_loss"),
         finding("std-mul-gradient-partial_loss"),
     ]
-    names = ["alias", "partial_loss", "put_rows-clone-alias", "rewrite_addmm", "rewrite_cat_splitwithsizes-alias"]
+    names = ["alias", "partial_loss", "rewrite_addmm", "rewrite_cat_splitwithsizes-alias", "write-alias"]
     assert sorted(causes.distinct(found)) == sorted(causes.distinct(found, known=names)) == names
