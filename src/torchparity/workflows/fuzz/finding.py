@@ -11,7 +11,7 @@ from torchparity.workflows.fuzz.programs.program import Program
 from torchparity.workflows.fuzz.shrink import Shrinker
 from torchparity.workflows.fuzz.steering import Origin
 
-# Most of the time of a compiler that generates code is the same for one small program as for several.
+# Most of the time of an export or a compilation is the same for one small program as for several.
 _CANDIDATES_TOGETHER = 6
 
 
@@ -25,8 +25,8 @@ def in_graph(checker: Checker, program: Program, error: Outcome | None = None) -
 
 
 def on_screening(checker: Checker, program: Program, failure: Outcome) -> Shrinker:
-    together = _CANDIDATES_TOGETHER if checker.backend.fuses else 1
-    return Shrinker(checker, program, failure, "screening", together)
+    is_together = failure.symptom == "wrong" or checker.backend.fuses
+    return Shrinker(checker, program, failure, "screening", _CANDIDATES_TOGETHER if is_together else 1)
 
 
 def is_confirmed(shrinker: Shrinker) -> bool:
