@@ -32,12 +32,14 @@ class Drafter:
     record: Recorder
 
     def load(self, program: Program, part: Part) -> Part:
-        return replace(program.load(part.setting, self.scratch / "parts"), loss_on=part.loss_on and "out[0]")
+        """A piece of a tape has outputs of its own. Where the part's loss leaves some out, its own uses the first."""
+        return replace(program.load(part.setting, self.scratch / "parts"), loss_on=["out[0]"] if part.loss_on else ())
 
     def from_source(self, part: Part, fault: Outcome) -> Failing | None:
         try:
             program = lifting.lift(part)
-            lifted = self.load(program, part)
+            paths = list(part.reference.output_paths) if part.loss_on else []
+            lifted = replace(self.load(program, part), loss_on=[f"out[{paths.index(path)}]" for path in part.loss_on])
         except Exception as error:
             traceback.print_exc()
             self.record(f"the module could not be copied into a script: {describe(error, 200)}")

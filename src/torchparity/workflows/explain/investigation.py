@@ -99,7 +99,8 @@ class Investigation:
         inputs += [each for each in resized.values() if not any(each is other for other in inputs)]
         if reference.state:
             self._record(f"the model keeps state between calls, in {', '.join(reference.state[:6])}")
-        return Part(WHOLE, loaded.module, inputs, loaded, loss_on=failing[0].loss_on if failing else None)
+        alone = [calls.loss_on for calls in failing[:1] if calls.loss_on]
+        return Part(WHOLE, loaded.module, inputs, loaded, loss_on=alone or loaded.loss_on)
 
     def _failing_step(self, whole: Outcome) -> tuple[Part, Outcome]:
         """The first call of a graph that fails by itself, given eager's cache."""

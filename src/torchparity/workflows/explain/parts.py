@@ -17,7 +17,7 @@ from torchparity.hardware import devices
 from torchparity.models import tree
 from torchparity.models.axis import Axis
 from torchparity.models.dynamic import BoundAxis
-from torchparity.models.inputs import Calls, Inputs
+from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Status
@@ -35,14 +35,13 @@ class Part:
     setting: LoadedModel  # for the device, precision, mode and seed
     origins: Sequence[int] = ()  # for each input, which of its parent's it came from
     occurrence: int = 0  # among the parent's calls of this module
-    loss_on: str | None = None  # the output whose loss alone shows the fault
+    loss_on: Sequence[str] = ()  # the outputs that the loss uses, if not all
 
     @cached_property
     def loaded(self) -> LoadedModel:
         example, *more = self.inputs
         fixed = {"probes": False, "grad_inputs": frozenset(), "axes": _axes(self.inputs), "sequences": {}}
-        if self.loss_on:
-            fixed["sequences"] = {f"a loss on {self.loss_on} alone": Calls((example,), loss_on=self.loss_on)}
+        fixed |= {"loss_on": list(self.loss_on)}
         fixed |= {"search": "off", "saved_input": None, "valid": None, "original": None, "feedback": None}
         fixed |= {"generation": None, "data": None, "requirements": (), "outputs": (), "left_out": (), "notes": ()}
         return replace(self.setting, module=self.module, example=example, more_inputs=more, **fixed)  # type: ignore[arg-type]

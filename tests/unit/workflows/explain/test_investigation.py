@@ -81,9 +81,17 @@ def test_a_fixed_model_gets_a_layer_as_a_candidate_and_none_as_a_back_end(explai
 @pytest.mark.parametrize(
     ("fault", "backend", "flags", "stage", "operator", "line"),
     [
-        ("amax_drops_nan", TRACED, {}, "runtime_kernel", "aten.amax", "x.amax("),
+        pytest.param("amax_drops_nan", TRACED, {}, "runtime_kernel", "aten.amax", "x.amax(", marks=pytest.mark.nightly),
         ("index_add_duplicates", TRACED, {}, "translation", "aten.index_add", "index_add("),
-        ("write_through_view_lost", TRACED, {}, "translation", "aten.add_", "column.add_(5)"),
+        pytest.param(
+            "write_through_view_lost",
+            TRACED,
+            {},
+            "translation",
+            "aten.add_",
+            "column.add_(5)",
+            marks=pytest.mark.nightly,
+        ),
         ("cumsum_of_bool", TRACED, {}, "translation", "aten.cumsum", "cumsum(1)"),
         ("searchsorted_unsupported", TRACED, {}, "translation", "aten.searchsorted", "searchsorted("),
         ("value_branch_baked", TRACED, {}, "capture", "torch.Tensor.__bool__", "if x.mean() > 0"),
@@ -213,10 +221,12 @@ def test_an_export_error_is_put_down_to_the_line_that_raised_it(explain, reposit
     assert found.reproducer
 
 
+@pytest.mark.nightly
 def test_a_fault_of_a_loss_on_one_output_keeps_that_loss(explain, repository):
     model = f"{repository}/tests/faults/conditions/embeddings_with_distances.py:build"
     found = explain(model, "aot_eager", training=True)
     assert (found.status, found.stage, found.direction) == ("fail_accuracy", "aot_autograd", "backward")
+    assert found.reproducer and found.workaround.test
 
 
 def test_a_wrong_layer_that_does_no_harm_is_passed_over(explain):
@@ -236,6 +246,7 @@ def test_a_wrong_layer_that_does_no_harm_is_passed_over(explain):
     assert found.onnx_operators == ["AveragePool"]
 
 
+@pytest.mark.nightly
 def test_a_fault_that_needs_two_modules_shows_only_in_the_whole(explain):
     layer = """
     class Column(nn.Module):
@@ -321,6 +332,7 @@ def test_a_translation_that_the_model_registers_is_reproduced_from_the_exported_
     assert "loads the exported file" in found.notes[0]
 
 
+@pytest.mark.nightly
 def test_the_exporters_optimizer_is_told_from_its_translation(explain):
     layer = """
     def optimize(program):
@@ -370,6 +382,7 @@ def test_dynamo_is_blamed_for_what_it_captures_wrongly(explain):
     assert found.reproducer
 
 
+@pytest.mark.nightly
 def test_a_wrong_gradient_is_put_down_to_the_backward_pass(explain):
     layer = """
     @torch.library.custom_op("planted::twice", mutates_args=())

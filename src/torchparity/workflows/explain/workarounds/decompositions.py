@@ -156,6 +156,17 @@ def _scaled_size(size: Any, factor: float) -> Any:
     return scaled if torch.is_tensor(size) else scaled.item()
 
 
+@_replaces("searchsorted", "bucketize")
+def count_of_smaller(func: Any, first: Any, second: Any, *, right: bool = False, **more: Any) -> Any:
+    """A count of the boundaries below each value."""
+    boundaries, values = (first, second) if func.__name__ == "searchsorted" else (second, first)
+    if more.keys() - {"side", "out_int32"} or not torch.is_tensor(values):
+        return func(first, second, right=right, **more)
+    boundaries, values = boundaries.unsqueeze(-2) if boundaries.dim() > 1 else boundaries, values.unsqueeze(-1)
+    is_above = boundaries > values if right or more.get("side") == "right" else boundaries >= values
+    return (~is_above).long().sum(-1).to(torch.int32 if more.get("out_int32") else torch.int64)
+
+
 @_replaces("sigmoid", "special_expit")
 def sigmoid(func: Any, x: Any) -> Any:
     """A quotient of exponentials, which is exact in the tails."""

@@ -46,6 +46,11 @@ CALLS = {
         F.interpolate(x[None], scale_factor=0.7, mode="linear"),
         F.interpolate(x[None, None], size=(5, 9), mode="bilinear", align_corners=True),
     ],
+    "searchsorted": lambda x: [
+        torch.searchsorted(x.round().sort().values, x.round(), side="right"),
+        torch.searchsorted(x[0].sort().values, with_specials(x), out_int32=True),
+    ],
+    "bucketize": lambda x: torch.bucketize(x.round(), torch.arange(-1.0, 2), right=True),
     "sigmoid": lambda x: torch.sigmoid(x * 20),
     "log1p": lambda x: (torch.log1p(x * 1e-9), x.abs().log1p()),
     "expm1": lambda x: (torch.expm1(x * 1e-9), x.expm1()),
