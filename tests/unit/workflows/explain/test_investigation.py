@@ -208,6 +208,15 @@ def test_the_optimization_is_named_and_turned_off(explain, repository, fault, ba
 
 
 @pytest.mark.nightly
+def test_an_export_that_fails_only_with_gradients_on_gets_them_turned_off(explain, tmp_path):
+    beit = "timm.models.Beit(img_size=32, embed_dim=16, depth=1, num_heads=2, use_rel_pos_bias=True)"
+    (tmp_path / "beit.py").write_text(f"import timm, torch\ndef build(): return {beit}, (torch.randn(1, 3, 32, 32),)")
+    found = explain(f"{tmp_path}/beit.py:build", DYNAMO)
+    assert found.status == "fail_to_run"
+    assert "gradients turned off" in found.workaround.summary
+
+
+@pytest.mark.nightly
 def test_a_unet_gets_its_frozen_branch_and_another_example(explain, repository):
     found = explain(f"{repository}/benchmarks/bench_explain_models.py:unet", TRACED)
     assert found.source_text == "if dim % default_overall_up_factor != 0:"

@@ -109,6 +109,11 @@ def outside_the_graph(steps: Sequence[Step]) -> Iterator[Rewrite]:
         yield _replacing(step, "run {} in eager, between two compiled graphs", "in_eager()")
 
 
+def without_gradients() -> Rewrite:
+    """Some operators, such as attention with a learned bias, take another path for weights that need gradients."""
+    return Rewrite("export {} with gradients turned off for its weights", "module.requires_grad_(False)", EVERYWHERE)
+
+
 def uncompiled(path: str) -> Rewrite:
     return Rewrite("leave {} uncompiled", "leave_uncompiled(module)", [path])
 

@@ -89,6 +89,9 @@ class Search:
 
     def _rewrites(self) -> Iterator[Passed | None]:
         cause, backend, steps = self._cause, self._checks.backend, self._suspects()
+        has_weights = any(weight.requires_grad for weight in cause.part.module.parameters())
+        if cause.whole.stage == Stage.EXPORT and has_weights and not self._reference.loaded.training:
+            yield self._setting(rewrites.without_gradients().change(EVERYWHERE))
         if cause.encoders:
             yield self._rewrite(rewrites.zeroing_padding(cause.encoders))
         if backend.compiles_when_called:
