@@ -17,7 +17,7 @@ from watch import target, watch
 
 BACKENDS = Path(__file__).with_name("bench_fuzz_backends.py")
 CLEAN = {f"{BACKENDS}:Eager": 10_000, "aot_eager": 1_000}
-RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 0.5}
+RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 1}
 ROUND_SECONDS, ROUNDS, MOST_OPERATORS = 30, 6, 4
 
 
@@ -25,6 +25,7 @@ def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzDa
     """The parts of the search, and the findings by name."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "torchparity", "fuzz", "--backend", backend, "--out", out, *map(str, flags)]
+        command.append("--no-explain")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{out}/inductor"  # An earlier run's kernels must not help.
         watch(command, exit_codes=(0, 1))
         results = store.load(Path(out)).results

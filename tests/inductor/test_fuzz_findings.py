@@ -17,12 +17,22 @@ def copy_after_indexed_write(x, order):
     return torch.empty_like(x).copy_(x)
 
 
+def scatter_on_constant(index, x):
+    return torch.full((8, 8), 0.1, dtype=torch.float64, device=index.device).scatter(1, index, True) + x
+
+
 # Each has its function, and one that makes its arguments.
 PROGRAMS = {
     "times_one": (lambda x: x * 1, lambda: (randn(4),)),
-    "least_byte": (lambda x: x.amin(), lambda: (randint(1, 256, (64,), dtype=torch.uint8),)),
+    "least_byte": (lambda x: x.amin(), lambda: (randint(200, 256, (64,), dtype=torch.uint8),)),
     "positions_divided_twice": (lambda x: (torch.arange(27) // 7 // 2, x.neg()), lambda: (randn(2),)),
     "positions_as_flags": (lambda x: (torch.logical_and(torch.arange(-2, 1, 2), x > -9), x.neg()), lambda: (randn(2),)),
+    "split_of_mixed_cat": (
+        lambda x, y: torch.cat([x, y], 1).split([2, 3], 1)[0],
+        lambda: (randn(2, 2).half(), randn(2, 3)),
+    ),
+    "positions_cast_to_bool": (lambda x: torch.arange(3).bool() * 1.5 + x, lambda: (randn(3),)),
+    "scatter_on_constant": (scatter_on_constant, lambda: (torch.randperm(8).view(8, 1), randn(8).double())),
     "write_through_unfold": (write_through_unfold, lambda: (randn(4),)),
     "copy_after_indexed_write": (copy_after_indexed_write, lambda: (randn(4), torch.randperm(4))),
 }

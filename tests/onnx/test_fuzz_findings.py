@@ -50,6 +50,8 @@ PROGRAMS = {
         lambda x, y: (x.repeat_interleave(2, -2), y.transpose(3, -2)),
         lambda: (randn(2, 3), randn(2, 3, 4, 5)),
     ),
+    "aminmax_of_bfloat16": (lambda x: x.bfloat16().aminmax(dim=1), lambda: (randn(2, 3),)),
+    "infinity_floor_divided": (lambda x: x // -3, lambda: (tensor([torch.inf, 4.0, -5.0]),)),
     "unfold_the_last_dim": (lambda x: x.unfold(-1, 2, 3), lambda: (randn(8),)),
 }
 

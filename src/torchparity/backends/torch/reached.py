@@ -23,6 +23,7 @@ class Reached:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        watched: list[tuple[str, str, Callable[..., Any]]]
         watched = [(f"pattern_matcher:{name}", "apply", self._pattern) for name in _PATTERNS]
         watched += [("graph:GraphLowering", "run_node", self._lowering)]
         watched += [("codegen.cpp:CppKernelProxy", "codegen_nodes", self._loop)]

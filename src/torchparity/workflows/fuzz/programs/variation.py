@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchparity.workflows.fuzz.programs import edits
 from torchparity.workflows.fuzz.programs.builder import LAYOUTS, Builder
 from torchparity.workflows.fuzz.programs.defined import Invalid
-from torchparity.workflows.fuzz.programs.draw import random_values
+from torchparity.workflows.fuzz.programs.draw import Domain, random_values
 from torchparity.workflows.fuzz.programs.operators import KINDS, OPERATORS
 from torchparity.workflows.fuzz.programs.program import DYNAMIC_SIZE, Data, Dtype, Input, Program
 
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"(?<![\w.{])-?\d+(\.\d+)?(?![\w.}])")
 
 def _redrawn(b: Builder, each: Input, sizes: dict[int, int]) -> Input:
     shapes = (tuple(sizes.get(size, size) for size in data.shape) for data in each.samples)
-    domain = "whole" if each.dtype not in ("int32", "int64") else "positive"
+    domain: Domain = "whole" if each.dtype not in ("int32", "int64") else "positive"
     samples = (
         Data(shape, tuple(random_values(b.rng, math.prod(shape), each.dtype, domain)), old.layout)
         for shape, old in zip(shapes, each.samples, strict=True)

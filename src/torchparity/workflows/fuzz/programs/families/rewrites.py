@@ -89,7 +89,8 @@ def _constant(b: Builder) -> None:
 
 
 def _joined(b: Builder) -> None:
-    rows, dtype = _size(b, 3, 4), b.pick("float32", "float32", "int64")
+    rows = _size(b, 3, 4)
+    dtype: Dtype = b.pick("float32", "float32", "int64")
     widths, dim = [b.pick(2, 4), b.pick(3, 4)], _usually(b, 1, -1, 0)
     parts = [b.argument((rows, width), b.pick(dtype, dtype, dtype, "float16", "int32")) for width in widths]
     if b.chance(0.5):
