@@ -23,10 +23,11 @@ class Reached:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        watched: list[tuple[str, str, Callable[..., Any]]]
-        watched = [(f"pattern_matcher:{name}", "apply", self._pattern) for name in _PATTERNS]
-        watched += [("graph:GraphLowering", "run_node", self._lowering)]
-        watched += [("codegen.cpp:CppKernelProxy", "codegen_nodes", self._loop)]
+        watched: list[tuple[str, str, Callable[..., Any]]] = [
+            *((f"pattern_matcher:{name}", "apply", self._pattern) for name in _PATTERNS),
+            ("graph:GraphLowering", "run_node", self._lowering),
+            ("codegen.cpp:CppKernelProxy", "codegen_nodes", self._loop),
+        ]
         with ExitStack() as stack:
             for home, name, watcher in watched:
                 owner = private_api.get(f"torch._inductor.{home}")
