@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 BACKENDS = {
     "dynamo-onnx": "onnx.dynamo:DynamoOnnx",
     "torchscript-onnx": "onnx.torchscript:TorchScriptOnnx",
-    "inductor": "torch.compiled:Inductor",
+    "inductor": "torch.inductor:Inductor",
     "export": "torch.export:Export",
     "aot-inductor": "torch.aot_inductor:AotInductor",
     "openvino": "openvino:OpenVino",

@@ -1,4 +1,4 @@
-"""``torch.compile``, with inductor or any other compiler."""
+"""``torch.compile``, with any compiler."""
 
 import os
 import shutil
@@ -141,34 +141,6 @@ class Compiled(BaseBackend):
         settings += [f"{name} = {value!r}" for name, value in self.torch_config.items()]
         homes = dict.fromkeys(f"import {name.partition('.config.')[0]}.config" for name in self.torch_config)
         return [Script(f"return {call}", ["from torch._inductor import config", *homes], settings, marks)]
-
-
-class Inductor(Compiled):
-    fuses = True
-    warm_up = ["torchparity.backends.torch.dynamo_state:warm_up_inductor"]
-
-    def preflight(self, device: "torch.device") -> None:
-        require_compiler(self.base, device.type)
-        super().preflight(device)
-
-    def for_screening(self) -> BaseBackend:
-        from torchparity.backends.torch.screening import Screening
-
-        return Screening(**dict(self))
-
-    def without_code(self) -> BaseBackend:
-        from torchparity.backends.torch.screening import GraphPasses
-
-        return GraphPasses(**dict(self))
-
-    def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
-        stage, evidence = super().find_stage(failed_at, rerun)
-        return FaultStage.INDUCTOR if stage == FaultStage.BACKEND else stage, evidence
-
-    def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
-        usage = "compiled = torch.compile(model, options={})".format
-        own = optimizations.of_inductor(operators, usage, rerun) if stage == FaultStage.INDUCTOR else None
-        return own or super().find_optimization(stage, operators, rerun)
 
 
 def require_compiler(backend: str, device_type: str) -> None:

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.backends.torch.compiled import Inductor
+from torchparity.backends.torch.compiled import Compiled
 from torchparity.backends.torch.reached import Reached
 from torchparity.common import private_api
 
@@ -62,8 +62,10 @@ def _built(kernels: Sequence[tuple[Sequence[str], str]]) -> Any:
     return _cache().load_pybinding(["int64_t", "const int64_t*"], text, extra_flags=tuple(_FLAGS))
 
 
-class Screening(Inductor):
+class Screening(Compiled):
     """It generates the code that inductor does, and says what each line of the model has reached on the way."""
+
+    fuses = True
 
     def prepare(self, request: Request) -> Prepared:
         prepared, kernels, reached = super().prepare(request), _Kernels(), Reached()
