@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from torchparity.backends.protocol import Request
+from torchparity.backends.protocol import Backend, Request
 from torchparity.backends.workaround import Change
 from torchparity.common.errors import TorchParityError
 from torchparity.results.record import Stage, Status
-
-if TYPE_CHECKING:
-    from torchparity.backends.base import BaseBackend
 
 # Exporters and runtimes give the operator that they lack in no other form than the text of their errors.
 _UNSUPPORTED = {
@@ -85,7 +82,7 @@ class Rerun(NamedTuple):
 
 
 # Checks the failing part on another back end, or on its own with a change. The label must be unique to that variant.
-Rerunner = Callable[[str, "BaseBackend | Change"], Rerun]
+Rerunner = Callable[[str, Backend | Change], Rerun]
 
 
 class Optimization(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import Rerun, Rerunner
+from torchparity.backends.protocol import Backend
 from torchparity.backends.workaround import Change
 from torchparity.calls import saved
 from torchparity.calls.quantity import Kind
@@ -52,7 +53,8 @@ class Checks:
         return backend.model_copy(update={"workaround": str(file)})
 
     def rerunner(self, part: Part, fault: Outcome) -> Rerunner:
-        def rerun(label: str, backend: BaseBackend | Change) -> Rerun:
+        def rerun(label: str, backend: Backend | Change) -> Rerun:
+            assert isinstance(backend, BaseBackend | Change)
             outcome = self.of(part, label, backend)
             return Rerun(outcome.is_like(fault), outcome.is_right, outcome.status, outcome.stage, outcome.detail)
 

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.diagnosis import Rerun
+from torchparity.backends.protocol import Backend
 from torchparity.backends.workaround import Change
 from torchparity.calls.quantity import Kind
 from torchparity.check import pipeline
@@ -111,7 +112,7 @@ def _versions(checker: Checker) -> str:
 
 
 def _stage(checker: Checker, program: Program, failure: Outcome) -> tuple[str, str]:
-    def rerun(label: str, backend: BaseBackend | Change) -> Rerun:
+    def rerun(label: str, backend: Backend | Change) -> Rerun:
         assert isinstance(backend, BaseBackend)
         with closing(replace(checker, backend=backend)) as other:
             checked = other.check(program)
