@@ -176,6 +176,19 @@ def candidate(folder, *faults):
     return Candidate.of(lambda: Net(*faults))
 
 
+class AsGiven:
+    def prepare(self, request):
+        return request.module
+
+
+def worked_around(folder, fault):
+    """The fault is in the workaround's rewrite, which must not reach the reference."""
+    lines = ["def rewrite(model):", f"    model.faults = ({fault!r},)"]
+    lines.append("    model.load_state_dict(type(model)(*model.faults).state_dict())")
+    (file := folder / f"workaround {fault}.py").write_text("\n".join(lines))
+    return user.adopt(AsGiven()).model_copy(update={"workaround": str(file)})
+
+
 _MODELS = {}
 
 
@@ -360,6 +373,7 @@ WAYS = {
     "--pt2": Check(pt2_file),
     "--pte": Check(pte_file),
     "--candidate": Check(candidate),
+    "--workaround": Check(worked_around),
     "--candidate --training": Check(candidate, options={"training": True}),
     "--candidate --require": requiring("snr>=30", candidate),
     "--training": Check(options={"training": True}),

@@ -54,7 +54,3 @@ def between(before: Measured, after: Measured) -> Cost:
         milliseconds=(before.milliseconds, after.milliseconds) if after.milliseconds else None,
         file_bytes=(before.file_bytes or None, after.file_bytes) if after.file_bytes else None,
     )
-
-
-def measure(reference: Reference, before: Prepared, after: Prepared) -> Cost:
-    return between(of(reference, before), of(reference, after))
