@@ -7,6 +7,7 @@ from torchparity import Target
 from torchparity.comparisons.reference import large_operands
 from torchparity.comparisons.reference.exact import InFloat64
 from torchparity.measure import memory
+from torchparity.measure.ledger import Ledger
 
 CPU = torch.device("cpu")
 IDS, OFFSETS = torch.tensor([39, 3, 3, 17, 0, 18, 17]), torch.tensor([0, 3, 3])
@@ -51,11 +52,20 @@ MODELS = {
 }
 
 
+class InMemory(Ledger):
+    """It counts tensors, since the size of the process also depends on the machine and on the earlier tests."""
+
+    def _note(self, tensor):
+        is_in_file = tensor.layout == torch.strided and tensor.untyped_storage().filename
+        return [] if is_in_file else super()._note(tensor)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_check_adds_less_than_half_of_the_weights(name, check):
     module, draw = MODELS[name]()
-    assert check(nn.Linear(4, 4), randn(2, 4)).status == "pass"  # What the first check imports is not counted.
-    target, outcomes = Target(module, (draw(),), more_inputs=[(draw(),)], probes=False), []
-    growth = memory.peak_growth(lambda: outcomes.append(check(target)), CPU)
-    assert outcomes[0].status == "pass" and outcomes[0].accuracy.reference == "float64"
-    assert growth < memory.tensor_bytes(module.state_dict().values()) / 2
+    target, ledger = Target(module, (draw(),), more_inputs=[(draw(),)], probes=False), InMemory(CPU)
+    weights = memory.tensor_bytes(module.state_dict().values())
+    with ledger:
+        outcome = check(target)
+    assert outcome.status == "pass" and outcome.accuracy.reference == "float64"
+    assert weights < ledger.trace().peak < 1.5 * weights
