@@ -19,6 +19,12 @@ ROWS = [
     for row in csv.DictReader(table.read_text().splitlines())
     if Expectation("", versions=row.get("versions", ""), processor=row.get("processor", "")).holds_in(HERE)
 ]
+# The rows are of float32, whichever precision OpenVINO would pick on this processor.
+CONFIG = """
+    [tool.torchparity.backends.openvino]
+    base = "openvino"
+    properties = { INFERENCE_PRECISION_HINT = "f32" }
+"""
 
 
 def group(row):
@@ -33,6 +39,8 @@ def marks(row):
 
 @pytest.fixture(scope="module")
 def results(module_cli):
+    module_cli.write("pyproject.toml", CONFIG)
+
     @functools.cache
     def run(key):
         rows = [row for row in ROWS if group(row) == key]

@@ -22,8 +22,30 @@ if TYPE_CHECKING:
 _TELEMETRY = "openvino_telemetry"
 _COMBINED = ("AUTO", "HETERO")
 _MODE, _PRECISION = _HINTS = "EXECUTION_MODE_HINT", "INFERENCE_PRECISION_HINT"
+_EXACT = {_MODE: "ACCURACY", _PRECISION: "f32"}  # Left to itself, OpenVINO uses half precision wherever it can.
+_HALF = {"f16": "float16", "bf16": "bfloat16"}
+_NOT_ELSEWHERE = (
+    "OpenVINO picks float32 on this device. On ARM, on GPUs and on newer x86 processors it picks half precision, "
+    "which only a check there can judge"
+)
 _COMPRESSED = "with its weights compressed to float16, as save_model does by default"
 _DO_NOT_COMPRESS = "Save it with compress_to_fp16=False, and set compress_to_fp16 = false in the back end's config."
+_KEEP_FLOAT32 = f'Give compile_model {_PRECISION} = "f32", and set that under properties in the back end\'s config.'
+_UNCOMPRESSED = Change(
+    "save the model without compressing its weights",
+    ['openvino.save_model(converted, "model.xml", compress_to_fp16=False)'],
+    {"compress_to_fp16": False},
+)
+_IN_FLOAT32 = Change(
+    "compile the model for float32",
+    [f'openvino.compile_model("model.xml", device, {{"{_PRECISION}": "f32"}})'],
+    {"properties": {_PRECISION: "f32"}},
+)
+_BOTH = Change(
+    f"{_UNCOMPRESSED.summary}, and compile it for float32",
+    [*_UNCOMPRESSED.usage, *_IN_FLOAT32.usage],
+    {**_UNCOMPRESSED.settings, **_IN_FLOAT32.settings},
+)
 
 
 class OpenVino(ExportedBackend):
@@ -48,12 +70,30 @@ class OpenVino(ExportedBackend):
         for name in self._real_devices(available):
             if name not in available and f"{name}.0" not in available:
                 raise unknown("OpenVINO device", name, [*available, *_COMBINED])
-        opset = runtime().opset13
-        given = opset.parameter([2], runtime().Type.f32)
         try:
-            self._compile(runtime().Model([opset.relu(given)], [given]), 1)
+            core.compile_model(_one_node(), *self._arguments(1))
+            types = self._types()
         except RuntimeError as error:
             raise UsageError(f"back end {self.base}: {describe(error, 300)}") from None
+        wanted = str(self.properties.get(_PRECISION)).lower().replace("fp", "f")
+        if wanted in _HALF and wanted not in types:  # OpenVINO ignores such a hint.
+            raise UsageError(
+                f"back end {self.base}: this {self.device} cannot compute in {wanted}, and would use {types[0]}. "
+                f"Check on a device that can, or leave out {_PRECISION}"
+            )
+
+    def _types(self) -> list[str]:
+        """The type in which each device computes when it gets only the user's own hints."""
+        core = runtime().Core()
+        real = self._real_devices(core.available_devices)
+        compiled = [core.compile_model(_one_node(), name, self._shared_hints) for name in real]
+        return [each.get_property(_PRECISION).get_type_name() for each in compiled]
+
+    def _picked(self) -> str | None:
+        """The half-precision type that OpenVINO picks by itself, if it does. Of two, the coarser."""
+        if _PRECISION in self.properties:
+            return None
+        return min((_HALF[name] for name in self._types() if name in _HALF), default=None)
 
     def _real_devices(self, available: Sequence[str]) -> list[str]:
         """AUTO and HETERO choose among those that follow a colon, or else among all. A minus leaves one out."""
@@ -64,20 +104,18 @@ class OpenVino(ExportedBackend):
         wanted = [name for name in names if not name.startswith("-")] or available
         return [name for name in wanted if f"-{name}" not in names]
 
-    def _arguments(self, threads: int) -> tuple[str, dict[str, Any]]:
+    def _arguments(self, threads: int, *, is_exact: bool = True) -> tuple[str, dict[str, Any]]:
         """The device and the properties, for ``compile_model``."""
+        hints = _EXACT if is_exact else {}
         kind, real = self.device.partition(":")[0], self._real_devices(runtime().Core().available_devices)
         if kind not in _COMBINED:
-            return self.device, _exact(self.device, threads) | self.properties
-        of_each = {"DEVICE_PROPERTIES": {name: _exact(name, threads) | self._shared_hints for name in real}}
-        return f"{kind}:{','.join(real)}", of_each | self.properties
+            return self.device, {**hints, **_threading(self.device, threads), **self.properties}
+        of_each = {name: {**hints, **_threading(name, threads), **self._shared_hints} for name in real}
+        return f"{kind}:{','.join(real)}", {"DEVICE_PROPERTIES": of_each, **self.properties}
 
     @property
     def _shared_hints(self) -> dict[str, Any]:
         return {key: value for key, value in self.properties.items() if key in _HINTS}
-
-    def _compile(self, model: Any, threads: int) -> Any:
-        return runtime().Core().compile_model(model, *self._arguments(threads))
 
     def load(self, flat: "FlatModel", program: "torch.export.ExportedProgram", request: Request) -> Prepared:
         ov, path = runtime(), request.folder / "model.xml"
@@ -89,48 +127,41 @@ class OpenVino(ExportedBackend):
             taken = [next(i for i, name in enumerate(names) if name in port.names) for port in converted.inputs]
         ov.save_model(converted, path, compress_to_fp16=False)
         request._enter(Stage.SESSION)
-        prepared = self._open(path, flat, taken, request.threads)
-        prepared.notes = [self._note_on_precision(request.threads)]
+        prepared, picked = _open(path, flat, taken, self._arguments(request.threads)), self._picked()
+        if not (picked or self._shared_hints):
+            prepared.notes = [_NOT_ELSEWHERE]
+        losses = {f"when computed in {picked}, which OpenVINO picks on this device": _KEEP_FLOAT32} if picked else {}
         if self.compress_to_fp16 and _has_float32_constants(converted):
-            ov.save_model(converted, compressed := path.with_stem("compressed"))
-            reopen = functools.partial(self._open, compressed, flat, taken, request.threads)
-            prepared.other_form = OtherForm(_COMPRESSED, reopen, "float16", _DO_NOT_COMPRESS)
+            path = path.with_stem("compressed")
+            ov.save_model(converted, path)
+            losses[_COMPRESSED] = _DO_NOT_COMPRESS
+        if losses:
+            reopen = functools.partial(_open, path, flat, taken, self._arguments(request.threads, is_exact=not picked))
+            # Kernels in float16 may add up in that type too, as ARM's do, which costs about as much as bfloat16.
+            precision = "bfloat16" if picked else "float16"
+            advice = " If that is not enough: ".join(losses.values())
+            prepared.other_form = OtherForm(", and ".join(losses), reopen, precision, advice)
         return prepared
 
-    def _open(self, path: Path, flat: "FlatModel", taken: Sequence[int], threads: int) -> Prepared:
-        session = self._compile(path, threads).create_infer_request()
-
-        def run(*tensors: "torch.Tensor") -> list["torch.Tensor"]:
-            session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
-            return [_to_torch(tensor) for tensor in session.output_tensors]
-
-        return Prepared(flat.restore(run), reload=session.reset_state)
-
-    def _note_on_precision(self, threads: int) -> str:
-        core = runtime().Core()
-        first = self._real_devices(core.available_devices)[0]
-        usual = core.get_property(first, _PRECISION).get_type_name()
-        checked = (_exact(first, threads) | self.properties)[_PRECISION]
-        if usual == checked:
-            return f"OpenVINO computed in {checked}, which it also picks by itself on this {first}"
-        return f"OpenVINO was told to compute in {checked}; left to itself on this {first}, it computes in {usual}"
+    def _cure(self, rerun: Rerunner) -> Optimization | None:
+        """The least that must stay in float32, where the fault comes from OpenVINO's defaults."""
+        changes = {"compress_to_fp16": _UNCOMPRESSED} if self.compress_to_fp16 else {}
+        if self._picked():
+            changes[_PRECISION] = _IN_FLOAT32
+        if len(changes) == 2:
+            changes[" and ".join(changes)] = _BOTH
+        return next((Optimization(name, each) for name, each in changes.items() if rerun(name, each).is_right), None)
 
     def later_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         if failed_at == Stage.EXPORT:
             return FaultStage.TRANSLATION, "OpenVINO cannot convert the program"
-        if (
-            self.compress_to_fp16
-            and rerun("not compressed", self.model_copy(update={"compress_to_fp16": False})).is_right
-        ):
-            return FaultStage.HALF_PRECISION, "the fault goes away when saving with compress_to_fp16=False"
+        cure = self._cure(rerun)
+        if cure and cure.change:
+            return FaultStage.HALF_PRECISION, f"the fault goes away if you {cure.change.summary}"
         return FaultStage.BACKEND, "it fails in OpenVINO's conversion or in its runtime, which cannot be run apart"
 
     def find_optimization(self, stage: FaultStage, operators: Sequence[str], rerun: Rerunner) -> Optimization | None:
-        if stage != FaultStage.HALF_PRECISION:
-            return None
-        usage = ['openvino.save_model(converted, "model.xml", compress_to_fp16=False)']
-        change = Change("save the model without compressing its weights", usage, {"compress_to_fp16": False})
-        return Optimization("compress_to_fp16", change)
+        return self._cure(rerun) if stage == FaultStage.HALF_PRECISION else None
 
     def scripts(self, request: Request, failed_at: Stage) -> list[Script]:
         device, properties = self._arguments(request.threads)
@@ -154,13 +185,29 @@ class OpenVino(ExportedBackend):
         line = "converted = openvino.convert_model(program)"
         saving = 'openvino.save_model(openvino.convert_model(program), converted := folder / "model.xml")'
         sources = [source, source.replace(line, saving)] if self.compress_to_fp16 else [source]
+        if self._picked():
+            _, plain = self._arguments(request.threads, is_exact=False)
+            sources.append(sources[-1].replace(str(properties), str(plain)))
         return [Script.of(each, imports=["import sys"]) for each in sources]
 
 
-def _exact(device: str, threads: int) -> dict[str, Any]:
-    """Left to itself, OpenVINO computes in bfloat16 or float16 wherever the processor can."""
-    on_cpu = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False} if device == "CPU" else {}
-    return {_MODE: "ACCURACY", _PRECISION: "f32"} | on_cpu
+def _open(path: Path, flat: "FlatModel", taken: Sequence[int], arguments: tuple[str, dict[str, Any]]) -> Prepared:
+    session = runtime().Core().compile_model(path, *arguments).create_infer_request()
+
+    def run(*tensors: "torch.Tensor") -> list["torch.Tensor"]:
+        session.infer([_to_openvino(tensors[index]) for index in taken], share_inputs=True, share_outputs=True)
+        return [_to_torch(tensor) for tensor in session.output_tensors]
+
+    return Prepared(flat.restore(run), reload=session.reset_state)
+
+
+def _threading(device: str, threads: int) -> dict[str, Any]:
+    return {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False} if device == "CPU" else {}
+
+
+def _one_node() -> Any:
+    given = runtime().opset13.parameter([2], runtime().Type.f32)
+    return runtime().Model([runtime().opset13.relu(given)], [given])
 
 
 def _has_float32_constants(model: Any) -> bool:

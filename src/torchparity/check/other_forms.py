@@ -55,6 +55,8 @@ def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
 
 def _form_of(prepared: Prepared, original: Original | None) -> OtherForm | None:
     emulation = prepared.emulation
+    if original and prepared.other_form:
+        return replace(prepared.other_form, name=f"{prepared.other_form.name}, {_AGAINST_FLOAT32}")
     if not emulation.is_hidden:
         return OtherForm(_AGAINST_FLOAT32, lambda: prepared, is_ours=True) if original else prepared.other_form
 
@@ -73,8 +75,9 @@ def _judging(form: OtherForm, first: Judging, original: Original | None, stack: 
     search, calls, steps = first.search, first.calls, first.calls.workspace.steps
     if original or form.precision:
         with steps.attempt(Stage.REFERENCE, Status.EAGER_FAIL_TO_RUN):
-            own = search.reference.loaded
-            loaded = stack.enter_context(original.loaded()) if original else lowered(own, CASTS[form.precision or ""])
+            loaded = stack.enter_context(original.loaded()) if original else search.reference.loaded
+        if form.precision and loaded.stated_precision not in (CASTS[form.precision], CASTS["bfloat16"]):  # the coarsest
+            loaded = lowered(loaded, CASTS[form.precision])
         search = Search(eager.build(loaded, steps), steps)
     with steps.attempt(Stage.SESSION, Status.FAIL_TO_RUN):
         prepared = replace(form.prepare(), lacks=calls.prepared.lacks)

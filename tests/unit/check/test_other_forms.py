@@ -1,5 +1,7 @@
 """A half-precision graph is also checked as a device computes it, and OpenVINO's model as it is usually saved."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torchvision
@@ -9,9 +11,10 @@ import decoders
 import halves
 import onnx
 from torchparity import Target
-from torchparity.backends import registry
+from torchparity.backends import openvino, registry
 from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
+from torchparity.common.errors import UsageError
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.transformers import generation
 
@@ -146,9 +149,16 @@ def test_a_graph_that_cannot_be_rounded_is_inconclusive(check, tmp_path):
     assert "could not be run with every value rounded to float16" in outcome.detail
 
 
+IN_FLOAT32 = {"properties": {"INFERENCE_PRECISION_HINT": "f32"}}
+
+
 @pytest.mark.parametrize(
     ("start", "options", "status"),
-    [(1000, {}, "fail_accuracy"), (1000, {"compress_to_fp16": False}, "pass"), (0, {"device": "AUTO"}, "pass")],
+    [
+        (1000, IN_FLOAT32, "fail_accuracy"),
+        (1000, IN_FLOAT32 | {"compress_to_fp16": False}, "pass"),
+        (0, {"device": "AUTO"}, "pass"),
+    ],
 )
 def test_openvino_is_also_checked_with_compressed_weights(check, start, options, status):
     outcome = check(Table(start), registry.create("openvino", **options))
@@ -158,6 +168,35 @@ def test_openvino_is_also_checked_with_compressed_weights(check, start, options,
     else:
         assert outcome.detail.startswith("with its weights compressed to float16")
         assert "compress_to_fp16" in outcome.cause.advice
+
+
+def test_openvino_is_also_checked_in_the_precision_that_it_picks(check):
+    """Only a processor with half-precision arithmetic spoils this model."""
+    outcome = check(halves.net("phase", is_sound=False), registry.create("openvino", compress_to_fp16=False))
+    if openvino.runtime().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name() == "f32":
+        assert outcome.status == "pass" and "picks float32 on this device" in outcome.accuracy.notes[0]
+    else:
+        assert outcome.status == "fail_accuracy" and "which OpenVINO picks on this device" in outcome.detail
+        assert "INFERENCE_PRECISION_HINT" in outcome.cause.advice
+
+
+def test_a_long_product_passes_in_the_precision_that_openvino_picks(check):
+    """ARM's kernels add it up in float16."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 3072), nn.GELU(), nn.Linear(3072, 10))
+    outcome = check(model, registry.create("openvino"))
+    assert outcome.status == "pass", outcome.detail
+
+
+@pytest.mark.parametrize("hint", ["f16", "bf16"])
+def test_a_precision_that_openvino_would_ignore_is_refused(hint):
+    properties = {"INFERENCE_PRECISION_HINT": hint}
+    opset = openvino.runtime().opset13
+    x = opset.parameter([2])
+    compiled = openvino.runtime().Core().compile_model(openvino.runtime().Model([opset.abs(x)], [x]), "CPU", properties)
+    is_ignored = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() != hint
+    with pytest.raises(UsageError, match=f"cannot compute in {hint}") if is_ignored else nullcontext():
+        registry.preflight(registry.create("openvino", properties=properties), torch.device("cpu"))
 
 
 class Head(nn.Module):
