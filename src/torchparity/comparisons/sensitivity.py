@@ -1,6 +1,7 @@
 """The proof that a comparison by element could have failed, and the quick test that it allows on further inputs."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -69,6 +70,8 @@ class Sensitivity:
             if name.kind == Kind.OUTPUT and name.path in settled:
                 continue
             best = self._best.get(name._replace(call=1))
+            if best and name.kind == Kind.GRADIENT:  # Which of its rows are small depends on the input.
+                best = replace(best, slices={})
             if best is None or not best.resembles(value, theirs[name], is_generated=trial.proposal.is_generated):
                 return False
         return True

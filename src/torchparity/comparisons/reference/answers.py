@@ -1,6 +1,6 @@
 """The right answer to one input: the model's values in float64, with a tolerance from runs with honest errors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,7 @@ from torchparity.comparisons.reference.reference import Answer, Reference
 from torchparity.comparisons.reference.runs import Runs
 from torchparity.comparisons.reference.slices import Profile
 from torchparity.comparisons.reference.spread import Spread
-from torchparity.comparisons.reference.tolerance import Expected, as_tensor, coarsest
+from torchparity.comparisons.reference.tolerance import Expected, as_tensor, coarsest, is_double
 from torchparity.models.loaded import LoadedModel
 
 # A few elements say little about their errors, so a model with a small output gets more runs.
@@ -27,6 +27,8 @@ _EDGE_REACH = 8
 # Where eager computes in a finer type than the back end, its own error says nothing, and the run with errors takes its
 # place. True rounding to float16 moves a transformer's output about 3/4 as far, and gets the usual margin of 4.
 _LOWERED_REACH = 3
+# A small row of a gradient is often what a cancellation leaves, and a fused backward pass cancels in its own way.
+_ROW_REACH = 64
 _CAREFUL_DRAWS = 6
 _TYPICAL_INPUTS = 4
 _FORWARD = (Kind.OUTPUT, Kind.ARGUMENT, Kind.BUFFER)
@@ -59,8 +61,11 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
         collect(Spread.add_repeat, found, trial.eager, reference.run_eager(trial.calls))
     collect(Spread.add_float64, found, runs.in_float64())
     draws = _draws(loaded, seen)
+    widened = [name for name in found if _is_widened(loaded, found[name], precisions[name])]
     for draw in range(draws):
-        collect(Spread.add_noisy, found, runs.with_errors(Errors(draw)))
+        collect(Spread.add_noisy, found.keys() - widened, runs.with_errors(Errors(draw)))
+        if widened:
+            collect(Spread.add_noisy, widened, runs.with_errors(Errors(draw, of_inputs=0, in_casts=True)))
     if backward:
         # In half precision the usual errors flip plenty, and wider ones would bend smooth functions too.
         is_half = torch.finfo(coarsest(precisions[name] for name in backward)).bits == 16
@@ -73,15 +78,17 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
         name: spread.expected(_least_size(usual.get(name._replace(call=1))), reach) for name, spread in spreads.items()
     }
     uneven = {}
-    for name in (name for name in found if name not in backward):
+    for name in (name for name in found if name not in backward or _has_own_rows(name, precisions[name])):
         scales = slices.scales_of(expected[name], _typical_scales(reference, name), trial.proposal.is_generated)
         if slices.are_uneven(expected[name], scales, precisions[name]):
             uneven[name] = scales
-    for draw in range(_CAREFUL_DRAWS if is_careful else draws) if uneven else ():
+    # Nearly every model has an uneven gradient, so only a mismatch there pays for more runs.
+    has_tails = any(is_careful or name not in backward for name in uneven)
+    for draw in range(_CAREFUL_DRAWS if is_careful else draws) if has_tails else ():
         for way in (1, -1) if is_careful else (1,):
             collect(Spread.add_tails, uneven, runs.with_errors(Errors(100 + draw, way, in_tails=True)))
     for name, scales in uneven.items():
-        expected[name] = spreads[name].by_slice(expected[name], scales, reach)
+        expected[name] = spreads[name].by_slice(expected[name], scales, _ROW_REACH if name in backward else reach)
     if loaded.loss_limit and trial.proposal.is_users_own:
         for name in (name for name in found if name.kind == Kind.OUTPUT):
             expected[name] = expected[name].limited(loaded.loss_limit, _typical_size(reference, name))
@@ -92,10 +99,22 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
     return Answer(trial.name, trial.calls, seen.containers, values, effects, precision)
 
 
-def _precisions(loaded: LoadedModel, runs: Runs, names: Iterable[Quantity]) -> dict[Quantity, torch.dtype]:
+def _precisions(loaded: LoadedModel, runs: Runs, found: Mapping[Quantity, object]) -> dict[Quantity, torch.dtype]:
     """What was not followed, such as a side effect, gets the coarsest precision that the model has."""
     followed = runs.recording.precisions if runs.recorded else {}
-    return {name: followed.get(name, loaded.precision) for name in names}
+    if not loaded.is_mixed:
+        followed = {name: kind for name, kind in followed.items() if _is_widened(loaded, found.get(name), kind)}
+    return {name: followed.get(name, loaded.precision) for name in found}
+
+
+def _is_widened(loaded: LoadedModel, value: object, precision: torch.dtype) -> bool:
+    """Whether it is computed wholly in float64 from narrower inputs, which are then exact."""
+    return loaded.precision != precision == torch.float64 and is_double(value)
+
+
+def _has_own_rows(name: Quantity, precision: torch.dtype) -> bool:
+    """In half precision so many ReLUs flip that no run tells which rows of a gradient they may move."""
+    return name.kind == Kind.GRADIENT and torch.finfo(precision).bits > 16
 
 
 def _least_size(on_example: Expected | None) -> float:

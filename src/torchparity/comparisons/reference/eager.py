@@ -8,6 +8,7 @@ from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common.errors import UsageError, describe, unknown
 from torchparity.comparisons.reference import determinism, randomness
 from torchparity.comparisons.reference.reference import Reference, all_finite
+from torchparity.comparisons.reference.tolerance import is_double
 from torchparity.hardware import devices
 from torchparity.models import fingerprint
 from torchparity.models.inputs import Calls
@@ -35,6 +36,8 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
     reference.example_output, reference.output_paths = first.output, list(outputs)
     reference.tensor_paths = [path for path, value in outputs.items() if isinstance(value, torch.Tensor | float)]
     reference.not_finite = frozenset(name for name, value in first.values.items() if not all_finite(value))
+    is_narrow = loaded.precision != torch.float64 and not loaded.states_loss
+    reference.widens = is_narrow and any(map(is_double, outputs.values()))
     reference.writes_to_arguments = any(name.kind == Kind.ARGUMENT for name in first.effects)
     with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
         reference.chosen_outputs = [path for name in loaded.outputs for path in _named(name, reference.output_paths)]

@@ -27,6 +27,8 @@ _BOUNDED = frozenset(
     """.split()  # noqa: SIM905
 )
 _BOUNDED_TIMES_INPUT = frozenset({"gelu", "silu", "mish", "hardswish", "glu"})
+_BOUNDED_SLOPES = frozenset(f"{name}_backward" for name in (*_BOUNDED_TIMES_INPUT, "softplus", "elu", "log_sigmoid"))
+_USUAL_TAIL = 16  # Up to about this input, such a function has not yet rounded to its limit.
 
 
 def is_exact(func: Any, args: tuple[Any, ...], result: Any) -> bool:
@@ -44,6 +46,9 @@ def absolute_scale(func: Any, args: tuple[Any, ...], result: torch.Tensor) -> to
         return 1.0
     if name in _BOUNDED_TIMES_INPUT:  # One that works in place has overwritten its input.
         return args[0].abs().nan_to_num(0, 0, 0).clamp(min=1) if args[0].shape == result.shape else 1.0
+    if name in _BOUNDED_SLOPES:  # The slope multiplies a gradient, and has a term in proportion to the input.
+        gradient = args[0].abs().nan_to_num(0, 0, 0)
+        return _USUAL_TAIL * (gradient if gradient.shape == result.shape else float(gradient.max()))
     if name.startswith("_fft") or "rnn" in name or "lstm" in name or "gru" in name:
         return float(result.abs().nan_to_num(0, 0, 0).max())
     return None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchparity.calls import operators
-from torchparity.calls.flow import tensors_in
+from torchparity.calls.flow import name_of, tensors_in
 from torchparity.calls.operators import Arguments, is_plain, is_real
 from torchparity.comparisons.choices.sites import Replay, Site
 from torchparity.comparisons.reference import kernels, summation
@@ -32,6 +32,7 @@ class Errors:
     of_inputs: float = 1 / 2  # as a share of the margin
     in_tails: bool = False  # Bounded functions such as sigmoid are right only to an absolute accuracy.
     spares_round_numbers: bool = False
+    in_casts: bool = False  # A value gets the error of an input where it is widened.
 
     def margin_of(self, dtype: torch.dtype) -> float:
         kind = max(dtype.to_real(), self.coarsest or torch.float64, key=lambda each: torch.finfo(each).eps)
@@ -61,7 +62,7 @@ class Noise(Replay):
             args = (args[0].clone(), *args[1:])
             self._perturb(args[0], math.copysign(sums.of_operand, self._errors.size) * abs(self._errors.size))
         result = func(*args, **kwargs)
-        if kernels.is_exact(func, args, result):
+        if kernels.is_exact(func, args, result) and not (self._errors.in_casts and name_of(func) == "_to_copy"):
             return result
         written = operators.written_by(func, args, kwargs)
         read = {id(each.untyped_storage()) for each in operators.operands_of(args, kwargs) if is_plain(each)}
@@ -75,6 +76,8 @@ class Noise(Replay):
             of_sum = sums.of_results.get(number, 0.0) * self._errors.size
             relative = max(size * _RELATIVE, of_sum, key=abs)
             self._perturb(tensor, relative, self._errors.spares_round_numbers, may_be_mask=not of_sum)
+            if sums.of_logarithm:
+                tensor.add_(self._factors(tensor), alpha=sums.of_logarithm * self._errors.size)
             scale = kernels.absolute_scale(func, args, tensor) if self._errors.in_tails else None
             if scale is not None:
                 tensor = _as_real(tensor)

@@ -12,7 +12,7 @@ from torchparity.calls.flow import name_of, tensors_in
 from torchparity.calls.operators import Arguments
 from torchparity.comparisons.choices.sites import Choosing, Site
 from torchparity.comparisons.reference import kernels
-from torchparity.comparisons.reference.tolerance import coarsest
+from torchparity.comparisons.reference.tolerance import coarsest, is_double
 
 Chooser = Callable[[int, Site], torch.Tensor]  # From a choice's number and the operator's own, the one to go on with
 
@@ -36,6 +36,8 @@ class Recording(Choosing):
 
     def call(self, func: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
         result = super().call(func, args, kwargs)
+        if self._with_precision and name_of(func) == "lift_fresh" and is_double(result) and result.dim():
+            self._types[result.untyped_storage()] = torch.float32  # NumPy may have computed it in that.
         if not self._with_precision or operators.is_view(func):
             return result
         name, operands = name_of(func), operators.operands_of(args, kwargs)
@@ -43,6 +45,8 @@ class Recording(Choosing):
         results = tensors_in(result) or operators.written_by(func, args, kwargs)
         if not kernels.is_exact(func, args, result):
             types += [each.dtype.to_real() for each in results if operators.is_real(each)]
+        if getattr(func, "namespace", "") != "aten" and any(map(is_double, results)):  # Its steps are hidden.
+            types.append(torch.float32)
         for tensor in filter(operators.is_plain, results):
             self._types[tensor.untyped_storage()] = coarsest([*types, self._type_of(tensor)])
         if not results:

@@ -73,6 +73,7 @@ class Reference:
     writes_to_buffers: bool = False
     dropped: dict[str, str] = field(default_factory=dict)
     has_float64: bool = True
+    widens: bool = False  # It has an output in float64, though its inputs and weights are narrower.
     notes: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)  # the buffers and attributes that a call changes
     state: list[str] = field(default_factory=list)  # those of them that are no mere cache

@@ -24,7 +24,7 @@ class Runs:
     def __init__(self, reference: Reference, calls: Calls, chooser: Chooser | None = None) -> None:
         self._reference, self._loaded, self._calls = reference, reference.loaded, calls
         self._problem = ""
-        self.recording = Recording(chooser, with_precision=self._loaded.is_mixed)
+        self.recording = Recording(chooser, with_precision=self._loaded.is_mixed or reference.widens)
         self.recorded = self._observe(calls, self.recording)
 
     def _observe(self, calls: Calls, monitor: Monitor | None) -> Observation | None:

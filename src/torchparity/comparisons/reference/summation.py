@@ -41,12 +41,15 @@ class SumErrors(NamedTuple):
 
     of_operand: float = 0.0
     of_results: Mapping[int, float] = {}
+    of_logarithm: float = 0.0  # of the numbers whose logarithms the result holds
 
 
 def errors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SumErrors:
     name = name_of(func)
     if name in ("_softmax", "_safe_softmax"):
-        return _of_trained_softmax(args[0], args[1])
+        return SumErrors(0, {0: _of_trained_softmax(args[0], args[1])})
+    if name == "_log_softmax":
+        return SumErrors(of_logarithm=_of_trained_softmax(args[0], args[1]))
     is_normalisation = name.endswith(("batch_norm", "layer_norm", "group_norm", "rms_norm", "batch_norm_legit"))
     if not (is_normalisation or name in _REDUCTIONS or name in _LOSSES or name in _BACKWARD):
         return SumErrors()
@@ -76,17 +79,17 @@ def errors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SumEr
     return SumErrors(of_mean, {1: of_mean} if is_normalisation else {0: error})
 
 
-def _of_trained_softmax(scores: torch.Tensor, dim: int) -> SumErrors:
-    """Fused attention computes it again for the backward pass, as ``exp(scores - logsumexp)`` in float32 or better.
+def _of_trained_softmax(scores: torch.Tensor, dim: int) -> float:
+    """Fused attention and losses compute it for the backward pass as ``exp(scores - logsumexp)``, in float32 or better.
 
     The rounding of that sum then reaches even a probability of 1, which no error of the scores would move.
     """
     if not (scores.requires_grad and operators.is_plain(scores) and scores.is_floating_point() and scores.numel()):
-        return SumErrors()
+        return 0.0
     sums = scores.detach().amax(dim).nan_to_num(0, 0, 0)
     largest = float(sums.masked_fill(sums < _MASKED, 0).abs().max())
     error = _ORDER_MARGIN * largest * torch.finfo(torch.promote_types(scores.dtype, torch.float32)).eps
-    return SumErrors(0, {0: min(error, _MOST_SOFTMAX_ERROR)})
+    return min(error, _MOST_SOFTMAX_ERROR)
 
 
 def _rows(x: torch.Tensor, dims: Sequence[int] | int | None = None) -> torch.Tensor:

@@ -34,6 +34,10 @@ def as_tensor(value: Any) -> torch.Tensor | None:
     return torch.view_as_real(value) if value.is_complex() else value
 
 
+def is_double(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.float64, torch.complex128)
+
+
 def kind_of(value: Any) -> str:
     return str(value.dtype).removeprefix("torch.") if isinstance(value, torch.Tensor) else type(value).__name__
 
@@ -212,7 +216,7 @@ class Expected:
     def _report(self, got: torch.Tensor, wrong: torch.Tensor, badness: torch.Tensor, what: str) -> Deviation:
         # torch's own unravel_index imports sympy, which takes longer than a small case.
         index = tuple(int(i) for i in np.unravel_index(int(badness.argmax()), got.shape))
-        spec = ".7g" if got.is_floating_point() else ""
+        spec = ".15g" if got.dtype == torch.float64 else ".7g" if got.is_floating_point() else ""
         place = f"at {list(index)} it" if index else "it"
         example = f"{place} is {got[index].item():{spec}}, but {self.centre[index].item():{spec}} in eager"
         return Deviation(math.inf, f": {int(wrong.count_nonzero())} of {wrong.numel()} {what}; {example}", place=index)

@@ -114,3 +114,52 @@ def test_after_quantisers_scores_are_still_judged_apart_from_boxes(check):
 
     outcome = check(model, randn(64, 16), backend=lambda x: model(x, 0), search="off")
     assert outcome.status == "fail_accuracy" and "at the scale of that row or column" in outcome.detail
+
+
+@pytest.mark.parametrize(("error", "status"), [(0.0, "pass"), (0.01, "fail_accuracy")])
+def test_the_gradient_of_a_rare_token_is_judged_at_its_own_scale(check, error, status):
+    class Weighted(nn.Embedding):
+        def forward(self, ids, error=0.0):
+            table = self.weight * 1
+            table.register_hook(lambda gradient: gradient * (1 + error * (torch.arange(8) == 7))[:, None])
+            return (table[ids] * torch.where(ids == 7, 1e-5, 1)[:, None]).tanh().sum(0)
+
+    model = Weighted(8, 16)
+    target = Target(model, (torch.arange(24) % 8,), more_inputs=[(torch.arange(24) % 5,)], probes=False)
+    outcome = check(target, backend=lambda ids: model(ids, error), training=True)
+    assert outcome.status == status, outcome.detail
+    assert status == "pass" or ("gradient of weight" in outcome.detail and "at [7, " in outcome.detail)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.nightly) for seed in range(1, 8))])
+def test_rows_of_a_gradient_that_cancel_or_lie_in_a_tail_may_be_computed_in_another_way(check, seed):
+    class Confident(nn.Linear):
+        def forward(self, x, fused=False):
+            y = super().forward(x)
+            scores = 10 * (y * (0.5 + 0.5 * (y / 2).tanh()) if fused else nn.functional.silu(y))
+            best = scores.detach().argmax(1)
+            if fused:
+                return (scores.logsumexp(1) - scores.gather(1, best[:, None])[:, 0]).sum() + scores[0].mean()
+            return nn.functional.cross_entropy(scores, best, reduction="sum") + scores[0].mean()
+
+    torch.manual_seed(seed)
+    model = Confident(16, 20)
+    model.bias.data += 5 * randn(20)
+    target = Target(model, (randn(24, 16),), more_inputs=[(randn(24, 16),)], probes=False)
+    outcome = check(target, backend=lambda x: model(x, fused=True), training=True)
+    assert outcome.status == "pass", outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("model", "other", "status"),
+    [
+        (lambda x: x.double().cumsum(0), lambda x: x.cumsum(0).double(), "fail_accuracy"),
+        (lambda x: (x.sin(), x.double().exp()), lambda x: (x.sin(), x.exp().double()), "fail_accuracy"),
+        (lambda x: x.double().cumsum(0), lambda x: torch.ones(12, 12).tril().double() @ x.double(), "pass"),
+        (lambda x: x.exp().double().cumsum(0), lambda x: x.double().exp().cumsum(0), "pass"),
+        (lambda x: torch.from_numpy((x.numpy() / 3).astype(float)), lambda x: x.double() / 3, "pass"),
+    ],
+)
+def test_a_float64_output_is_as_exact_as_its_coarsest_step(check, model, other, status):
+    outcome = check(model, randn(12, 4), backend=other)
+    assert outcome.status == status, outcome.detail
