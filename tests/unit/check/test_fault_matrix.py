@@ -204,12 +204,14 @@ class Check:
     has_data: bool = False
     options: dict = field(default_factory=dict)
     declares_axes: bool = True
+    loss_on: tuple = ()
 
     def outcome(self, folder, row, *faults):
         data, backend = data_file(folder) if self.has_data else None, self.backend(folder, *faults)
         options = CaseOptions(**self.options, data=data, data_batch_size=DATA_BATCH)
         built = target(row) if self.declares_axes else replace(target(row), dynamic_axes=[])
-        model = shared((row == LATER_CALL, self.declares_axes), lambda: built, backend, options)
+        built = replace(built, loss_on=self.loss_on)
+        model = shared((row == LATER_CALL, self.declares_axes, self.loss_on), lambda: built, backend, options)
         return run_check(model, backend, options, Workspace(folder / "out"))
 
     def complaint(self, folder, row, fault):
@@ -377,6 +379,7 @@ WAYS = {
     "--candidate --training": Check(candidate, options={"training": True}),
     "--candidate --require": requiring("snr>=30", candidate),
     "--training": Check(options={"training": True}),
+    "--training, with loss_on": Check(options={"training": True}, loss_on=("out.logits",)),
     "--search off": Check(options={"search": "off"}),
     "--search off --data": Check(onnx_file, has_data=True, options={"search": "off"}),
     "assert_parity": Assertion(),

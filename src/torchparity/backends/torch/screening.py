@@ -16,7 +16,7 @@ from torchparity.backends.torch.reached import Reached
 from torchparity.common import private_api
 
 # The flags for floating point stay. The usual linker takes longer than compiling a small kernel.
-_FLAGS = ["-O1", "-g0", "-w", *(["-fuse-ld=gold"] if shutil.which("ld.gold") else [])]
+_FLAGS = ["-Og", "-g0", "-w", *(["-fuse-ld=gold"] if shutil.which("ld.gold") else [])]
 
 
 class _Kernels:

@@ -150,7 +150,9 @@ def with_dtype(program: Program, old: str, new: Dtype) -> Program:
     """Wherever it is an input's, or is named in a step."""
 
     def cast_input(each: Input) -> Input:
-        return replace(_changed(each, torch.Tensor.to, getattr(torch, new)), dtype=new) if each.dtype == old else each
+        if each.dtype != old or each.is_number:
+            return each
+        return replace(_changed(each, torch.Tensor.to, getattr(torch, new)), dtype=new)
 
     steps = (replace(step, template=step.template.replace(f"torch.{old}", f"torch.{new}")) for step in program.steps)
     return replace(with_inputs(program, cast_input), steps=tuple(steps))

@@ -15,7 +15,7 @@ DYNAMIC_SIZE, OTHER_SIZE = 7, 10
 # This many programs in a row are alike in having dynamic shapes or gradients, so that they can be joined.
 RUN_LENGTH = 16
 # What a program may need beyond its operators. All of these but the dtypes are conditions under which any step runs.
-UNUSUAL_DTYPES = ("float16", "bfloat16", "int16", "int8", "uint8")
+UNUSUAL_DTYPES = ("float64", "float16", "bfloat16", "int16", "int8", "uint8")
 CONDITIONS = ("nonfinite", "strided", "shared", "number", "dynamic", "gradient", "partial_loss")
 _UNUSUAL_DTYPE = re.compile(rf"torch\.({'|'.join(UNUSUAL_DTYPES)})")
 
@@ -96,7 +96,7 @@ class Program:
         """Its unusual dtypes, and its conditions."""
         samples = [data for each in self.inputs for data in each.samples]
         templates = " ".join(step.template for step in self.steps)
-        dtypes = {each.dtype for each in self.inputs} | set(_UNUSUAL_DTYPE.findall(templates))
+        dtypes = {each.dtype for each in self.inputs if not each.is_number} | set(_UNUSUAL_DTYPE.findall(templates))
         holds = {
             "nonfinite": any(not math.isfinite(sum(data.values)) for data in samples),
             "strided": any(data.view for data in samples),
