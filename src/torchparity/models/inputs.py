@@ -102,29 +102,45 @@ class Inputs:
         return self.substitute(once)
 
     def map_values(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
-        """Apply an element-wise function, keeping strides and which inputs overlap in memory."""
+        """Apply an element-wise function, keeping strides, which inputs overlap, and of what those are views."""
         distinct = {id(tensor): tensor for tensor in self.tensors().values() if tensor.layout == torch.strided}
         users = Counter(tensor.untyped_storage().data_ptr() for tensor in distinct.values())
-        bases: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        memories: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        copies: dict[int, torch.Tensor] = {}
+
+        def laid_out(tensor: torch.Tensor) -> torch.Tensor:
+            storage = tensor.untyped_storage()
+            key = (storage.data_ptr(), tensor.dtype)
+            if key not in memories:
+                whole = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+                memories[key] = change(whole)
+            if id(tensor) not in copies:
+                copies[id(tensor)] = _view_like(tensor, memories[key]).detach()
+            return copies[id(tensor)]
 
         def convert(_: str, tensor: torch.Tensor) -> torch.Tensor:
-            plain = tensor.detach()
-            if id(tensor) in distinct and tensor.numel() and not tensor.is_conj():
-                storage = tensor.untyped_storage()
-                shared = users[storage.data_ptr()] > 1
-                is_view = not tensor.is_contiguous() or tensor.storage_offset() > 0
-                if shared or (is_view and storage.nbytes() <= _MAX_PADDING * tensor.nbytes):
-                    key = (storage.data_ptr(), tensor.dtype)
-                    if key not in bases:
-                        bases[key] = change(plain.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0))
-                    return bases[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
-            return change(plain)
+            if id(tensor) not in distinct or not tensor.numel() or tensor.is_conj():
+                return change(tensor.detach())
+            storage, base = tensor.untyped_storage(), tensor._base
+            if users[storage.data_ptr()] > 1:
+                # A compiler treats views of one tensor otherwise than tensors that only share their memory.
+                if base is not None and base.dtype == tensor.dtype:
+                    return _view_like(tensor, laid_out(base))
+                return laid_out(tensor)
+            is_view = not tensor.is_contiguous() or tensor.storage_offset() > 0
+            if is_view and storage.nbytes() <= _MAX_PADDING * tensor.nbytes:
+                return laid_out(tensor)
+            return change(tensor.detach())
 
         return self.map(convert)
 
     def clone(self) -> "Inputs":
         """A copy for one call, since a model may write to its arguments."""
         return self.map_values(torch.clone)
+
+
+def _view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 # Given a later call's inputs and the same side's previous output, the inputs to use, as for a recurrent model.

@@ -146,7 +146,8 @@ def _told(outcome: Outcome) -> str:
 
 
 def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    is_several = isinstance(value, list | tuple) and not hasattr(value, "prepare")  # A back end may be a named tuple.
+    return list(value) if is_several else [value]
 
 
 def _kept_folder() -> Path:

@@ -2,6 +2,7 @@ import pytest
 from torch import nn, randn
 
 from torchparity import Target
+from torchparity.models.inputs import Inputs
 
 
 class Masked(nn.Module):
@@ -40,3 +41,26 @@ def test_another_shape_on_an_export_without_axes_names_dynamic_axes(check, backe
 def test_another_structure_on_an_export_names_the_argument(check):
     target = Target(Masked(), (randn(2, 4),), more_inputs=[((randn(2, 4), randn(4)), {})], probes=False)
     assert "Only this input has a tensor as mask" in check(target, backend="torchscript-onnx").detail
+
+
+def test_a_copy_keeps_of_what_its_overlapping_arguments_are_views():
+    whole, other = randn(3, 4), randn(6)
+    given = Inputs((whole[0], whole, other[:4], other[2:], *randn(1, 2).expand(2, 2).detach()), {}, tuple("abcdef"))
+    row, matrix, left, right, *rows = given.clone().args
+    assert row._base is matrix and matrix._base is None and left._base is right._base is not None
+    assert matrix.data_ptr() != whole.data_ptr() and rows[0].data_ptr() == rows[1].data_ptr()
+    assert all(copy.equal(old) for copy, old in zip(given.clone().args, given.args, strict=True))
+
+
+class WritesToARow(nn.Module):
+    def forward(self, matrix, row):
+        wider = matrix.unsqueeze(-3)
+        row.neg_()
+        return wider
+
+
+def test_a_compiler_gets_a_tensor_and_its_view_as_the_user_passes_them(check):
+    """For tensors that only share their memory, AOTAutograd raises an IndexError here."""
+    first, second = randn(2, 2), randn(2, 2)
+    target = Target(WritesToARow(), (first, first[0]), more_inputs=[(second, second[0])], probes=False)
+    assert check(target, backend="aot_eager").status == "pass"

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch import nn, randn
@@ -89,3 +91,14 @@ def test_what_went_unchecked_is_a_warning_and_fails_when_strict():
         assert_parity(model, randn(8), backend="torchscript-onnx")
     with pytest.raises(AssertionError, match="inconclusive"):
         assert_parity(model, randn(8), backend="torchscript-onnx", strict=True)
+
+
+def test_a_back_end_that_is_a_named_tuple_is_one_back_end():
+    class Scaled(NamedTuple):
+        factor: float
+
+        def prepare(self, request):
+            return lambda x: request.module(x) * self.factor
+
+    with pytest.raises(AssertionError, match="fail_accuracy"):
+        assert_parity(nn.Linear(4, 2), (randn(3, 4),), backend=Scaled(1.01))

@@ -14,6 +14,8 @@ _INCIDENTAL_MARKS = (*UNUSUAL_DTYPES, "strided")
 _CAUSES_BY_THEMSELVES = {"shared", "partial_loss"}
 _REWRITE, _WRITE = "rewrite_", "write"
 _INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
+# A back end has one loop for all of these.
+_EXTREMES = {"amax", "amin", "aminmax", "argmax", "argmin", "flat_argmax", "max", "max_index", "min"}
 
 
 def _about(finding: FuzzFinding) -> list[str]:
@@ -59,7 +61,7 @@ def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
         return True
     ours, theirs = set(one.operators), set(other.operators)
     reached = (set(each.aten_operators) - _INCIDENTAL for each in (one, other))
-    if ours == theirs or _includes(ours, theirs) or _includes(*reached):
+    if ours == theirs or ours | theirs <= _EXTREMES or _includes(ours, theirs) or _includes(*reached):
         return True
     if one.aten_operators and set(one.aten_operators) == set(other.aten_operators):
         return True

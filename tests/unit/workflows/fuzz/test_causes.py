@@ -30,6 +30,14 @@ def test_a_dtype_or_a_layout_does_not_make_another_cause():
     assert sorted(causes.distinct(map(finding, names))) == ["amin-int8-strided", "amin-nonfinite"]
 
 
+def test_the_largest_and_least_value_and_their_places_are_one_cause():
+    names = ["amin-int8", "aminmax-uint8", "flat_argmax-uint8", "any-uint8"]
+    assert {name: each.count for name, each in causes.distinct(map(finding, names)).items()} == {
+        "amin-int8": 3,
+        "any-uint8": 1,
+    }
+
+
 def test_a_fault_of_a_rewrite_or_of_memory_is_one_cause_whatever_its_operators():
     found = [
         finding("mm-add_scaled", patterns=["addmm"]),
