@@ -58,6 +58,9 @@ Devices = Annotated[
     list[str],
     Option("--device", metavar="DEVICE", help="A torch device. Repeat it for a worker on each GPU. [default: cpu]"),
 ]
+Provider = Annotated[
+    str | None, Option("--provider", metavar="NAME", help="ONNX Runtime's execution provider, such as webgpu or cuda.")
+]
 Modes = Annotated[list[str], Option("--mode", metavar="MODE", help="inference (eval) or training (train). Repeatable.")]
 Repeat = Annotated[
     int | None, Option("--repeat", "-n", min=1, max=100_000, metavar="N", help="Timing samples. [default: at least 10]")
@@ -81,9 +84,7 @@ class Variant(Options):
     compile_mode: Annotated[
         str | None, Option(metavar="MODE", help="torch.compile's mode for inductor, such as max-autotune.")
     ] = None
-    provider: Annotated[
-        str | None, Option(metavar="NAME", help="ONNX Runtime's execution provider, such as webgpu or cuda.")
-    ] = None
+    provider: Provider = None
     workaround: Annotated[
         str | None, Option(metavar="FILE", help="Export or compile with this workaround, which `explain` has written.")
     ] = None

@@ -19,6 +19,7 @@ def explain(case: Case, task: Task, target: Path) -> Explanation:
         backend=[case.backend],
         mode=[case.mode],
         device=[task.device],
+        provider=str(case.variant["provider"]) if "provider" in case.variant else None,
         scenario=["accuracy"],
     )
     planner, folder = Planner(options), task.scratch / "explain"

@@ -34,6 +34,7 @@ class FuzzOptions(o.Options):
         bool, Option("--no-explain", help="Do not look for the optimization behind each finding, or for a workaround.")
     ] = False
     device: Annotated[str, Option(metavar="DEVICE", help="A torch device.")] = "cpu"
+    provider: o.Provider = None
     check_timeout: Annotated[
         float,
         Option(

@@ -1,11 +1,14 @@
 """From the flags of ``fuzz`` to its jobs: first the parts of the search, and then a case for each finding."""
 
+import functools
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
+from torchparity.backends.onnx.options import short_name
 from torchparity.common.errors import UsageError
 from torchparity.common.files import near
 from torchparity.common.flags import parse_devices
@@ -52,11 +55,11 @@ def is_finding(case: Case) -> bool:
     return "program" in case.variant
 
 
-def _case(name: str, backend: str, device: str, **more: object) -> Case:
-    case_id = "/".join(["fuzz", name, backend, *([device] if device != "cpu" else [])])
-    return Case.model_validate(
-        {"case_id": case_id, "experiment": "fuzz", "model": name, "backend": backend, "device": device} | more
-    )
+def _case(name: str, backend: str, device: str, provider: str | None, **more: Any) -> Case:
+    setting = [device] * (device != "cpu") + [f"provider={provider}"] * bool(provider)
+    more["variant"] = more.get("variant", {}) | ({"provider": provider} if provider else {})
+    case_id = "/".join(["fuzz", name, backend, *setting])
+    return Case(case_id=case_id, experiment="fuzz", model=name, backend=backend, device=device, **more)
 
 
 def _parts(options: FuzzOptions, streams: int) -> dict[str, dict[str, int]]:
@@ -76,7 +79,14 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
     configured = config.read()
     name = options.backend.strip()
     backend = configured.backend(name)
+    provider = options.provider and short_name(options.provider)
+    if options.provider:
+        on_provider = backend.on_provider(options.provider)
+        if not on_provider:
+            raise UsageError(f"--provider applies to the back ends that run in ONNX Runtime, and {name} does not")
+        backend = on_provider
     backend.validate_for(device)
+    case_named = functools.partial(_case, backend=name, device=device, provider=provider)
     seconds = options.seconds or DEFAULT_SECONDS
     rounds = math.ceil(seconds / _MOST_SECONDS_OF_A_PART)
     settings = Settings(
@@ -93,18 +103,19 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
     def follow_up(run: Run, expectations: Expectations) -> list[Job]:
         found = (finding for result in run.results for finding in FuzzData.of(result).findings)
         known = [row.case_id.split("/")[1] for row in expectations if row.case_id.startswith("fuzz/")]
-        own = [each for each in known if any(row.case_id == _case(each, name, device).case_id for row in expectations)]
+        own = [each for each in known if any(row.case_id == case_named(each).case_id for row in expectations)]
         jobs = []
         for cause, finding in causes.distinct(found, own).items():
             mode = "training" if "gradient" in finding.marks else "inference"
             variant = {"program": finding.number, "count": finding.count}
             variant |= {"variation": finding.variation} if finding.variation else {}
             folders.claim(out, [*finding_files(cause).values(), *workaround_files(cause).values()])
-            jobs.append(Job((_case(cause, name, device, mode=mode, variant=variant),)))
+            jobs.append(Job((case_named(cause, mode=mode, variant=variant),)))
         return jobs
 
     def on_finding(command: str, case: Case) -> list[str]:
         flags = ["--training"] * (case.mode == "training") + ["--device", options.device] * (device != "cpu")
+        flags += ["--provider", provider] if provider else []
         return [
             command,
             f"{near((out / finding_files(case.model)['target']).absolute())}:build",
@@ -129,7 +140,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
 
     return Experiment(
         name="fuzz",
-        jobs=[Job((_case(part, name, device, variant=variant),)) for part, variant in parts.items()],
+        jobs=[Job((case_named(part, variant=variant),)) for part, variant in parts.items()],
         worker=f"{_WORKER}:run",
         preflight=f"{_WORKER}:preflight",
         # The float64 reference loads dynamo, which would cost each new child seconds.

@@ -100,7 +100,8 @@ def _stored(case: Case, out: Path) -> FuzzFinding:
 def _title(case: Case, program: Program, symptom: str) -> str:
     verb = "gives a wrong gradient" if symptom == "wrong" and program.has_gradients else _VERBS[symptom]
     needs = [_NEEDS.get(trait, trait) for trait in program.traits if trait != "gradient"]
-    return f"{case.backend} {verb} for {', then '.join(program.operators)}{' with ' * bool(needs)}{' and '.join(needs)}"
+    backend = f"{case.backend} on {case.variant['provider']}" if "provider" in case.variant else case.backend
+    return f"{backend} {verb} for {', then '.join(program.operators)}{' with ' * bool(needs)}{' and '.join(needs)}"
 
 
 def _versions(checker: Checker) -> str:

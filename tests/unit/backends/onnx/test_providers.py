@@ -10,6 +10,8 @@ from torchparity.common.errors import UsageError
 from torchparity.models.case_options import CaseOptions
 from torchparity.workflows.check.options import CheckOptions
 from torchparity.workflows.check.plan import Planner
+from torchparity.workflows.fuzz import plan as fuzz
+from torchparity.workflows.fuzz.options import FuzzOptions
 
 
 def planned(**options):
@@ -28,6 +30,17 @@ def test_a_provider_leaves_other_back_ends_alone_and_must_apply_to_one():
     assert planned(provider="cuda", backend=["inductor", "dynamo-onnx"]).cases[0].variant == {}
     with pytest.raises(UsageError, match="none is selected"):
         planned(provider="cuda", backend=["inductor"])
+
+
+def test_fuzz_searches_on_the_provider_and_names_it_in_its_cases(tmp_path):
+    experiment = fuzz.experiment(FuzzOptions(provider="WebGpu", programs=1), 1, tmp_path)
+    (case,) = experiment.cases
+    assert case.case_id == "fuzz/programs-0-to-0/dynamo-onnx/provider=webgpu" and "--provider" in experiment.repeat(
+        case
+    )
+    assert fuzz.Settings.model_validate(experiment.settings).backend.providers == ["WebGpu"]
+    with pytest.raises(UsageError, match="inductor does not"):
+        fuzz.experiment(FuzzOptions(backend="inductor", provider="webgpu"), 1, tmp_path)
 
 
 @pytest.mark.parametrize(
