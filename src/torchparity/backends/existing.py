@@ -60,6 +60,10 @@ class FileBackend(BaseBackend):
         """A library's model gets its optional inputs only if they are here."""
         return list(self.input_shapes() or ())
 
+    def output_names(self) -> Sequence[str]:
+        """Those that are known before it runs."""
+        return ()
+
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         """None stands for any size."""
         return None

@@ -32,6 +32,7 @@ class CaseOptions(Variant):
     for_fusion: bool = False  # The back end fuses, so a single operator is given a neighbour.
     built_in: str | None = None  # a half-precision dtype for a large model that is never needed in float32
     wanted_inputs: frozenset[str] = frozenset()  # what an existing file takes; optional inputs are made only for it
+    wanted_outputs: frozenset[str] = frozenset()  # what it gives, which may include a model's own pooling
 
     @property
     def new_tokens(self) -> int:

@@ -1,7 +1,9 @@
 """A half-precision graph is also checked as a device computes it, and OpenVINO's model as it is usually saved."""
 
+import platform
 from contextlib import nullcontext
 
+import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -95,6 +97,17 @@ def test_the_precision_of_a_file_can_be_overridden(check, tmp_path):
     model = halves.net("exp", is_sound=True)
     backend = halves.half_file(model, tmp_path / "half.onnx").model_copy(update={"precision": "float32"})
     assert check(model, backend).status == "fail_accuracy"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="on ARM the CPU provider keeps some nodes in float16")
+def test_an_ort_file_that_keeps_a_float16_graph_in_float32_passes_with_no_flag(check, tmp_path):
+    """Its source overflows. This file has the weights of float16, and the arithmetic of float32 on any provider."""
+    model, options = halves.net("sum of squares", is_sound=False), onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "half.ort")
+    onnxruntime.InferenceSession(halves.half_file(model, tmp_path / "half.onnx").file, options)
+    outcome = check(model, registry.create("onnx-file", file=str(tmp_path / "half.ort")))
+    assert (outcome.status, outcome.accuracy.precision) == ("pass", "float16"), outcome.detail
+    assert any("the file that it was made from" in note for note in outcome.accuracy.notes)
 
 
 def test_weights_in_a_file_of_their_own_are_read(check, tmp_path):

@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     from torchparity.backends.onnx.runtime import Session
     from torchparity.models.decoding import Generation
 
+_WIDENED = (
+    "ONNX Runtime saved this file with float16 nodes turned into float32, so those cannot overflow in it. "
+    "If you also ship the file that it was made from, check that one too"
+)
+
 
 @dataclass
 class PreparedFiles(Prepared):
@@ -45,6 +50,9 @@ class OnnxFile(FileBackend, OnnxBackend):
 
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         return {name: shape or () for name, shape in outline(self.path).inputs.items()} if self.path.is_file() else None
+
+    def output_names(self) -> Sequence[str]:
+        return outline(self.path).outputs if self.path.is_file() else ()
 
     def free_dims(self) -> FreeDims:
         return outline(self.path).free_dims if self.path.is_file() else {}
@@ -110,6 +118,7 @@ def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> Prepa
 
     outlines = [outline(path) for path in sessions]
     session_notes = [note for session in sessions.values() for note in session.notes]
+    session_notes += [_WIDENED] if any(each.was_widened for each in outlines) else []
     return PreparedFiles(
         prepared.call,
         release_memory=release_memory,

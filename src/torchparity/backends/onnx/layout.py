@@ -35,6 +35,7 @@ class Outline:
     weight_files: list[Path]
     attention: attention.Attention
     half_types: frozenset[str]  # float16 or bfloat16, if any of its values are
+    was_widened: bool  # It was made from a float16 graph, and stores nodes of that in float32.
 
     @property
     def cache(self) -> list[str]:
@@ -75,7 +76,7 @@ def outline(path: Path) -> Outline:
 @functools.cache
 def _outline(path: Path, *_version: int) -> Outline:
     import onnx
-    from torchparity.backends.onnx.half.types import half_types_in
+    from torchparity.backends.onnx.half.types import half_types_in, was_widened
 
     try:
         model = reading.load(path, with_external_data=False)
@@ -93,6 +94,7 @@ def _outline(path: Path, *_version: int) -> Outline:
         sorted(weight_files),
         attention.of(graph),
         half_types_in(model),
+        was_widened(model),
     )
 
 

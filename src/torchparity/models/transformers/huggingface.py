@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -126,11 +127,18 @@ def build(entry: Entry, options: CaseOptions) -> Built:
     batches = [inputs(module, options, length, generator, number) for number in range(1 + MORE_INPUTS)]
     usual_axes = functools.partial(_usual_axes, module, batches[0], length, entry.min_seq_len)
     axes = usual_axes() if options.shapes == "dynamic" else []
-    has_metrics = options.data is not None or options.require
-    postprocess = pooling.of(module.name_or_path) if has_metrics and options.pretrained else None
-    target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes, postprocess=postprocess)
+    target = Target(module, (), batches[0], more_inputs=batches[1:], dynamic_axes=axes)
+    file_pools = pooling.OUTPUT in options.wanted_outputs
+    is_needed = file_pools or bool(options.require)
+    is_wanted = options.pretrained and (is_needed or options.data is not None)
+    pooled = pooling.of(module.name_or_path, is_needed=is_needed) if is_wanted else None
     notes = [_ONE_PASS] if module.can_generate() and options.pretrained and not options.training else []
-    notes += postprocess.notes if postprocess else []
+    if pooled and file_pools:
+        pooled.attach(module, options.wanted_outputs)
+        target = replace(target, valid=pooled.is_defined_for)
+    elif pooled:
+        target = replace(target, postprocess=pooled)
+        notes += pooled.notes
     preprocess = preprocessing.for_transformers(module, _longest(module), batches[0])
     classes = {str(name): int(number) for number, name in (module.config.id2label or {}).items()}
     return Built(

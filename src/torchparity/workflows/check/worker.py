@@ -69,8 +69,10 @@ def load(case: Case, backend: BaseBackend, task: Task, numbers: Sequence[int] = 
     """A case's model, or its samples of these numbers. One that cannot fit in memory is refused before it is built."""
     settings, suite = Settings.model_validate(task.settings), suites.get(case.suite)
     options = settings.options(case, task.device)
-    wanted = backend.input_names() if isinstance(backend, FileBackend) else ()
-    options = replace(options, wanted_inputs=frozenset(wanted), for_fusion=backend.fuses)
+    options = replace(options, for_fusion=backend.fuses)
+    if isinstance(backend, FileBackend):
+        takes, gives = frozenset(backend.input_names()), frozenset(backend.output_names())
+        options = replace(options, wanted_inputs=takes, wanted_outputs=gives)
     if isinstance(backend, FileBackend) and not options.generate:
         options = _at_fixed_sizes(options, case, backend)
     parameters = suite.count_parameters(settings.model_name(case), options)

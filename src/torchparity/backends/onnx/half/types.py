@@ -35,6 +35,12 @@ def named_by(node: Any) -> int | None:
     return None
 
 
+def was_widened(model: Any) -> bool:
+    """Whether ONNX Runtime has saved it after turning float16 nodes into float32 ones. Their values keep a mark."""
+    results = (name for each in graphs(model.graph) for node in each.node for name in node.output)
+    return any(name.startswith("InsertedPrecisionFreeCast_") for name in results)
+
+
 def half_types_in(model: Any) -> frozenset[str]:
     """Every half-precision value starts as an input or a weight, or at a node that names its type.
 
@@ -48,6 +54,8 @@ def half_types_in(model: Any) -> frozenset[str]:
         found |= {weight.data_type for weight in graph.initializer}
         found |= {named_by(node) for node in graph.node if node.op_type != "Cast" or node.output[0] in used}
     found |= {named_by(node) for function in model.functions for node in function.node}
+    if was_widened(model):
+        found.add(TensorProto.FLOAT16)
     return frozenset(name for kind, name in HALF.items() if kind in found)
 
 
