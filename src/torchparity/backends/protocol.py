@@ -135,6 +135,8 @@ class Prepared:
     # Of a candidate:
     unpaired: Sequence[str] = ()  # the model's parameters and buffers that it has no partner for
     extra_parameters: Sequence[str] = ()  # its own that have none in the model
+    variants: Callable[[], Sequence[str]] = lambda: ()  # the other ways in which it may run, as its calls have shown
+    choose_variant: Callable[[int], None] = lambda number: None  # counted from 1
     other_form: OtherForm | None = None
     emulation: Emulation = field(default_factory=Emulation)
     is_emulated: bool = False  # Its settings turn that emulation on.
@@ -142,6 +144,8 @@ class Prepared:
     # Of an existing file:
     files: Sequence[Path] = ()  # It and the files of its weights.
     is_quantised: bool = False
+    # Where it has no branch on a value: finds the lines that a trace of the model freezes.
+    traced_lines: Callable[[], Collection[tuple[str, int]]] | None = None
     lacks: frozenset[str] = frozenset()  # the outputs of the model that it does not have
     pairing: str = ""  # how its outputs were paired with the model's, where names did not settle it
 

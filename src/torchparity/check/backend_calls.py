@@ -62,6 +62,7 @@ class BackendCalls:
             follows_decisions=self.prepared.frozen_lines == (),
             size_limits=self.prepared.size_limits,
             frozen_lines=self.prepared.frozen_lines,
+            traced_lines=self.prepared.traced_lines,
             reset_work=reset_work if self.reference.state else 0,
         )
 

@@ -1,5 +1,6 @@
 """The further form in which users run what a back end has made, such as true half precision on a device."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -51,6 +52,31 @@ def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
             raise
         checklist.add([_named(form, Conclusion.of(failure))])
         return of_first
+
+
+def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> Accuracy:
+    """Each gets the whole search. The first that fails stays chosen, so that `explain` looks into that one."""
+    calls = first.calls
+
+    def prepare(number: int, *, anew: bool) -> Prepared:
+        prepared = calls.prepare_again() if anew else calls.prepared
+        prepared.choose_variant(number)
+        return prepared
+
+    for number, name in enumerate(calls.prepared.variants(), 1):
+        if checklist.having(Finding.DIFFERS) or checklist.having(Finding.RAISED):
+            break
+        form = OtherForm(name, functools.partial(prepare, number, anew=bool(calls.reference.state)))
+        try:
+            judging = _judging(form, first, None, ExitStack(), level="")
+            own = judging.run(strict=False)
+        except CaseFailed as failure:
+            checklist.add([_named(form, Conclusion.of(failure))])
+            break
+        found = [_named(form, each) for each in (*own.having(Finding.DIFFERS), *own.having(Finding.RAISED))]
+        checklist.add(found)
+        accuracy = _combined(accuracy, judging.accuracy(checklist), form, has_failed=bool(found))
+    return accuracy
 
 
 def _form_of(prepared: Prepared, original: Original | None) -> OtherForm | None:

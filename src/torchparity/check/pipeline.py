@@ -152,6 +152,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     judging = Judging(search, calls, effects)
     checklist = judging.run(strict=options.strict)
     accuracy = other_forms.judge(judging, checklist) or judging.accuracy(checklist)
+    accuracy = other_forms.judge_variants(judging, checklist, accuracy)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = accuracy, judging.compilation
     outcome.loop = judging.sides.loop

@@ -63,12 +63,13 @@ class Step:
                 value.grad = None
         return output
 
-    def to_time(self, inputs: Callable[[], Inputs], call: Callable[..., Any] | None = None) -> Callable[[], None]:
+    def to_time(self, inputs: Callable[[], Inputs], call: Callable[..., Any] | None = None) -> Callable[[], Any]:
         """One step of the module, or of what a back end made of it, that waits for its device."""
 
-        def step() -> None:
-            self(inputs(), call)
+        def step() -> Any:
+            output = self(inputs(), call)
             devices.synchronize(self._device)
+            return output
 
         return step
 

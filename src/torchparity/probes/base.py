@@ -22,6 +22,7 @@ class Reach:
     follows_decisions: bool = True  # It follows a branch on a tensor's value, or refuses the model.
     size_limits: Mapping[str, Iterable[int]] = field(default_factory=dict)  # sizes just outside its graph's range
     frozen_lines: Collection[tuple[str, int]] | None = None  # where it took a value for a constant, if it can tell
+    traced_lines: Callable[[], Collection[tuple[str, int]]] | None = None  # of a file without branches: finds those
     reset_work: float = 0  # of returning it to its start state
 
 

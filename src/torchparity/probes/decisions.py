@@ -65,6 +65,12 @@ class Decisions(Probe):
         lines = self.reach.frozen_lines
         return lines is None or place[:2] in lines or read.operator in _FROZEN_SILENTLY
 
+    def _is_frozen(self, place: Place) -> bool:
+        """For certain. A file without branches has frozen what a trace of the model does."""
+        if self.reach.traced_lines is None:
+            return self.reach.frozen_lines is not None
+        return self._undecided[place].operator in _FROZEN_SILENTLY or place[:2] in self.reach.traced_lines()
+
     def _by_line(self) -> list[list[Place]]:
         lines: dict[tuple[str, int], list[Place]] = {}
         for place in self._undecided:
@@ -80,12 +86,17 @@ class Decisions(Probe):
         self._watched += 1
         reads = self.profile.decisions_on(trial)
         asks_further = bool(reads.keys() - self.profile.watch.decisions.keys())
+        lines = {place: tuple(places) for places in self._by_line() for place in places}
+        needs_the_number = functools.cache(functools.partial(self._eager.takes_another_side, trial.inputs))
         for place, text in reads.items():
             if place not in waiting or waiting[place].text == text:
                 continue
-            # In `if a and b`, an input that meets only the first condition has not taken the branch.
-            is_halfway = asks_further and isinstance(waiting[place].value, bool) and self._eager.only_leads_on(place)
-            if not is_halfway:
+            if isinstance(waiting[place].value, bool):
+                # In `if a and b`, an input that meets only the first condition has not taken the branch.
+                is_settled = not (asks_further and self._eager.only_leads_on(place))
+            else:  # A file may be from a rewritten model, which then shows on an input that needs another number.
+                is_settled = not self._is_frozen(place) or needs_the_number(lines[place])
+            if is_settled:
                 del self._undecided[place]
 
     def missed(self, proposal: Proposal, why: str) -> None:
@@ -121,21 +132,22 @@ class Decisions(Probe):
 
     def _lacking(self, place: Place) -> Conclusion:
         reason = f"no input took the other side of the decision at {_shown(place)}, where eager gives another answer"
-        if self.reach.frozen_lines is None:
+        if not self._is_frozen(place):
             return Conclusion(_ITEM, Finding.LEFT_OUT, f"{reason}; the back end may have frozen it")
-        if not isinstance(self._undecided[place].value, bool):
+        is_number = not isinstance(self._undecided[place].value, bool)
+        if is_number:
             reason = f"Python reads a number at {_shown(place)}, and eager gives another answer for some other numbers"
-            advice = (
-                "Keep the number in a tensor, and write any decision on it with torch.where or torch.cond. If the "
-                f"frozen number is right for all your inputs, say so with Target(fixed_decisions=[{place.source!r}])."
-            )
-            return Conclusion(_ITEM, Finding.NOT_CHECKED, f"{reason}; the export froze it", advice)
-        advice = (
-            "Write the decision with torch.where or torch.cond, so that the graph has both sides. If none of your "
-            f"inputs takes the other side, say so with Target(fixed_decisions=[{place.source!r}])."
-        )
-        finding = Finding.LEFT_OUT if self.loaded.search == "off" else Finding.NOT_CHECKED
-        return Conclusion(_ITEM, finding, f"{reason}; the export froze it, and lacks that branch", advice)
+            remedy = "Keep the number in a tensor, and write any decision on it with torch.where or torch.cond"
+            harmless, verdict = "the frozen number is right for all your inputs", "the export froze it"
+        else:
+            remedy = "Write the decision with torch.where or torch.cond, so that the graph has both sides"
+            harmless, verdict = "none of your inputs takes the other side", "the export froze it, and lacks that branch"
+        if self.reach.traced_lines:
+            harmless += ", or the file is from a model that was rewritten so"
+            verdict = "tracing freezes it, and the file has no branch on a value"
+        advice = f"{remedy}. If {harmless}, say so with Target(fixed_decisions=[{place.source!r}])."
+        finding = Finding.LEFT_OUT if self.loaded.search == "off" and not is_number else Finding.NOT_CHECKED
+        return Conclusion(_ITEM, finding, f"{reason}; {verdict}", advice)
 
 
 def _shown(place: Place) -> str:

@@ -5,7 +5,8 @@ Work is counted from the model's own operators, never by the clock, so every mac
 
 import functools
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -72,10 +73,23 @@ class Profile:
     def numbers(self, first_files: set[str]) -> list[float]:
         """Those in the model's code and settings, any of which may be a boundary."""
         functions = sorted(self.watch.constants.items(), key=lambda item: item[0].co_filename not in first_files)
-        return [*itertools.chain.from_iterable(numbers for _, numbers in functions), *self.watch.settings]
+        settings = (number for _, number in self.watch.settings)
+        return [*itertools.chain.from_iterable(numbers for _, numbers in functions), *settings]
+
+    def boundaries(self, frozen_lines: Collection[tuple[str, int]]) -> dict[float, str]:
+        """Those that are likely to be one, with their place: a window, and what a frozen line compares a size with."""
+        found = {number: f"the model's {key}" for key, number in self.watch.settings if "window" in key}
+        for file, line in sorted(set(frozen_lines) - {place[:2] for place in self.watch.decisions}):
+            place = Place(file, line, 0)
+            if re.search("[<>]", place.source) and not place.source.startswith("assert "):
+                words = re.findall(r"\w+", place.source)
+                literals = [(word, int(word)) for word in words if re.fullmatch(r"\d+(_\d+)*", word)]
+                named = (*literals, *self.watch.globals, *self.watch.settings)
+                found |= {number: f"the size that is compared at {place}" for key, number in named if key in words}
+        return found
 
 
-def _settings(module: torch.nn.Module, is_users: bool) -> list[float]:
+def _settings(module: torch.nn.Module, is_users: bool) -> list[tuple[str, float]]:
     """The numbers among the attributes of the model's own layers and of their config. Torch's layers hold widths."""
     own = [layer for layer in module.modules() if not type(layer).__module__.startswith("torch.")]
     holders = {id(each): each for layer in own for each in (layer, getattr(layer, "config", layer))}.values()
@@ -83,4 +97,4 @@ def _settings(module: torch.nn.Module, is_users: bool) -> list[float]:
     numbers = (
         (str(key), value) for key, value in items if type(value) in (int, float) and not str(key).startswith("__")
     )
-    return list(dict.fromkeys(n for key, n in numbers if is_users or any(word in key for word in _SIZE_WORDS)))
+    return [(key, n) for key, n in dict.fromkeys(numbers) if is_users or any(word in key for word in _SIZE_WORDS)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion, Finding, axis_item
-from torchparity.models.dynamic import BoundAxis
+from torchparity.models.dynamic import BATCH, BoundAxis
 from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
 from torchparity.probes.base import Probe, Reach, in_turns
@@ -137,6 +137,10 @@ class DeclaredSizes(Probe):
 class Sizes(Probe):
     """The rest of each range. The numbers in the functions that the back end's tracer warned about come first."""
 
+    def __init__(self, profile: Profile, reach: Reach) -> None:
+        super().__init__(profile, reach)
+        self._largest = max(profile.sizes.values(), default=0)  # that was tried, or that eager refuses
+
     def budget(self) -> float:
         return 1.2
 
@@ -147,6 +151,28 @@ class Sizes(Probe):
         numbers = self.profile.numbers({file for file, _ in self.reach.frozen_lines or ()})
         boundaries = list(dict.fromkeys(number for number in numbers if isinstance(number, int) and number > 3))
         return in_turns(*(self._along(bound, boundaries) for bound in self.loaded.axes), self._corners())
+
+    def saw(self, trial: Trial) -> None:
+        self.missed(trial.proposal, "")
+
+    def missed(self, proposal: Proposal, why: str) -> None:
+        self._largest = max([self._largest, *proposal.sizes.values()])
+
+    def conclusions(self) -> Iterator[Conclusion]:
+        """An axis without an end claims every size. A window or a branch on a length says nothing of the batch."""
+        names = [bound.axis.name for bound in self.loaded.axes if not (bound.axis.max or bound.axis.sizes)]
+        has_length = any(BATCH not in name for name in names)
+        far = self.profile.boundaries(self.reach.frozen_lines or ()) if has_length else {}
+        for size in (size for name in names for size in self.reach.size_limits.get(name, ())):
+            if size > _FARTHEST_BOUNDARY:
+                far[size - 1] = "the end of the range that the export assumed"
+            else:  # It was tried, or is listed with its axis.
+                far.pop(size - 1, None)
+        advice = "Give the Axis a max, or give a longer input with Target(more_inputs=...)."
+        for boundary, what in far.items():
+            if boundary >= self._largest:
+                reason = f"not checked past {boundary}, {what}, which is too far to reach"
+                yield Conclusion("a far boundary", Finding.LEFT_OUT, reason, advice)
 
     def _along(self, bound: BoundAxis, boundaries: list[int]) -> Iterator[Proposal]:
         return (_proposal(self.profile, {bound.axis.name: size}) for size in _sizes(bound, self.loaded, boundaries))

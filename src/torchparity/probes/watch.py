@@ -76,7 +76,8 @@ class Watch(Flow):
         self.selectors: set[str] = set()  # boolean inputs that select rows
         self.attention_masks: set[str] = set()
         self.constants: dict[CodeType, list[float]] = {}  # the numbers in the model's functions
-        self.settings: list[float] = []  # the numbers among its layers' attributes, which its owner fills in
+        self.settings: list[tuple[str, float]] = []  # the numbers among its layers' attributes, filled in by its owner
+        self.globals: list[tuple[str, float]] = []  # the numbers that its functions name
         self._costs = defaultdict[tuple[int, ...], float](float)  # by how many dimensions have each axis's size
         self._largest: Counter[tuple[int, ...]] = Counter()
         self._sizes, self._keep, self._seen = sizes, keep, Counter[tuple[str, int, bool]]()
@@ -104,8 +105,10 @@ class Watch(Flow):
         operands = (args[0].detach(), *args[1:]) if self._keep and name in _TO_NUMPY else args
         result = func(*operands, **kwargs)
         if (frame := model_frame()) and frame.f_code not in self.constants:
-            named: Iterator[Any] = (frame.f_globals.get(each) for each in frame.f_code.co_names)
-            self.constants[frame.f_code] = [n for n in (*frame.f_code.co_consts, *named) if type(n) in (int, float)]
+            named: dict[str, Any] = {each: frame.f_globals.get(each) for each in frame.f_code.co_names}
+            found = (*frame.f_code.co_consts, *named.values())
+            self.constants[frame.f_code] = [n for n in found if type(n) in (int, float)]
+            self.globals += [(key, n) for key, n in named.items() if type(n) is int]
         if results := tensors_in(result):
             self._count(name, tensors_in([*args, *kwargs.values()]), results[0], bool(labels))
         if labels and args and isinstance(args[0], torch.Tensor):

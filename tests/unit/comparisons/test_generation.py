@@ -94,7 +94,8 @@ def test_a_folder_with_an_encoder(generate, tmp_path, merged, fault, status):
 def test_a_boundary_that_is_too_far_is_reported(generate):
     model = decoders.mistral()
     model.config.update({"sliding_window": 50_000, "max_position_embeddings": 100_000})
-    assert "not checked past the sliding_window of 50000" in generate(model, max_new_tokens=2).accuracy.unchecked[0]
+    outcome = generate(model, max_new_tokens=2, strict=True)
+    assert outcome.status == "inconclusive" and "past the sliding_window of 50000" in outcome.accuracy.unchecked[0]
 
 
 def test_a_missing_or_unknown_file_or_input_is_named(tmp_path):

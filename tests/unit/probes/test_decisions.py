@@ -1,13 +1,16 @@
 """A decision that tracing froze is flipped, or shown to be harmless, or keeps the check from passing."""
 
 import ast
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn, randn
 
-from torchparity import Target
+from torchparity import Axis, Target
+from torchparity.backends import registry
+from torchparity.backends.onnx.layout import outline
 
 TRACED = "torchscript-onnx"
 
@@ -160,6 +163,101 @@ def test_an_input_that_meets_one_of_two_conditions_settles_nothing(check, sign, 
 def test_it_is_only_listed_where_the_back_end_is_not_known_to_freeze(check):
     outcome = check(target(UNREACHABLE["a tensor"]))
     assert outcome.status == "pass" and "the back end may have frozen it" in outcome.accuracy.unchecked[0]
+
+
+def in_a_file(folder, module, args, **options):
+    torch.onnx.export(module, args, folder / "model.onnx", dynamo=False, **options)
+    return registry.create("onnx-file", file=str(folder / "model.onnx"))
+
+
+@pytest.mark.parametrize("name", ["a tensor", "item"])
+def test_a_traced_file_gets_the_verdict_of_our_own_export(check, tmp_path, name):
+    model = target(UNREACHABLE[name])
+    file = in_a_file(tmp_path, model.module, model.args)
+    outcome = check(model, backend=file)
+    assert outcome.status == "inconclusive" and "the file has no branch on a value" in outcome.detail
+    assert check(replace(model, fixed_decisions=[name]), backend=file, strict=True).status == "pass"
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        if x.sigmoid().max() > 2:
+            return -x
+        return x.sin()
+
+
+class BranchesUnlessExported(Branches):
+    def forward(self, x):
+        if torch.onnx.is_in_onnx_export():
+            return torch.where(x.sigmoid().max() > 2, -x, x.sin())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("is_scripted", [True, False])
+def test_a_file_that_may_have_both_sides_passes(check, tmp_path, is_scripted):
+    model, x = Branches() if is_scripted else BranchesUnlessExported(), randn(8)
+    outcome = check(
+        model,
+        x,
+        backend=in_a_file(tmp_path, torch.jit._script.script(model) if is_scripted else model, (x,)),
+    )
+    assert outcome.status == "pass" and "may have frozen it" in outcome.accuracy.unchecked[0]
+
+
+def test_a_branch_on_a_shape_is_not_the_one_that_a_file_lacks(check, tmp_path):
+    class Squeezes(Branches):
+        def forward(self, x):
+            return super().forward(x).squeeze(0)
+
+    x = randn(1, 8)
+    file = in_a_file(tmp_path, Squeezes(), (x,), input_names=["x"], dynamic_axes={"x": {0: "rows"}})
+    assert "If" in outline(file.path).operators
+    assert check(Squeezes(), x, backend=file).status == "inconclusive"
+
+
+def test_a_file_that_is_seen_to_follow_a_number_passes(check, tmp_path):
+    class Scales(nn.Module):
+        keeps_the_tensor = False
+
+        def forward(self, x):
+            return x / (x.abs().max() if self.keeps_the_tensor else x.abs().max().item())
+
+    rewritten, x = Scales(), randn(8)
+    rewritten.keeps_the_tensor = True
+    assert check(Scales(), x, backend=in_a_file(tmp_path, rewritten, (x,)), strict=True).status == "pass"
+
+
+FAR = 300_000
+
+
+class Windowed(nn.Module):
+    window = 200_000
+
+    def forward(self, x):
+        return x[-self.window :].cumsum(0)
+
+
+class Compares(nn.Module):
+    def forward(self, x):
+        return x.sin() if x.shape[0] <= FAR else x
+
+
+@pytest.mark.parametrize(
+    ("model", "backend", "words"),
+    [
+        (Windowed, None, "past 200000, the model's window"),
+        (Compares, TRACED, "past 300000, the size that is compared at"),
+        pytest.param(Compares, "export", "past 300000, the end", marks=pytest.mark.nightly),
+    ],
+)
+def test_a_boundary_beyond_the_search_is_listed_unless_the_axis_ends_before_it(check, model, backend, words):
+    def outcome(**limit):
+        axis = Axis("length", {"x": 0}, **limit)
+        return check(Target(model(), (randn(6),), dynamic_axes=[axis]), backend=backend, strict=True)
+
+    endless = outcome()
+    assert endless.status == "inconclusive" and words in endless.detail
+    assert outcome(max=9).status == "pass"
 
 
 def test_a_single_string_is_refused():

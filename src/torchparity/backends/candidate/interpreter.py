@@ -4,6 +4,7 @@
 """
 
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,11 +21,11 @@ from triton.language.extra import libdevice
 from triton.runtime import Autotuner, JITFunction, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 
+from torchparity.backends.candidate.surroundings import Tuning
 from torchparity.backends.protocol import OutOfBounds
 from torchparity.calls.flow import tensors_in
 
 _INTERPRETED = "its Triton kernels ran in Triton's interpreter, on the CPU"
-_FIRST_CONFIG = "the interpreter cannot autotune, so only the first config of each Triton kernel was checked"
 _LEAST_ADDRESS = 2**24
 # The interpreter has no libdevice. Its fast approximations are left out, since an exact function would flatter them.
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
@@ -107,7 +108,34 @@ def _with_bfloat16(stack: ExitStack) -> None:
     stack.enter_context(mock.patch.object(ReduceOps, "sum", add_up))
 
 
-def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
+def _with_one_config(stack: ExitStack, tuning: Tuning) -> None:
+    """The interpreter cannot tell which config a GPU would find the fastest, so each gets its turn."""
+    run = Autotuner.run
+
+    def tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs: dict[str, Any] = {}  # Those that differ only in their warps or stages are the same here.
+        for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
+            used = (f"{key}={value}" for key, value in config.all_kwargs().items() if key in tuner.arg_names)
+            configs.setdefault(", ".join(used), config)
+
+        def launch(name: str) -> Any:
+            with mock.patch.object(tuner, "configs", [configs[name]]):
+                return run(tuner, *args, **kwargs)
+
+        *first, last = tuning.in_order(tuner.base_fn.__name__, list(configs))
+        for name in first:
+            try:
+                return launch(name)
+            except Exception as error:  # On a GPU too, the autotuner passes over a config that is asserted away.
+                if "in _new_static_assert" not in "".join(traceback.format_exception(error)):
+                    raise
+        return launch(last)
+
+    stack.enter_context(mock.patch.object(Autotuner, "run", tuned))
+
+
+def switch_on(stack: ExitStack, notes: dict[str, None], tuning: Tuning) -> None:
     """Until the stack is closed. ``notes`` gets what a reader must know, once a kernel has run."""
     interpret = InterpretedFunction.run
 
@@ -120,15 +148,11 @@ def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         return InterpretedFunction(kernel.fn)(*args, **kwargs)
 
-    def equal_times(*args: Any, **kwargs: Any) -> list[float]:
-        notes[_FIRST_CONFIG] = None
-        return [1.0]
-
     stack.enter_context(knobs.runtime.scope())
     knobs.runtime.interpret = True
     stack.enter_context(mock.patch.multiple(JITFunction, run=launch, __call__=call))
     stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
-    stack.enter_context(mock.patch.object(Autotuner, "_bench", equal_times))
+    _with_one_config(stack, tuning)
     _with_bfloat16(stack)
     functions = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
     for module in (libdevice, getattr(extra, "cuda", extra).libdevice):  # Not every build has the second.

@@ -60,6 +60,9 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         notes=_about_new_weights(request.module),
         later_notes=lambda: list(surroundings.notes),
         why_not_timed=surroundings.why_not_timed,
+        variants=surroundings.tuning.later_turns,
+        choose_variant=surroundings.tuning.choose,
+        unchecked=surroundings.tuning.unchecked,
         # In inference a buffer shows in the outputs of later calls, and a rewrite may lay it out as it likes.
         unpaired=[name for name, _ in request.module.named_buffers()],
     )

@@ -1,5 +1,6 @@
 """An ONNX file that already exists, from any tool, matched to the PyTorch model."""
 
+import functools
 import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchparity.backends.existing import FileBackend, FreeDims, input_type, match_inputs, serve
-from torchparity.backends.onnx import layout
+from torchparity.backends.onnx import layout, torchscript
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
 from torchparity.backends.protocol import Prepared, Request
@@ -98,7 +99,10 @@ class OnnxFile(FileBackend, OnnxBackend):
             return dict(zip(session.output_names, session.run(feeds), strict=True))
 
         unused = [name for place, name in enumerate(flat.input_names) if place not in places]
-        return _with_files(serve(request, flat, outputs_of, unused), {self.path: session})
+        prepared = _with_files(serve(request, flat, outputs_of, unused), {self.path: session})
+        if outline(self.path).is_traced:
+            prepared.traced_lines = functools.cache(lambda: torchscript.lines_frozen_in(flat))
+        return prepared
 
     def prepare_generation(self, request: Request, generation: "Generation") -> Prepared:
         from torchparity.backends.onnx.decoder import FileDecoder

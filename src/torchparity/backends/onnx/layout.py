@@ -36,6 +36,7 @@ class Outline:
     attention: attention.Attention
     half_types: frozenset[str]  # float16 or bfloat16, if any of its values are
     was_widened: bool  # It was made from a float16 graph, and stores nodes of that in float32.
+    is_traced: bool  # It has no branch on a value, and is not from the dynamo exporter, which refuses to freeze one.
 
     @property
     def cache(self) -> list[str]:
@@ -86,6 +87,7 @@ def _outline(path: Path, *_version: int) -> Outline:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     kinds = {value.name: value.type.tensor_type for value in graph.input if value.name not in weights}
+    is_from_dynamo = any(entry.key.startswith("pkg.torch.") for node in graph.node for entry in node.metadata_props)
     return Outline(
         {n: [d.dim_value if d.dim_value > 0 else None for d in t.shape.dim] or None for n, t in kinds.items()},
         {n: {i: d.dim_param for i, d in enumerate(t.shape.dim) if d.dim_value <= 0} for n, t in kinds.items()},
@@ -95,6 +97,7 @@ def _outline(path: Path, *_version: int) -> Outline:
         attention.of(graph),
         half_types_in(model),
         was_widened(model),
+        not (is_from_dynamo or model.functions or reading.branches_on_values(graph, set(kinds))),
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _ORT_MARK = b"ORTM"  # bytes 4 to 7 of a file in ONNX Runtime's own format
+_SHAPED_BY_VALUES = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 
 def graphs(graph: Any) -> Iterator[Any]:
@@ -13,6 +14,19 @@ def graphs(graph: Any) -> Iterator[Any]:
     yield graph
     for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
         yield from graphs(inner)
+
+
+def branches_on_values(graph: Any, varying: set[str], has_varying_shapes: bool = False) -> bool:
+    """Whether an If or a Loop depends on these values. A traced graph has some that depend on shapes, too."""
+    for node in graph.node:
+        reads_values = not varying.isdisjoint(node.input)
+        inner = [each.g for each in node.attribute if each.HasField("g")]
+        if inner and (reads_values or any(branches_on_values(each, varying, has_varying_shapes) for each in inner)):
+            return True
+        has_varying_shapes |= reads_values and node.op_type in _SHAPED_BY_VALUES
+        if inner or (reads_values and (has_varying_shapes or node.op_type not in ("Shape", "Size"))):
+            varying.update(filter(None, node.output))
+    return False
 
 
 def external_tensors(graph: Any) -> Iterator[Any]:

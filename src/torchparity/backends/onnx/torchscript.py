@@ -1,7 +1,9 @@
 """``torch.onnx.export(dynamo=False)``, run in ONNX Runtime."""
 
+import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,29 @@ if TYPE_CHECKING:
     from torchparity.backends.flat import FlatModel
 
 _TRACE = "torch.jit._trace:trace"  # It was torch.jit.trace until torch 2.16.
+
+
+def _lines_of(caught: list[warnings.WarningMessage]) -> set[tuple[str, int]]:
+    """The tracer warns wherever a tensor became a Python value."""
+    import torch
+
+    return {(each.filename, each.lineno) for each in caught if each.category is torch.jit.TracerWarning}
+
+
+def lines_frozen_in(flat: "FlatModel") -> set[tuple[str, int]]:
+    """By this exporter, as far as it can trace the model. A model often takes another path when it is exported."""
+    import torch
+
+    from torchparity.calls import state
+
+    def stop(*_: Any) -> None:
+        raise InterruptedError("the trace is all that is needed")
+
+    with warnings.catch_warnings(record=True) as caught, state.restored(flat), flat.register_forward_hook(stop):
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        with suppress(Exception), torch.no_grad():
+            torch.onnx.export(flat, tuple(each.clone() for each in flat.inputs), os.devnull, dynamo=False)
+    return _lines_of(caught)
 
 
 class TorchScriptOnnx(OnnxExporter):
@@ -48,8 +73,7 @@ class TorchScriptOnnx(OnnxExporter):
             )
         for warning in {(each.filename, each.lineno): each for each in caught}.values():
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-        # The tracer warns wherever a tensor became a Python value.
-        return {"frozen_lines": {(w.filename, w.lineno) for w in caught if w.category is torch.jit.TracerWarning}}
+        return {"frozen_lines": _lines_of(caught)}
 
     def capture(self, flat: "FlatModel") -> Callable[..., Any]:
         traced: Callable[..., Any] = private_api.get(_TRACE)(flat, flat.inputs, check_trace=False)

@@ -56,7 +56,7 @@ def _goals(watch: Watch, place: Place) -> Iterator[tuple[str, Goal]]:
         yield "every value is above the threshold", torch.positive
     elif kind == "number":  # Python compares it out of sight, probably with a number in the same file.
         numbers = (n for code, found in watch.constants.items() if code.co_filename == place.file for n in found)
-        for number in list(dict.fromkeys([*numbers, *watch.settings]))[:_MOST_GOALS]:
+        for number in list(dict.fromkeys([*numbers, *(n for _, n in watch.settings)]))[:_MOST_GOALS]:
             yield f"the value is above {number:g}", functools.partial(torch.sub, other=number)
             yield f"the value is below {number:g}", functools.partial(torch.rsub, other=number)
     elif watch.decisions:  # A choice matters where Python then branches, as on which experts got a token.

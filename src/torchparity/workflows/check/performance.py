@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torchparity.backends.protocol import Prepared
 from torchparity.calls import observe, state
 from torchparity.comparisons.base import Loop
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.comparisons.timed_answers import TimedAnswers
 from torchparity.hardware import devices
 from torchparity.measure import memory, timing
 from torchparity.measure.statistics import generation_speed, paired
@@ -24,6 +25,7 @@ from torchparity.results.record import Cause, CauseKind, Performance, Stage, Sta
 _PAUSE_SECONDS = 1.0
 _MOST_REPEATS, _REPEATS_MS = 2000, 300
 _ADVICE = "Have it compute the answer anew in every call, and return only when that is finished."
+_Setting = Callable[[], AbstractContextManager[object]]
 
 
 def measure(
@@ -34,16 +36,20 @@ def measure(
     turns: str,
     give_way: Callable[[], None],
     loop: Callable[[], Loop] | None = None,
+    *,
+    is_handwritten: bool = False,
 ) -> Performance:
     """The caller has the machine to itself, but for the other run of ``turns``. A disturbed timing is taken again.
 
-    With a ``loop``, every timed answer is judged too, and a wrong one ends the case.
+    With a ``loop``, every timed answer is judged too, and a wrong one ends the case. So it is with
+    handwritten code that generates or keeps state.
     """
-    timed = _measure(reference, prepared, repeat, threads, give_way if turns else None, loop)
+    kept = TimedAnswers(reference) if is_handwritten and TimedAnswers.applies(reference) else None
+    timed = _measure(reference, prepared, repeat, threads, give_way if turns else None, loop, kept)
     if not timed.disturbed:
         return timed.model_copy(update={"turns": turns or None})
     time.sleep(_PAUSE_SECONDS)
-    return _measure(reference, prepared, repeat, threads, None, loop)
+    return _measure(reference, prepared, repeat, threads, None, loop, kept)
 
 
 def _measure(
@@ -53,6 +59,7 @@ def _measure(
     threads: int,
     give_way: Callable[[], None] | None,
     loop: Callable[[], Loop] | None,
+    kept: TimedAnswers | None,
 ) -> Performance:
     loaded = reference.loaded
     example, step = loaded.example.clone(), Step(loaded.module, loaded.device, loaded.training, loaded.autocast_dtype)
@@ -77,10 +84,14 @@ def _measure(
         with prepared.settings(), state.restored(loaded.module):
             yield
 
+    settings: list[_Setting] = [nullcontext, edited]
+    if kept and (loaded.generation or _starts_anew(backend, edited, kept)):
+        sides = [_keeping(side, kept, clock) for side in sides]
+        settings = [lambda: _dropping(kept, loaded.module), lambda: _judging(kept, edited)]
     with state.restored(loaded.module):
         contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave(
-            sides, repeat, settings=[nullcontext, edited], after_round=give_way, stopwatch=clock
+            sides, repeat, settings=settings, after_round=give_way, stopwatch=clock
         )
         if loop:
             with edited():
@@ -105,6 +116,48 @@ def _measure(
     timed = paired(eager_samples, backend_samples, threads, waited)
     timed = timed.model_copy(update={"software_driver": prepared.is_on_software_driver})
     return timed.model_copy(update=peaks if timed.disturbed else peaks | speeds)
+
+
+def _starts_anew(step: Callable[[], Any], setting: _Setting, kept: TimedAnswers) -> bool:
+    """Not where a candidate has its state outside its modules, which only building it again puts back."""
+    for _ in range(2):
+        with setting():
+            kept.keep(step())
+        if kept.first_wrong():
+            return False
+    return True
+
+
+def _keeping(step: Callable[[], Any], kept: TimedAnswers, clock: timing.Stopwatch) -> Callable[[], None]:
+    """Eager's answers are copied too, so that both sides find the same caches."""
+
+    def call() -> None:
+        output = step()
+        clock.stop()
+        kept.keep(output)
+        clock.start()
+
+    return call
+
+
+@contextmanager
+def _dropping(kept: TimedAnswers, module: torch.nn.Module) -> Iterator[None]:
+    with state.restored(module):
+        yield
+    kept.drop()
+
+
+@contextmanager
+def _judging(kept: TimedAnswers, setting: _Setting) -> Iterator[None]:
+    with setting():
+        yield
+    if wrong := kept.first_wrong():
+        raise _failure(str(wrong.quantities[0]), wrong.deviation)
+
+
+def _failure(name: str, how: str) -> CaseFailed:
+    cause = Cause(kind=CauseKind.WRONG_OUTPUT, outputs=[name], differences={name: "timed"}, advice=_ADVICE)
+    return CaseFailed(Status.FAIL_ACCURACY, Stage.TIMING, f"while it was timed, {name}{how}", cause)
 
 
 @dataclass
@@ -142,9 +195,7 @@ class _Judged:
 
     def _judge(self, output: Any) -> None:
         if wrong := self.loop.judge(output, is_timed=True):
-            name, how = str(wrong[0]), wrong[1]
-            cause = Cause(kind=CauseKind.WRONG_OUTPUT, outputs=[name], differences={name: "timed"}, advice=_ADVICE)
-            raise CaseFailed(Status.FAIL_ACCURACY, Stage.TIMING, f"while it was timed, {name} {how}", cause)
+            raise _failure(str(wrong[0]), f" {wrong[1]}")
 
     def repeat_one_input(self, milliseconds: float) -> None:
         """With no pause between the calls, as most benchmarks do, and as a shortcut may wait for."""
@@ -159,17 +210,18 @@ class _Judged:
                 self._judge(self._answer(inputs if ends_alike else self.loop.next_inputs()))
 
 
-def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], None]]:
+def _generating(reference: Reference, prepared: Prepared, count: int) -> list[Callable[[], Any]]:
     """The library's own ``generate``, and the back end running free, on the example's prompt."""
     loaded, decoder = reference.loaded, prepared.call
     assert loaded.generation and isinstance(decoder, Decoder)
     prompt = {name: value for name, value in loaded.example.kwargs.items() if name != TOKENS}
 
-    def timed(generate: Callable[..., object]) -> Callable[[], None]:
-        def call() -> None:
+    def timed(generate: Callable[..., object]) -> Callable[[], Any]:
+        def call() -> Any:
             with torch.no_grad(), loaded.autocast():
-                generate(prompt, count)
+                logits = generate(prompt, count)
             devices.synchronize(loaded.device)
+            return logits
 
         return call
 

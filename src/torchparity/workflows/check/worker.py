@@ -249,6 +249,7 @@ def _run_backend(
                     turns,
                     channel.give_way,
                     outcome.loop,
+                    is_handwritten=backend.is_handwritten,
                 )
             stage = Stage.TIMING if outcome.status == Status.PASS else outcome.stage
             channel.deliver(replace(outcome, stage=stage).result(case, performance=timed, **facts))

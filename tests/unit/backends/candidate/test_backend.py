@@ -146,7 +146,37 @@ def test_a_kernel_that_is_autotuned_and_uses_libdevice():
         def forward(self, x):
             return x.tanh() - x.tanh().sum()
 
-    assert any("only the first config" in note for note in quickly(Centred(), launch)["candidate"].notes)
+    assert "it is also right with BLOCK=32 in kernel" in quickly(Centred(), launch)["candidate"].notes
+
+
+def doubling(blocks):
+    """Its grid is right only for blocks of 16 and more."""
+
+    @triton.autotune([triton.Config({"BLOCK": b}, num_warps=w) for b in blocks for w in (2, 4)], key=["count"])
+    @triton.jit
+    def kernel(x, out, count, BLOCK: tl.constexpr):
+        tl.static_assert(BLOCK != 4)
+        index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + index, 2 * tl.load(x + index, mask=index < count), mask=index < count)
+
+    def launch(x):
+        kernel[(triton.cdiv(len(x), 16),)](x.contiguous(), out := x.new_empty(len(x)), len(x))
+        return out
+
+    return Candidate.of(launch)
+
+
+def test_each_config_gets_the_whole_search(check):
+    outcome = check(lambda x: 2 * x, randn(8), backend=doubling([16, 8]))
+    assert outcome.status == "fail_accuracy" and outcome.detail.startswith("with BLOCK=8 in kernel, on input 'arg0")
+
+
+def test_configs_that_are_asserted_away_do_not_count_and_too_many_are_listed(check):
+    target = Target(nn.Identity(), (randn(8),), more_inputs=[(randn(8),)], probes=False)
+    target.module.forward = lambda x: 2 * x
+    outcome = check(target, backend=doubling([4, *(2**n for n in range(4, 12))]))
+    assert outcome.status == "pass", outcome.detail
+    assert outcome.accuracy.unchecked == ["only the first 8 of the 9 configs of kernel were checked"]
 
 
 def test_a_kernel_without_a_mask_fails_although_its_answers_would_be_right(check):
