@@ -1,6 +1,7 @@
 """Following an eager call at the level of ATen's operators, which covers its backward pass and its fused paths too."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -29,11 +30,24 @@ class _Mode(private_api.get("torch.utils._python_dispatch:TorchDispatchMode")): 
         return self._call(func, args, kwargs or {})
 
 
+class _ModeWithoutDynamo(_Mode):
+    """torch hides a mode from dynamo, and imports that to do so, which takes longer than most checks."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._call(func, args, kwargs or {})
+
+
 class OperatorMonitor(Monitor):
     """Its ``call`` gets ATen's operators, below autograd and autocast."""
 
     def watching(self) -> AbstractContextManager[Any]:
-        mode: AbstractContextManager[Any] = _Mode(self.call)
+        # A model that compiles a part of itself has imported dynamo in the plain call that comes first.
+        kind = _Mode if "torch._dynamo" in sys.modules else _ModeWithoutDynamo
+        mode: AbstractContextManager[Any] = kind(self.call)
         return mode
 
     @contextmanager
