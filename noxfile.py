@@ -1,5 +1,6 @@
 """Registers a session for each job, or shard of a job, in ci/jobs.toml."""
 
+import compileall
 import hashlib
 import importlib.util
 import json
@@ -61,6 +62,8 @@ def run_job(session: nox.Session, job: Any, name: str, arguments: list[str], own
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))}
     python = interpreter(session, job)
     launcher = [python]
+    # An install compiles its files, but an editable one does not. With PYTHONDONTWRITEBYTECODE each process then would.
+    compileall.compile_dir(ROOT / "src", quiet=2)
     env["ORT_DISABLE_TELEMETRY"] = os.environ.get("ORT_DISABLE_TELEMETRY", "1")  # Some scripts import it before us.
     if job.tools and session.venv_backend != "none":
         session.run(python, "ci/system_tools.py", *job.tools, external=True)

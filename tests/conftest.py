@@ -1,5 +1,6 @@
 """Fixtures for every test folder."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from torchparity.common import collector
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Cli:
     def __init__(self, folder):
         self.folder = folder
         self.env = {key: value for key, value in os.environ.items() if not key.startswith("GITHUB_")}
+        self.env["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin would take the cores from the tests beside this.
 
     def start(self, *arguments, program=("-m", "torchparity"), env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
@@ -53,6 +57,15 @@ class Cli:
 
     def results(self, out):
         return [json.loads(line) for line in (self.folder / out / "results.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """A full collection takes half a second once torch's compilers are imported, unless it leaves them out."""
+    gc.collect()
+    gc.freeze()
+    with collector.seldom():
+        yield
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import torch
 from torchparity.models.fingerprint import raw_bytes
 
 LARGE = 2**24  # elements
-CHUNK, _SMALL = 2**20, 2**13
+CHUNK, SMALL = 2**20, 2**13
 
 
 def _stored(parts: Iterable[torch.Tensor], shape: torch.Size) -> torch.Tensor:
@@ -45,7 +45,7 @@ def split(first: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
     values = (first, *others)
     if first.numel() < LARGE:
         yield values
-        for tensor in values if first.numel() >= _SMALL else ():
+        for tensor in values if first.numel() >= SMALL else ():
             release(tensor)
         return
     flat = [_flat(value) for value in values]
@@ -94,7 +94,7 @@ def places(function: Callable[..., torch.Tensor], first: torch.Tensor, *others: 
 
 def in_file(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, in a file unless they are very few."""
-    if _is_in_file(tensor) or tensor.numel() < _SMALL:
+    if _is_in_file(tensor) or tensor.numel() < SMALL:
         return tensor
     return copied_to_file(tensor)
 

@@ -24,9 +24,15 @@ NOT_THE_MODEL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """Of an operator's arguments or result."""
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    if not isinstance(value, (tuple, list)):
+        return [value] if isinstance(value, torch.Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            found += tensors_in(item)
+    return found
 
 
 def name_of(func: Any) -> str:

@@ -104,7 +104,8 @@ def _observe(
             return seen
         seen.record(output, Kind.OUTPUT, call)
         leaves = {Quantity(Kind.OUTPUT, path, call): leaf for path, leaf in tree.leaves(output, OUTPUT).items()}
-        seen.aliases |= sharing.aliases(leaves, given, loaded.module)
+        buffers = dict(loaded.module.named_buffers())
+        seen.aliases |= sharing.aliases(leaves, given, buffers)
         seen.overlaps |= sharing.overlaps(leaves)
         seen.with_gradient |= {name for name, leaf in leaves.items() if getattr(leaf, "requires_grad", False)}
         if loaded.training or call < len(calls.inputs):
@@ -118,7 +119,7 @@ def _observe(
         for name, tensor in given.tensors().items():
             if name in before and not state.identical(tensor.detach(), before[name]):
                 seen.effects[Quantity(Kind.ARGUMENT, name, call)] = _kept(tensor)
-        for name, tensor in start.changed_buffers().items():
+        for name, tensor in start.changed_buffers(buffers).items():
             seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
             parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}

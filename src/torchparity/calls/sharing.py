@@ -16,9 +16,9 @@ def _address(value: Any) -> int:
     return value.untyped_storage().data_ptr() if is_dense and value.numel() else 0
 
 
-def aliases(outputs: Mapping[Quantity, Any], given: Inputs, module: torch.nn.Module) -> dict[Quantity, str]:
+def aliases(outputs: Mapping[Quantity, Any], given: Inputs, buffers: Mapping[str, Any]) -> dict[Quantity, str]:
     """The argument or buffer whose memory an output shares."""
-    owners = {_address(tensor): f"buffer {name}" for name, tensor in module.named_buffers()}
+    owners = {_address(tensor): f"buffer {name}" for name, tensor in buffers.items()}
     owners |= {_address(tensor): f"argument {name}" for name, tensor in given.tensors().items()}
     addresses = {name._replace(kind=Kind.ALIAS): _address(leaf) for name, leaf in outputs.items()}
     return {name: owners[address] for name, address in addresses.items() if address and address in owners}

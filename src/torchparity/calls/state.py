@@ -1,9 +1,9 @@
 """Borrowing a module: other weights for a while, and everything put back afterwards."""
 
-import copy
+import operator
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,8 @@ from torchparity.calls import chunks, operators
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers"}
 _SIMPLE = (bool, int, float, str, type(None))
+_CONTAINERS = (dict, list, deque, set, tuple)
+_RESTORABLE = (dict, OrderedDict, defaultdict, list, deque, set)
 _MAX_DEPTH, _MAX_ITEMS = 4, 1000
 _LARGE_TABLE = 2**18  # elements
 _ABSENT = object()
@@ -28,6 +30,8 @@ def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     if a.layout != torch.strided or b.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
+    if a.numel() < chunks.SMALL and torch.equal(a, b):
+        return True
     same = [torch.equal(x, y) or ((x == y) | (x.isnan() & y.isnan())).all() for x, y in chunks.split(a, b)]
     return all(same)
 
@@ -51,7 +55,7 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, *, structure: bool = False, layers: Iterable[nn.Module] = ()) -> None:
-        self._module, self._structure, self._seen = module, structure, set[int]()
+        self._structure, self._seen = structure, set[int]()
         self._containers: list[tuple[str, Any, Any]] = []  # each with its name and a copy
         self._tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         named = {id(layer): ("", layer) for layer in layers} | {id(m): (n, m) for n, m in module.named_modules()}
@@ -75,12 +79,14 @@ class Snapshot:
                 self._tensors.append((name, value, value.data))
             elif not self._structure and not isinstance(value, nn.Parameter):
                 self._tensors.append((name, value, _copy(value)))
-        elif isinstance(value, dict | list | deque | set | tuple):
-            if type(value) in (dict, OrderedDict, defaultdict, list, deque, set):
-                self._containers.append((name, value, copy.copy(value)))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in items if len(value) <= _MAX_ITEMS else ():
-                if not isinstance(item, _SIMPLE) and (self._structure or depth or key not in _BOOKKEEPING):
+        elif isinstance(value, _CONTAINERS):
+            if type(value) in _RESTORABLE:
+                self._containers.append((name, value, value.copy()))  # type: ignore[union-attr]
+            if len(value) > _MAX_ITEMS:
+                return
+            left_out = () if self._structure or depth else _BOOKKEEPING
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if key not in left_out and not isinstance(item, _SIMPLE):
                     self._keep(_joined(name, key), item, depth + 1)
         elif _may_hold_state(value):
             self._keep(name, vars(value), depth)
@@ -88,8 +94,8 @@ class Snapshot:
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for _, tensor, _ in self._tensors]
 
-    def changed_buffers(self) -> dict[str, torch.Tensor]:
-        now = dict(self._module.named_buffers())
+    def changed_buffers(self, now: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Of the module's present buffers, by name."""
         return {
             name: now[name].detach().clone()
             for name, _, before in self._tensors
@@ -113,7 +119,7 @@ class Snapshot:
             if isinstance(now, dict) and only is not None:
                 for key in (key for key in before | now if _joined(name, key) in only):
                     now.update({key: before[key]}) if key in before else now.pop(key)
-            elif (only is None or name in only) and _ids(now) != _ids(before):
+            elif (only is None or name in only) and not _has_the_same_items(now, before):
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
         for layer, kind in self._classes:
@@ -123,7 +129,7 @@ class Snapshot:
             for name, tensor, before in self._tensors:
                 if self._structure:
                     tensor.data = before
-                elif (only is None or name in only) and not identical(tensor.detach(), before):
+                elif (only is None or name in only) and not identical(tensor, before):
                     (tensor if tensor.shape == before.shape else tensor.resize_as_(before)).copy_(before)
         for tensor, trained in self._trained:
             tensor.requires_grad_(trained)
@@ -139,8 +145,11 @@ def _may_hold_state(value: Any) -> bool:
     return is_own and not callable(value) and type(getattr(value, "__dict__", None)) is dict
 
 
-def _ids(items: Any) -> list[int]:
-    return [*map(id, items), *(map(id, items.values()) if isinstance(items, dict) else ())]
+def _has_the_same_items(now: Any, before: Any) -> bool:
+    """The very same objects, in the same order."""
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        return False
+    return not isinstance(now, dict) or all(map(operator.is_, now.values(), before.values()))
 
 
 def _same(one: Any, other: Any) -> bool:

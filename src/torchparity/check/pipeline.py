@@ -24,6 +24,7 @@ from torchparity.check.judging import Judging
 from torchparity.check.outcome import Outcome
 from torchparity.check.search import Search
 from torchparity.check.workspace import Workspace
+from torchparity.common import collector
 from torchparity.comparisons.reference import eager
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.data import batches
@@ -34,6 +35,8 @@ from torchparity.models.loaded import LoadedModel
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.record import Stage, Status
+
+_SMALL_MODEL = 2**26  # elements of its weights
 
 
 def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> LoadedModel:
@@ -248,8 +251,10 @@ def prepare_backend(backend: BaseBackend, reference: Reference, request: Request
 
 def _call_prepare(backend: BaseBackend, reference: Reference, request: Request) -> Callable[..., Any]:
     start, generation = state.Snapshot(request.module), reference.loaded.generation
+    is_small = sum(weight.numel() for weight in state.weights(request.module)) < _SMALL_MODEL
     try:
-        return backend.prepare_generation(request, generation) if generation else backend.prepare(request)
+        with collector.seldom() if is_small else nullcontext():
+            return backend.prepare_generation(request, generation) if generation else backend.prepare(request)
     finally:
         start.restore(reference.changed if backend.may_edit_model else None)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from torchparity.calls.observe import Observation
-from torchparity.calls.trial import Proposal, Trial
+from torchparity.calls.trial import EXAMPLE, Proposal, Trial
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.models.inputs import Calls
 from torchparity.probes import registry
@@ -99,7 +99,11 @@ class Search:
             if made is None:
                 return "there is no such input"
             calls = made if isinstance(made, Calls) else Calls.single(made)
-            seen, why_not = (reference.run_eager(calls), "") if proposal.is_given else reference.try_eager(calls)
+            seen, why_not = None, ""
+            if proposal.name == EXAMPLE:
+                seen, reference.first_answer = reference.first_answer, None
+            if seen is None:
+                seen, why_not = (reference.run_eager(calls), "") if proposal.is_given else reference.try_eager(calls)
         if seen is None:
             return why_not
         return Trial(proposal, calls, reference.run_eager, kept=replace(seen, output=None))

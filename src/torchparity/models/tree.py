@@ -75,6 +75,8 @@ def leaves(node: Any, path: str) -> dict[str, Any]:
         >>> leaves({"a": [1, None]}, "out")
         {'out.a[0]': 1, 'out.a[1]': None}
     """
+    if type(node) in _PLAIN_LEAVES:
+        return {path: node}
     return {where: value for where, value, is_leaf in walk(node, path) if is_leaf}
 
 

@@ -149,7 +149,8 @@ class Watch(Flow):
             return tuple(min(2, max(dims.count(size), int(may_grow))) for size in self._sizes)
 
         self._costs[powers(shape)] += result.numel() * (_ELEMENT + _PRODUCT * products)
-        self._largest[powers(result.shape)] = max(self._largest[powers(result.shape)], result.numel())
+        growth = powers(list(result.shape))
+        self._largest[growth] = max(self._largest[growth], result.numel())
 
     def _note_threshold(self, place: Place, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         first, margin = args[0], None

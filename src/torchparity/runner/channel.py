@@ -11,12 +11,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from torchparity.common.collector import YOUNG_OBJECTS
 from torchparity.common.errors import UsageError
 from torchparity.results import provenance
 from torchparity.results.record import Case, Record, Result, Stage
 from torchparity.runner.process import flush_output
-
-YOUNG_OBJECTS = 50_000  # At Python's usual 700, collecting takes a tenth of a small export.
 
 
 class Task(Record):

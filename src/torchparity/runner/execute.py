@@ -68,7 +68,8 @@ def execute(
     threads = options.threads or cores
     # The other run that takes turns with this one works on the same cores between the turns.
     workers = slots * (2 if options.take_turns else 1)
-    with _partner(options, observer) as partner, closing(ForkServer(list(dict.fromkeys(experiment.preload)))) as server:
+    preload = [*experiment.preload, *(experiment.warm_up if len(chosen) > slots else ())]
+    with _partner(options, observer) as partner, closing(ForkServer(list(dict.fromkeys(preload)))) as server:
         template = Task(
             entry=experiment.worker,
             cases=plan.cases,

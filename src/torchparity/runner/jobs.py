@@ -42,6 +42,7 @@ class Experiment:
     precheck: Callable[[], None] = lambda: None  # raises UsageError before torch is imported; --list skips it
     preflight: str | None = None  # (Task) -> facts about the machine; raises UsageError before any work
     preload: Sequence[str] = ()  # modules to import, or `module:function` to call, once before forking
+    warm_up: Sequence[str] = ()  # the same, for what pays off only if there are more jobs than run at once
     sources: dict[str, str] = field(default_factory=dict)  # hashes of the user's files
     explain: Callable[[Result], list[str] | None] = lambda result: None
     # When all jobs have run, further ones that their results call for.

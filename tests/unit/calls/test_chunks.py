@@ -12,7 +12,7 @@ from torchparity.comparisons.reference.spread import Spread
 @pytest.fixture
 def small_chunks(monkeypatch):
     def apply():
-        for name, value in {"LARGE": 64, "CHUNK": 50, "_SMALL": 8}.items():
+        for name, value in {"LARGE": 64, "CHUNK": 50, "SMALL": 8}.items():
             monkeypatch.setattr(chunks, name, value)
 
     return apply
@@ -75,9 +75,9 @@ def test_a_large_buffer_is_restored_to_what_it_held_at_each_snapshot(small_chunk
     for outer in (0.0, 0.0, 1.0):
         module.table.data[-1] = outer  # This does not change the tensor's version.
         with state.restored(module) as start:
-            assert not start.changed_buffers()
+            assert not start.changed_buffers(dict(module.named_buffers()))
             module.table[-1] = 5
             with state.restored(module):
                 module.table[-1] = 7
-            assert start.changed_buffers()["table"][-1] == 5
+            assert start.changed_buffers(dict(module.named_buffers()))["table"][-1] == 5
         assert module.table[-1] == outer

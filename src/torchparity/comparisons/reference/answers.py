@@ -57,8 +57,8 @@ def derive(reference: Reference, trial: Trial, chooser: Chooser | None = None, *
         for name in names if len(values) == len(observations) else ():
             method(spreads[name], *(each.get(name) for each in values))
 
-    if trial.name == EXAMPLE and not chooser:
-        collect(Spread.add_repeat, found, trial.eager, reference.run_eager(trial.calls))
+    if trial.name == EXAMPLE and reference.unlike_runs and not chooser:
+        collect(Spread.add_repeat, found, *reference.unlike_runs)
     collect(Spread.add_float64, found, runs.in_float64())
     draws = _draws(loaded, seen)
     widened = [name for name in found if _is_widened(loaded, found[name], precisions[name])]

@@ -2,13 +2,13 @@
 
 import torch
 
-from torchparity.calls import chunks
+from torchparity.calls import chunks, state
 from torchparity.calls.observe import Observation, observe
 from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common.errors import UsageError, describe, unknown
 from torchparity.comparisons.reference import determinism, randomness
 from torchparity.comparisons.reference.reference import Reference, all_finite
-from torchparity.comparisons.reference.tolerance import is_double
+from torchparity.comparisons.reference.tolerance import as_tensor, is_double
 from torchparity.hardware import devices
 from torchparity.models import fingerprint
 from torchparity.models.inputs import Calls
@@ -32,6 +32,8 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
             raise CaseFailed(Status.EAGER_TWO_RUNS_DIFFER, Stage.EAGER, detail)
         if reference.random_state and not loaded.training:
             randomness.find_random_outputs(reference, first)
+    reference.first_answer = second
+    reference.unlike_runs = None if _are_identical(first, second) else (first, second)
     outputs = {name.path: value for name, value in first.values.items() if name.kind == Kind.OUTPUT}
     reference.example_output, reference.output_paths = first.output, list(outputs)
     reference.tensor_paths = [path for path, value in outputs.items() if isinstance(value, torch.Tensor | float)]
@@ -42,6 +44,12 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
     with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):
         reference.chosen_outputs = [path for name in loaded.outputs for path in _named(name, reference.output_paths)]
     return reference
+
+
+def _are_identical(first: Observation, second: Observation) -> bool:
+    others = second.values | second.effects
+    pairs = ((as_tensor(value), as_tensor(others.get(name))) for name, value in (first.values | first.effects).items())
+    return all(one is None or other is None or state.identical(one, other) for one, other in pairs)
 
 
 def _named(name: str, paths: list[str]) -> list[str]:

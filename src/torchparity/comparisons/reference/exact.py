@@ -78,6 +78,8 @@ class InFloat64(Replay):
             result = func(*args, **kwargs)
             self._follow(written)
             return result
+        if func in large_operands.PRODUCTS and is_real(args[0]) and all(each.dtype == args[0].dtype for each in args):
+            return self._product(func, args, kwargs)
         for tensor in written:
             if self._twin(tensor) is None:
                 self._give_twin(tensor)
@@ -93,9 +95,7 @@ class InFloat64(Replay):
             self._follow(written)
             return result
         try:
-            exact = large_operands.in_parts(func, args, kwargs, self.widened)
-            if exact is None:
-                exact = _call_in_float64(func, *(wide or tree_map(self.widened, (args, kwargs))))
+            exact = self._exact(func, args, kwargs, wide)
         except (RuntimeError, TypeError, NotImplementedError):
             self.lacking[name_of(func)] = None
             self._follow(written)
@@ -106,6 +106,20 @@ class InFloat64(Replay):
         for tensor, values in zip(results, tensors_in(exact), strict=False):
             if tensor.shape == values.shape and not any(_shares_memory(tensor, each) for each in operands):
                 self._keep(tensor, values)
+        return result
+
+    def _exact(self, func: Any, args: Arguments, kwargs: dict[str, Any], wide: Any = None) -> Any:
+        """``wide`` are the arguments, if they have been widened already."""
+        exact = large_operands.in_parts(func, args, kwargs, self.widened)
+        if exact is None:
+            return _call_in_float64(func, *(wide or tree_map(self.widened, (args, kwargs))))
+        return exact
+
+    def _product(self, func: Any, args: Arguments, kwargs: dict[str, Any]) -> torch.Tensor:
+        """The dtype and the layout of a matrix product are known, so it need not be computed in its own dtype too."""
+        exact = self._exact(func, args, kwargs)
+        result: torch.Tensor = args[0].new_empty(exact.shape)
+        self._keep(result, exact)
         return result
 
     def _can_widen(self, func: Any, operands: list[torch.Tensor], written: list[torch.Tensor]) -> bool:

@@ -14,7 +14,7 @@ from torchparity.calls.operators import Arguments
 BLOCK = 2**20  # elements
 _ATEN = torch.ops.aten
 # The last two arguments of each are the factors. One before them is added to the product.
-_PRODUCTS = (_ATEN.mm.default, _ATEN.bmm.default, _ATEN.addmm.default, _ATEN.baddbmm.default)
+PRODUCTS = (_ATEN.mm.default, _ATEN.bmm.default, _ATEN.addmm.default, _ATEN.baddbmm.default)
 _BAGS = (_ATEN._embedding_bag.default, _ATEN._embedding_bag_forward_only.default)
 
 Widen = Callable[[Any], Any]
@@ -22,7 +22,7 @@ Widen = Callable[[Any], Any]
 
 def in_parts(func: Any, args: Arguments, kwargs: dict[str, Any], widened: Widen) -> torch.Tensor | None:
     """The operator's first result. None for another operator, and for small operands."""
-    if func in _PRODUCTS and max(args[-2].numel(), args[-1].numel()) > BLOCK and all(each.numel() for each in args):
+    if func in PRODUCTS and max(args[-2].numel(), args[-1].numel()) > BLOCK and all(each.numel() for each in args):
         return _product(func, args, kwargs, widened)
     if func in _BAGS and args[0].numel() > BLOCK and args[1].numel():
         return _bags(func, operators.by_name(func, args, kwargs), widened)

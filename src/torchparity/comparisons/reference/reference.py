@@ -61,6 +61,8 @@ class Reference:
     loaded: LoadedModel
     grad_inputs: frozenset[str] = frozenset()
     example_output: Any = None
+    first_answer: Observation | None = None  # to the example, until the search has taken it over
+    unlike_runs: tuple[Observation, Observation] | None = None  # of the example, where they differ by rounding
     output_paths: list[str] = field(default_factory=list)
     tensor_paths: list[str] = field(default_factory=list)  # those of them that are no flag or count in Python
     chosen_outputs: list[str] = field(default_factory=list)  # those that the user has named

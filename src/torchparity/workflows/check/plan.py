@@ -253,7 +253,7 @@ class Planner:
         for backend in settings.backends.values():
             sources |= backend.sources()
             sources |= {backend.workaround: digest(Path(backend.workaround))} if backend.workaround else {}
-            preload += [*backend.preload, *(backend.warm_up if len(groups) > 1 else ())]
+            preload += backend.preload
         sources |= {str(options.input): digest(options.input)} if options.input else {}
         for spec in (settings.real_data, *settings.targets.values()):
             sources |= _checked_data(spec)
@@ -265,6 +265,7 @@ class Planner:
             precheck=lambda: hub.require(name.member for name in map(names.split, own) if name.library == "hf"),
             preflight=f"{_WORKER}:preflight",
             preload=preload,
+            warm_up=[name for backend in settings.backends.values() for name in backend.warm_up],
             settings=settings.model_dump(mode="json", exclude_defaults=True),
             sources=sources,
             repeat=lambda case: [case.experiment, *self.narrowed(case).flags()],

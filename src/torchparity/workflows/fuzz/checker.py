@@ -15,12 +15,13 @@ from torchparity.calls.quantity import Kind
 from torchparity.check import pipeline
 from torchparity.check.outcome import Outcome
 from torchparity.check.workspace import Workspace
+from torchparity.common.collector import YOUNG_OBJECTS
 from torchparity.hardware import devices
 from torchparity.models.axis import Axis
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.target import Target
 from torchparity.results.failure import CaseFailed, Steps
-from torchparity.runner.channel import YOUNG_OBJECTS, Channel
+from torchparity.runner.channel import Channel
 from torchparity.runner.forkserver import CopyOfThisProcess
 from torchparity.runner.isolated import Isolated
 from torchparity.workflows.explain.scripts.program import run_file
