@@ -1,25 +1,31 @@
 """Running a command while watching its time and memory, for the benchmarks in this folder."""
 
+import compileall
+import os
 import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
+
+import torchparity
 
 
 @dataclass
 class Usage:
     seconds: float = 0.0
+    cpu_seconds: float = 0.0  # user and system, of all its processes
     peak_bytes: int = 0  # of all its processes together, with shared pages counted once
     parent_bytes: list[int] = field(default_factory=list)  # of the first process, over time
 
 
 def watch(command: Sequence[str], *, memory: bool = False, exit_codes: Sequence[int] = (0,)) -> Usage:
     """Watching memory takes processor time, so measure time in a run without it."""
-    usage, start = Usage(), time.perf_counter()
+    usage, start, used = Usage(), time.perf_counter(), _children_cpu_seconds()
     with tempfile.TemporaryFile() as output:
         process = psutil.Popen(list(command), stdout=output, stderr=subprocess.STDOUT)
         while memory and process.poll() is None:
@@ -29,11 +35,21 @@ def watch(command: Sequence[str], *, memory: bool = False, exit_codes: Sequence[
                 usage.parent_bytes.append(process.memory_info().rss)
             time.sleep(0.1)
         code = process.wait()
-        usage.seconds = time.perf_counter() - start
+        usage.seconds, usage.cpu_seconds = time.perf_counter() - start, _children_cpu_seconds() - used
         if code not in exit_codes:
             output.seek(0)
             raise SystemExit(f"{' '.join(command)} exited with {code}:\n{output.read().decode()[-2000:]}")
     return usage
+
+
+def _children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def compile_torchparity() -> None:
+    """As an install does. An editable one is compiled anew by each process, where PYTHONDONTWRITEBYTECODE is set."""
+    compileall.compile_dir(Path(torchparity.__file__).parent, quiet=2)
 
 
 def target(label: str, value: float, limit: float, unit: str = "") -> bool:

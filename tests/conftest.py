@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from torchparity.cli.main import main
 from torchparity.common import collector
 
 
@@ -59,6 +60,10 @@ class Cli:
         return [json.loads(line) for line in (self.folder / out / "results.jsonl").read_text().splitlines()]
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports as a leak whatever is not collected at the end.
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _quick_garbage_collection():
     """A full collection takes half a second once torch's compilers are imported, unless it leaves them out."""
@@ -71,6 +76,24 @@ def _quick_garbage_collection():
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture
+def cli_here(tmp_path, monkeypatch, capsys):
+    """The command in this process, for many short runs that end before the first case."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("GITHUB_")]:
+        monkeypatch.delenv(name)
+
+    def run(*arguments, code):
+        monkeypatch.setattr(sys, "argv", ["torchparity", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        finished = Finished(ended.value.code or 0, *capsys.readouterr())
+        assert "Traceback" not in finished.output and finished.code == code, finished.output
+        return finished
+
+    return run
 
 
 @pytest.fixture(scope="module")

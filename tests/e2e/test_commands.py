@@ -56,6 +56,12 @@ def test_every_case_has_its_result(module_cli, checked):
     assert [float(row["speedup"]) > 0 for row in rows(table)] == [not is_disturbed, False, False]
 
 
+def test_a_check_that_compiles_nothing_does_not_import_the_compiler(module_cli, checked):
+    """That takes longer than the check. A worker records each package that it imports, and dynamo imports sympy."""
+    sources = {name for result in module_cli.results("all") for name in result["sources"]}
+    assert "the package scipy" in sources and "the package sympy" not in sources
+
+
 def test_the_printed_command_repeats_the_failure(module_cli, checked):
     failed = next(r for r in module_cli.results("all") if (r["status"], r["scenario"]) == ("fail_accuracy", "accuracy"))
     assert failed["repeat"] in checked.stdout and failed["explain"] in checked.stdout
@@ -180,9 +186,9 @@ def test_entry_points_refuse_what_they_cannot_do(cli, repository, flags, words):
         ("merge nowhere", "not a folder"),
     ],
 )
-def test_bad_usage_is_exit_2_with_the_nearest_name(cli, command, words):
-    assert words in cli(*command.split(), code=2).stderr
-    assert not list(cli.folder.rglob("results.jsonl"))
+def test_bad_usage_is_exit_2_with_the_nearest_name(cli_here, tmp_path, command, words):
+    assert words in cli_here(*command.split(), code=2).stderr
+    assert not list(tmp_path.rglob("results.jsonl"))
 
 
 @pytest.mark.parametrize("command", ["--help", "bench --quick --list", "bench --suite operators --tier nightly --list"])
@@ -191,8 +197,8 @@ def test_help_and_lists_never_import_torch(cli, command):
     assert "torchparity.cli" in imports and " torch\n" not in imports
 
 
-def test_the_quick_bench_is_eight_cases(cli):
-    assert len(set(cli("bench", "--quick", "--list", code=0).stdout.split())) == 8
+def test_the_quick_bench_is_eight_cases(cli_here):
+    assert len(set(cli_here("bench", "--quick", "--list", code=0).stdout.split())) == 8
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "ascii:surrogateescape"], ids=["strict", "the C locale's"])

@@ -72,10 +72,10 @@ def test_every_command_that_is_shown_has_real_flags():
         assert {word for word in words if re.match(r"--?[a-z]", word)} <= flags, words
 
 
-def test_help_lists_every_command_and_flag(cli):
+def test_help_lists_every_command_and_flag(cli_here):
     assert {name for group in help_pages.COMMANDS.values() for name in group} == set(COMMANDS)
     for name, command in COMMANDS.items():
-        text = cli(name, "--help", code=0).stdout
+        text = cli_here(name, "--help", code=0).stdout
         assert f"\n  torchparity {name}" in text
         listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.M)
         flags = [flag for each in command.params for flag in each.opts if flag.startswith("--")]

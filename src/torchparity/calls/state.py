@@ -66,9 +66,14 @@ class Snapshot:
         for name, parameter in module.named_parameters() if structure else ():
             self._keep(name, parameter, 0)
         self._trained = [(tensor, tensor.requires_grad) for _, tensor, _ in self._tensors if structure]
-        for name, layer in named.values():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                self._keep(name, vars(layer), 0)
+        attributes = [(n, vars(layer)) for n, layer in named.values() if not isinstance(layer, torch.jit.ScriptModule)]
+        self._empty: list[Any] = []  # Each layer has a dozen tables of hooks, which need no copy and no name.
+        if structure:
+            values = [value for _, each in attributes for value in each.values()]
+            self._empty = [value for value in values if type(value) in _RESTORABLE and not value]
+            self._seen.update(map(id, self._empty))
+        for name, each in attributes:
+            self._keep(name, each, 0)
 
     def _keep(self, name: str, value: Any, depth: int) -> None:
         if id(value) in self._seen or depth > _MAX_DEPTH:
@@ -86,7 +91,7 @@ class Snapshot:
                 return
             left_out = () if self._structure or depth else _BOOKKEEPING
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if key not in left_out and not isinstance(item, _SIMPLE):
+                if key not in left_out and id(item) not in self._seen and not isinstance(item, _SIMPLE):
                     self._keep(_joined(name, key), item, depth + 1)
         elif _may_hold_state(value):
             self._keep(name, vars(value), depth)
@@ -114,7 +119,9 @@ class Snapshot:
         return list(dict.fromkeys(found))
 
     def restore(self, only: Collection[str] | None = None) -> None:
-        """Everything, or only what has these names."""
+        """Everything, or, without ``structure``, only what has these names."""
+        for filled in filter(None, self._empty):
+            filled.clear()
         for name, now, before in self._containers:
             if isinstance(now, dict) and only is not None:
                 for key in (key for key in before | now if _joined(name, key) in only):

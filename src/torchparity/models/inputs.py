@@ -88,7 +88,9 @@ class Inputs:
         def leaf(path: str, value: Any) -> Any:
             return change(path, value) if isinstance(value, torch.Tensor) else value
 
-        return self.override({name: tree.rebuild(value, name, leaf) for name, value in self.by_name().items()})
+        args = tuple([tree.rebuild(value, name, leaf) for name, value in zip(self.arg_names, self.args, strict=True)])
+        kwargs = {name: tree.rebuild(value, name, leaf) for name, value in self.kwargs.items()}
+        return Inputs(args, kwargs, self.arg_names)
 
     def map(self, change: Callable[[str, torch.Tensor], torch.Tensor]) -> "Inputs":
         """Like ``substitute``, but a tensor that is passed twice stays one tensor."""

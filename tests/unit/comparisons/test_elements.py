@@ -236,3 +236,10 @@ def test_zeros_are_insensitive_for_a_model_but_an_answer_for_an_operator(check):
     assert check(torch.zeros_like, x).status == "inconclusive"
     assert check(torch.zeros_like, x, constants_count=True).status == "pass"
     assert check(torch.zeros_like, x, backend=torch.ones_like, constants_count=True).status == "fail_accuracy"
+
+
+def test_a_model_that_differs_from_itself_by_rounding_gets_a_wider_tolerance(check):
+    x, calls = randn(4, 8), itertools.count()
+    steady = check(lambda x: x * 1.0, x, search="off").accuracy.sample[0].bound
+    unsteady = check(lambda x: x * (1 + 1e-6 * (next(calls) == 0)), x, search="off").accuracy.sample[0].bound
+    assert unsteady > 4 * steady
