@@ -54,9 +54,9 @@ def judge(first: Judging, checklist: Checklist) -> Accuracy | None:
         return of_first
 
 
-def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> Accuracy:
-    """Each gets the whole search. The first that fails stays chosen, so that `explain` looks into that one."""
-    calls = first.calls
+def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> tuple[Accuracy, int]:
+    """Each gets the whole search, until one fails. Returns what to record, and the number of the last one."""
+    calls, last = first.calls, 0
 
     def prepare(number: int, *, anew: bool) -> Prepared:
         prepared = calls.prepare_again() if anew else calls.prepared
@@ -66,6 +66,7 @@ def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> 
     for number, name in enumerate(calls.prepared.variants(), 1):
         if checklist.having(Finding.DIFFERS) or checklist.having(Finding.RAISED):
             break
+        last = number
         form = OtherForm(name, functools.partial(prepare, number, anew=bool(calls.reference.state)))
         try:
             judging = _judging(form, first, None, ExitStack(), level="")
@@ -76,7 +77,7 @@ def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> 
         found = [_named(form, each) for each in (*own.having(Finding.DIFFERS), *own.having(Finding.RAISED))]
         checklist.add(found)
         accuracy = _combined(accuracy, judging.accuracy(checklist), form, has_failed=bool(found))
-    return accuracy
+    return accuracy, last
 
 
 def _form_of(prepared: Prepared, original: Original | None) -> OtherForm | None:

@@ -32,6 +32,7 @@ class Outcome:
     error: BaseException | None = None
     prepared: "Prepared | None" = None
     loop: "Callable[[], Loop] | None" = None  # for judging the answers of calls that are timed
+    variant: int = 0  # of the back end: the last one that was checked
     # Where it failed, if the caller has followed the check as `explain` does. They are known after a crash too.
     input: str | None = None
     saved_input: str | None = None  # its file, if it was generated

@@ -155,10 +155,10 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     judging = Judging(search, calls, effects)
     checklist = judging.run(strict=options.strict)
     accuracy = other_forms.judge(judging, checklist) or judging.accuracy(checklist)
-    accuracy = other_forms.judge_variants(judging, checklist, accuracy)
+    accuracy, variant = other_forms.judge_variants(judging, checklist, accuracy)
     outcome, deciding = checklist.decide(), checklist.deciding()
     outcome.accuracy, outcome.compilation = accuracy, judging.compilation
-    outcome.loop = judging.sides.loop
+    outcome.loop, outcome.variant = judging.sides.loop, variant
     if calls.backend.is_handwritten:
         remedies.tell_of_unwritten_memory(outcome)
     if outcome.status == Status.FAIL_ACCURACY and calls.prepared.pairing:

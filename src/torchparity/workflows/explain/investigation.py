@@ -123,6 +123,7 @@ class Investigation:
         request = request_for(reference, checks.options, workspace)
         prepared = prepare_backend(self._backend, reference, request, workspace.steps)
         assert isinstance(prepared, PreparedCandidate)
+        prepared.choose_variant(whole.variant)
         self._record(**candidates.Locator(reference, prepared, whole).findings())
 
     def _ignores_its_module(self) -> bool:

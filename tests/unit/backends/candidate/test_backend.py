@@ -169,6 +169,7 @@ def doubling(blocks):
 def test_each_config_gets_the_whole_search(check):
     outcome = check(lambda x: 2 * x, randn(8), backend=doubling([16, 8]))
     assert outcome.status == "fail_accuracy" and outcome.detail.startswith("with BLOCK=8 in kernel, on input 'arg0")
+    assert outcome.variant == 1  # which `explain` chooses again
 
 
 def test_configs_that_are_asserted_away_do_not_count_and_too_many_are_listed(check):
