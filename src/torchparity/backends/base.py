@@ -113,6 +113,10 @@ class BaseBackend(BaseModel):
         """For ``fuzz``: a form that rewrites the graph and generates no code. A pass there shows nothing."""
         return None
 
+    def without_building(self) -> "BaseBackend | None":
+        """For ``fuzz``: a form that generates code and never runs it. It shows only the errors before that."""
+        return None
+
     def stored_precision(self, options: CaseOptions) -> str | None:
         """The half-precision type that an existing file computes in, if it has one."""
         return None

@@ -31,6 +31,11 @@ class Inductor(Compiled):
 
         return GraphPasses(**dict(self))
 
+    def without_building(self) -> BaseBackend:
+        from torchparity.backends.torch.screening import Unbuilt
+
+        return Unbuilt(**dict(self))
+
     def find_stage(self, failed_at: Stage, rerun: Rerunner) -> tuple[FaultStage, str]:
         stage, evidence = super().find_stage(failed_at, rerun)
         return FaultStage.INDUCTOR if stage == FaultStage.BACKEND else stage, evidence

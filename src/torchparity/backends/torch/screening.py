@@ -1,6 +1,7 @@
 """Inductor made quicker for a search through many small programs. What it finds must be confirmed without these."""
 
 import functools
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,7 +60,15 @@ def _built(kernels: Sequence[tuple[Sequence[str], str]]) -> Any:
         cases.append(f"if (number == {number}) kernel_{number}::kernel({arguments});")
     entry = ['extern "C" void kernel(int64_t number, const int64_t* words) {', *cases, "}"]
     text = "\n".join([*dict.fromkeys(includes), *bodies, *entry])
-    return _cache().load_pybinding(["int64_t", "const int64_t*"], text, extra_flags=tuple(_FLAGS))
+    try:
+        return _cache().load_pybinding(["int64_t", "const int64_t*"], text, extra_flags=tuple(_FLAGS))
+    except private_api.get("torch._inductor.exc:CppCompileError") as error:
+        first = re.search("error: .*", error.output)  # Its own message opens with the whole command.
+        raise RuntimeError(f"C++ {first[0] if first else error.output}") from None
+
+
+def _not_built(*arguments: Any) -> None:
+    raise RuntimeError("the code was generated without an error, and is not built")
 
 
 class Screening(Compiled):
@@ -67,8 +76,11 @@ class Screening(Compiled):
 
     fuses = True
 
+    def _builder(self) -> Callable[..., Callable[..., None]]:
+        return _Kernels().add
+
     def prepare(self, request: Request) -> Prepared:
-        prepared, kernels, reached = super().prepare(request), _Kernels(), Reached()
+        prepared, build, reached = super().prepare(request), self._builder(), Reached()
 
         @contextmanager
         def settings() -> Iterator[None]:
@@ -78,11 +90,18 @@ class Screening(Compiled):
                 stack.enter_context(torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1))
                 stack.enter_context(private_api.get("torch._functorch.config:").patch(enable_autograd_cache=False))
                 builder = private_api.get("torch._inductor.async_compile:AsyncCompile")
-                stack.enter_context(mock.patch.object(builder, "cpp_pybinding", staticmethod(kernels.add)))
+                stack.enter_context(mock.patch.object(builder, "cpp_pybinding", staticmethod(build)))
                 stack.enter_context(reached.watching())
                 yield
 
         return replace(prepared, settings=settings, reached=reached.by_line)
+
+
+class Unbuilt(Screening):
+    """It generates the code, and raises an error of its own at the first kernel."""
+
+    def _builder(self) -> Callable[..., Callable[..., None]]:
+        return lambda types, source: _not_built
 
 
 class GraphPasses(Screening):

@@ -29,7 +29,7 @@ from torchparity.workflows.fuzz.programs import evaluation, source
 from torchparity.workflows.fuzz.programs.program import OTHER_SIZE, Program
 
 _MODULE = "fuzzed_program"
-Form = Literal["itself", "screening", "graph"]
+Form = Literal["itself", "screening", "graph", "unbuilt"]
 
 
 def as_target(program: Program | Path, folder: Path) -> Target:
@@ -65,6 +65,8 @@ class Checker:
         self.forms: dict[Form, BaseBackend] = {"itself": self.backend, "screening": self.backend.for_screening()}
         if graph := self.backend.without_code():
             self.forms["graph"] = graph
+        if unbuilt := self.backend.without_building():
+            self.forms["unbuilt"] = unbuilt
         # The copy is made now, before the generator has run a backward pass.
         self.child = Isolated(CopyOfThisProcess(self.scratch, inherited=self), self.timeout)
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from torchparity.check.outcome import Outcome
 from torchparity.results.payloads import FuzzFinding
-from torchparity.workflows.fuzz.checker import Checker
+from torchparity.workflows.fuzz.checker import Checker, Form
 from torchparity.workflows.fuzz.programs import evaluation
 from torchparity.workflows.fuzz.programs.program import Program
 from torchparity.workflows.fuzz.shrink import Shrinker
@@ -15,13 +15,14 @@ from torchparity.workflows.fuzz.steering import Origin
 _CANDIDATES_TOGETHER = 6
 
 
-def in_graph(checker: Checker, program: Program, error: Outcome | None = None) -> Shrinker | None:
-    """For a program that is wrong, or has this error, before any code is generated. Each check is then quick."""
-    if "graph" not in checker.forms:
+def without_kernels(checker: Checker, program: Program, error: Outcome | None = None) -> Shrinker | None:
+    """For a program that is wrong, or has this error, before any kernel is built. Each check is then quick."""
+    form: Form = "unbuilt" if error and error.symptom == "error" else "graph"
+    if form not in checker.forms:
         return None
-    checked = checker.check(program, "graph")
+    checked = checker.check(program, form)
     is_there = checked.is_like(error) if error else checked.symptom == "wrong"
-    return Shrinker(checker, program, checked, "graph") if is_there else None
+    return Shrinker(checker, program, checked, form) if is_there else None
 
 
 def on_screening(checker: Checker, program: Program, failure: Outcome) -> Shrinker:
@@ -35,7 +36,10 @@ def is_confirmed(shrinker: Shrinker) -> bool:
     if checker.forms[shrinker.form] is checker.backend and shrinker.together == 1:
         return True
     checked = checker.check(shrinker.program)
-    if not checked.is_like(shrinker.failure):
+    # Screening builds the kernels at another time than the compiler, so it words their errors otherwise.
+    is_screened = checker.forms[shrinker.form] is not checker.backend
+    are_errors = is_screened and checked.symptom == shrinker.failure.symptom == "error"
+    if not (checked.is_like(shrinker.failure) or are_errors):
         return False
     checked.reached, shrinker.failure = shrinker.failure.reached, checked
     return True

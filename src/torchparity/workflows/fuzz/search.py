@@ -144,7 +144,7 @@ class Search:
             if self._steered({origin: batch[origin]}).get(origin) is not batch[origin]:
                 continue  # An earlier one has shown its cause.
             program = batch[origin]
-            shrinker = findings.in_graph(self.checker, program)
+            shrinker = findings.without_kernels(self.checker, program)
             if shrinker:
                 self._shrink(origin, shrinker)
                 continue
@@ -214,7 +214,7 @@ class Search:
             return
         if checked.symptom == "error" and self.is_late():
             return
-        shrinker = findings.in_graph(self.checker, program, checked)
+        shrinker = findings.without_kernels(self.checker, program, checked)
         self._shrink(origin, shrinker or findings.on_screening(self.checker, program, checked))
 
     def _shrink(self, origin: Origin, shrinker: Shrinker) -> None:

@@ -38,3 +38,9 @@ def test_a_fault_in_a_kernel_shows_in_screening_and_not_in_the_graph(tmp_path):
     assert check(backend.for_screening(), tmp_path).status == "fail_accuracy"
     in_graph = check(backend.without_code(), tmp_path)
     assert in_graph.status == "pass" and set().union(*in_graph.reached.values()) == {"pattern: addmm"}
+
+
+def test_an_error_of_the_c_compiler_is_named_in_screening_and_not_reached_without_building(tmp_path):
+    backend = registry.create("inductor", options={"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"})
+    assert "C++ error: " in check(backend.for_screening(), tmp_path).detail
+    assert "is not built" in check(backend.without_building(), tmp_path).detail
