@@ -32,6 +32,10 @@ PROGRAMS = {
         lambda: (randn(2, 2).half(), randn(2, 3)),
     ),
     "positions_cast_to_bool": (lambda x: torch.arange(3).bool() * 1.5 + x, lambda: (randn(3),)),
+    "negated_byte_positions": (lambda x: torch.arange(3, dtype=torch.uint8).neg() * 1.5 + x, lambda: (randn(3),)),
+    "any_of_bytes": (lambda x: x.any(1), lambda: (randint(256, (2, 3), dtype=torch.uint8),)),
+    "floats_summed_as_bytes": (lambda x: x.sum(0, dtype=torch.int8), lambda: (3 * randn(8),)),
+    "softmax_of_scaled_bytes": (lambda x: (x * 0.01).log_softmax(0), lambda: (randint(256, (4,), dtype=torch.uint8),)),
     "scatter_on_constant": (scatter_on_constant, lambda: (torch.randperm(8).view(8, 1), randn(8).double())),
     "write_through_unfold": (write_through_unfold, lambda: (randn(4),)),
     "copy_after_indexed_write": (copy_after_indexed_write, lambda: (randn(4), torch.randperm(4))),
@@ -51,3 +55,12 @@ class Model(torch.nn.Module):
 def test_program(parity, name):
     function, arguments = PROGRAMS[name]
     parity(Target(Model(function), arguments(), more_inputs=[arguments()], probes=False))
+
+
+def test_arguments_that_begin_to_overlap(parity):
+    def read_after_write(x, y):
+        x.neg_()
+        return y + 1
+
+    x = randn(5)
+    parity(Target(Model(read_after_write), (randn(5), randn(4)), more_inputs=[(x, x[:-1])], probes=False))

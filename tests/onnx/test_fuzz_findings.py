@@ -52,6 +52,10 @@ PROGRAMS = {
     ),
     "aminmax_of_bfloat16": (lambda x: x.bfloat16().aminmax(dim=1), lambda: (randn(2, 3),)),
     "infinity_floor_divided": (lambda x: x // -3, lambda: (tensor([torch.inf, 4.0, -5.0]),)),
+    "positions_times_a_fraction": (lambda x: (torch.arange(x.shape[0]) * 1.5, x.neg()), lambda: (randn(3),)),
+    "short_positions": (lambda x: (torch.arange(x.shape[0], dtype=torch.int16), x.neg()), lambda: (randn(3),)),
+    "softshrink_of_nan": (F.softshrink, lambda: (tensor([torch.nan, 2.0]),)),
+    "bucket_of_nan": (lambda x: torch.bucketize(x, tensor([-1.0, 1.0])), lambda: (tensor([torch.nan, 0.5, -2.0]),)),
     "unfold_the_last_dim": (lambda x: x.unfold(-1, 2, 3), lambda: (randn(8),)),
 }
 
@@ -74,6 +78,7 @@ class Dynamic(torch.nn.Module):
 DYNAMIC = {
     "last_piece_of_a_split": lambda x: x.split(7)[-1],
     "first_half_by_tensor_split": lambda x: x.tensor_split(2)[0],
+    "roll_by_its_length": lambda x: x.roll(x.shape[0], 0),
     "sort_after_squeeze": lambda x: (y := x.squeeze(), y.sort(dim=-3).values),
 }
 

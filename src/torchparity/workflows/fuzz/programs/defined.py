@@ -19,6 +19,9 @@ _MAY_OVERFLOW = frozenset(
     scatter_add scatter_reduce index_add index_put
     """.split()  # noqa: SIM905
 )
+_NUMBERS = (
+    "self", "other", "value", "fill_value", "alpha", "min", "max", "min_val", "max_val", "exponent", "threshold",
+)  # fmt: skip
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 # Where in its arguments each has the value whose sign it reads. A sum or a maximum may give a zero of either sign.
 _READ_SIGNS = {"div": 1, "floor_divide": 1, "reciprocal": 0, "rsqrt": 0, "copysign": 1, "signbit": 0, "nextafter": 0}
@@ -100,7 +103,7 @@ def _check_numbers(func: Any, args: Arguments, kwargs: dict[str, Any], dtype: to
     """Torch does not say what a number outside a tensor's range means to it, and its own kernels differ in that."""
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     info = torch.iinfo(dtype)
-    for key in ("self", "other", "value", "fill_value", "alpha", "min", "max", "exponent", "threshold"):
+    for key in _NUMBERS:
         number = given.get(key)
         if isinstance(number, torch.Tensor) and not number.dim() and not number.is_floating_point():
             number = number.item()
