@@ -23,7 +23,7 @@ class Candidate(BaseBackend):
 
     supports_training = may_edit_model = is_handwritten = True
     side_effects = (Kind.ARGUMENT, Kind.BUFFER)
-    preload = ["torchparity.backends.candidate.running", "torch._dynamo"]  # The float64 reference loads the second.
+    preload = ["torchparity.backends.candidate.running"]
 
     @classmethod
     def of(cls, value: Any) -> "Candidate":
