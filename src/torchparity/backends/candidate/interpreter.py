@@ -21,7 +21,7 @@ from triton.language.extra import libdevice
 from triton.runtime import Autotuner, JITFunction, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 
-from torchparity.backends.candidate.surroundings import Tuning
+from torchparity.backends.candidate.tuning import Tuning
 from torchparity.backends.protocol import OutOfBounds
 from torchparity.calls.flow import tensors_in
 
