@@ -15,12 +15,14 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "gb18030", "bi
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """A text file in any common encoding, with any line ending."""
+    import chardet
+
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise UsageError(f"{path} is larger than the limit of {limit // 2**20} MiB")
-        text = data.decode(_encoding_of(data))
+        text = data.decode(chardet.detect(data, max_bytes=limit, include_encodings=_ENCODINGS)["encoding"] or "utf-8")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -28,14 +30,6 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if "\0" in text:
         raise UsageError(f"{path} is not a text file; save it as CSV or plain text in UTF-8")
     return re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
-
-
-def _encoding_of(data: bytes) -> str:
-    if data.isascii() and b"\0" not in data:  # Loading the detector takes a fifth of a second.
-        return "ascii"
-    import chardet
-
-    return chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
