@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from torchparity.workflows.fuzz.programs import generator
+
 # Seed 0 has these combinations among its first programs.
 BACKENDS = """
 import os
@@ -116,6 +118,16 @@ def test_gradients_are_checked_after_the_generator_has_run_autograd(cli):
 
 
 @pytest.mark.nightly
+def test_an_exporter_of_ones_own_may_keep_a_python_number(cli):
+    cli.write(
+        "flat.py",
+        "class Backend:\n    def prepare(self, request):\n        return (flat := request.flatten()).restore(flat)\n",
+    )
+    assert "number" in generator.generate(0, 30).traits
+    cli("fuzz", "--backend", "flat.py:Backend", "--first", "30", "--programs", "1", code=0)
+
+
+@pytest.mark.nightly
 def test_a_hang_is_a_finding(cli):
     cli.write("backends.py", BACKENDS.replace("os.abort()", "__import__('time').sleep(60)"))
     cli(
@@ -133,7 +145,8 @@ def test_a_hang_is_a_finding(cli):
         "out",
         code=1,
     )
-    assert {r["model"]: r["status"] for r in cli.results("out")}["gelu-index_select-hang"] == "timeout"
+    (hang,) = (result for result in cli.results("out") if result["model"] == "gelu-index_select-hang")
+    assert hang["status"] == "timeout" and "--timeout 3" in hang["repeat"]
 
 
 @pytest.mark.nightly

@@ -136,8 +136,13 @@ class Script:
     def through_torchparity(cls, backend: str, request: Request) -> "Script":
         """For a back end that has no script of its own. ``backend`` is the source code that gives it."""
         training = ", training=True" if request.training else ""
-        call = f'assert_parity(model, tuple(load()["inputs"][-1].values()), backend={backend}{training})'
-        return cls(f"{call}\nreturn model", ["from torchparity import assert_parity"], needs=["torchparity"])
+        inputs = 'inputs = [tuple(each.values()) for each in load()["inputs"]]'
+        # The script has no axes, so an input of another size must be the example.
+        given = "model, inputs[-1]" if request.dynamic_axes else "Target(model, inputs[0], more_inputs=inputs[1:])"
+        call = f"assert_parity({given}, backend={backend}{training})"
+        return cls(
+            f"{inputs}\n{call}\nreturn model", ["from torchparity import Target, assert_parity"], needs=["torchparity"]
+        )
 
 
 def keywords(options: dict[str, object]) -> str:

@@ -8,13 +8,13 @@ from torchparity.workflows.fuzz.programs.operators import OPERATORS
 from torchparity.workflows.fuzz.programs.program import CONDITIONS, UNUSUAL_DTYPES
 
 _MARKS = (*UNUSUAL_DTYPES, *CONDITIONS, "alias", "crash", "hang", "error")
-# One cause may need another dtype or layout to show in each program.
-_INCIDENTAL_MARKS = (*UNUSUAL_DTYPES, "strided")
+# One cause may need another dtype of the same group to show in each program, and then also another layout.
+_GROUPS = {"uint8": "narrow", "int8": "narrow", "int16": "narrow", "float16": "half", "bfloat16": "half"}
 # A fault that needs one of these is about that, whichever operators show it.
 _CAUSES_BY_THEMSELVES = {"shared", "partial_loss"}
 _REWRITE, _WRITE = "rewrite_", "write"
 _INCIDENTAL = {"alias", "clone", "copy_", "detach", "lift_fresh", "neg", "_unsafe_view"}
-# A back end has one loop for all of these.
+# These have one fault in common where they are wrong on narrow integers, or on NaN.
 _EXTREMES = {"amax", "amin", "aminmax", "argmax", "argmin", "flat_argmax", "max", "max_index", "min"}
 
 
@@ -45,8 +45,9 @@ def from_name(name: str) -> FuzzFinding:
     )
 
 
-def _needs(finding: FuzzFinding) -> list[str]:
-    return [mark for mark in finding.marks if mark not in _INCIDENTAL_MARKS]
+def _needs(finding: FuzzFinding) -> set[str]:
+    needs = {_GROUPS.get(mark, mark) for mark in finding.marks}
+    return needs - {"strided"} if _GROUPS.keys() & finding.marks else needs
 
 
 def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
@@ -55,13 +56,15 @@ def is_same(one: FuzzFinding, other: FuzzFinding) -> bool:
         return _about(one) == _about(other)
     if _needs(one) != _needs(other):  # An operator whose result has a wrong shape makes a later one raise an error.
         single, later = sorted((one, other), key=lambda each: len(_needs(each)))
-        is_error = not _needs(single) and _needs(later) == ["error"]
+        is_error = not _needs(single) and _needs(later) == {"error"}
         return is_error and len(single.operators) == 1 and single.operators[0] in later.operators
     if one.error and one.error == other.error:
         return True
     ours, theirs = set(one.operators), set(other.operators)
     reached = (set(each.aten_operators) - _INCIDENTAL for each in (one, other))
-    if ours == theirs or ours | theirs <= _EXTREMES or _includes(ours, theirs) or _includes(*reached):
+    if ours | theirs <= _EXTREMES and _needs(one) & {"narrow", "nonfinite"}:
+        return True
+    if ours == theirs or _includes(ours, theirs) or _includes(*reached):
         return True
     if one.aten_operators and set(one.aten_operators) == set(other.aten_operators):
         return True

@@ -116,6 +116,7 @@ def experiment(options: FuzzOptions, streams: int, out: Path) -> Experiment:
     def on_finding(command: str, case: Case) -> list[str]:
         flags = ["--training"] * (case.mode == "training") + ["--device", options.device] * (device != "cpu")
         flags += ["--provider", provider] if provider else []
+        flags += ["--timeout", f"{options.check_timeout:g}"] if case.model.endswith("hang") else []
         return [
             command,
             f"{near((out / finding_files(case.model)['target']).absolute())}:build",

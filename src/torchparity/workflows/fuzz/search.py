@@ -58,7 +58,7 @@ class Search:
         """Without what the back end does not claim to do. An export has no guards, so it keeps its first numbers."""
         if not self.checker.backend.supports_training:
             program = replace(program, has_gradients=False, idle=())
-        if self.checker.backend.ships_a_copy and "number" in program.traits:
+        if not self.checker.backend.compiles_when_called and "number" in program.traits:
             program = edits.static(edits.with_constant_numbers(program))
             return program if evaluation.is_valid(program) else edits.static(program, samples=(0, 0))
         return program

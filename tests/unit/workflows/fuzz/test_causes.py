@@ -1,3 +1,5 @@
+import pytest
+
 from torchparity.workflows.fuzz import causes
 
 
@@ -25,7 +27,7 @@ def test_a_known_cause_keeps_its_name():
     assert sorted(causes.distinct(found, known=["transpose-sum", "gone"])) == ["cat-relu", "transpose-sum"]
 
 
-def test_a_dtype_or_a_layout_does_not_make_another_cause():
+def test_a_dtype_of_the_same_group_does_not_make_another_cause():
     names = ["amin-uint8", "amin-int8-strided", "amin-nonfinite"]
     assert sorted(causes.distinct(map(finding, names))) == ["amin-int8-strided", "amin-nonfinite"]
 
@@ -36,6 +38,20 @@ def test_the_largest_and_least_value_and_their_places_are_one_cause():
         "amin-int8": 3,
         "any-uint8": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("known", "new"),
+    [
+        ("flat_argmax-uint8", "amin"),
+        ("sum-int8", "sum"),
+        ("sum-float16", "sum-int8"),
+        ("sum-strided", "sum"),
+        ("max", "min"),
+    ],
+)
+def test_a_known_finding_does_not_cover_a_fault_with_other_needs(known, new):
+    assert list(causes.distinct([finding(new)], known=[known])) == [new]
 
 
 def test_a_fault_of_a_rewrite_or_of_memory_is_one_cause_whatever_its_operators():

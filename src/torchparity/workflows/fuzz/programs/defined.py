@@ -42,6 +42,8 @@ class Defined(OperatorMonitor):
         name, operands = name_of(func), operators.operands_of(args, kwargs)
         if name in _DIVISIONS:
             _check_division(*args[:2])
+        if "scaled_dot_product" in name and args[1].shape[:-1] != args[2].shape[:-1]:
+            raise Invalid("each key needs one value, and the fused kernel reads past the end without one")
         if name in _READ_SIGNS:
             _check_sign(args[_READ_SIGNS[name]], has_nan=name in ("copysign", "signbit"))
         if name == "pow" and isinstance(args[1], int | float) and args[1] < 0:

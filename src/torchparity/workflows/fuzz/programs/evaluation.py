@@ -113,8 +113,9 @@ def run(program: Program, sample: int = 0, with_gradients: bool = False, defined
         for step, line in zip(program.steps, _lines(program, sample), strict=True):
             if not step.name:
                 _check_write(step, values, frozen)
-            # The least integer over -1 would kill this process, so each division is watched.
-            watcher = defined or (Defined() if OPERATORS[step.operator].kind == "rounding" else None)
+            # The least integer over -1 would kill this process, and so would attention with too few keys.
+            may_crash = OPERATORS[step.operator].kind == "rounding" or "attention" in step.operator
+            watcher = defined or (Defined() if may_crash else None)
             with watcher.watching() if watcher else nullcontext():
                 exec(_compiled(line), _NAMESPACE, values)
             result: Any = values[step.result]

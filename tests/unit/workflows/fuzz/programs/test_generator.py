@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torchparity.workflows.fuzz.programs import evaluation, generator, schedule, source, variation
+from torchparity.workflows.fuzz.programs.builder import Builder
 from torchparity.workflows.fuzz.programs.families import FAMILIES
 from torchparity.workflows.fuzz.programs.operators import COMMON, KINDS, OPERATORS
 from torchparity.workflows.fuzz.programs.program import CONDITIONS, UNUSUAL_DTYPES, Data, Input, Program, Step, join
@@ -147,3 +148,12 @@ def test_a_program_with_several_right_answers_is_invalid(program, reason):
 )
 def test_a_program_with_one_right_answer_is_valid(program):
     assert evaluation.is_valid(program)
+
+
+@pytest.mark.parametrize(("keys", "is_valid"), [(3, True), (1, False)])
+def test_attention_with_fewer_keys_than_values_is_never_run(keys, is_valid):
+    builder = Builder(random.Random(0), Program(has_gradients=True))
+    operands = [builder.argument((1, 2, rows, 2), "float32", strided=0) for rows in (2, keys, 3)]
+    output = builder.step("attention", "F.scaled_dot_product_attention({0}, {1}, {2})", *operands)
+    builder.returns(output)
+    assert evaluation.is_valid(builder.program) == is_valid
