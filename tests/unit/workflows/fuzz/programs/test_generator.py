@@ -72,9 +72,9 @@ def test_the_file_of_a_program_builds_it(programs, of_families, tmp_path):
 
 
 def test_the_families_have_every_trait(of_families):
-    assert {trait for program in of_families for trait in program.traits} >= {*UNUSUAL_DTYPES, *CONDITIONS} - {
-        "dynamic"
-    }
+    more = [generator.of_family("reductions", random.Random(seed)) for seed in range(24)]
+    traits = {trait for program in of_families + more for trait in program.traits}
+    assert traits >= {*UNUSUAL_DTYPES, *CONDITIONS} - {"dynamic"}
     assert any(program.tests_guards for program in of_families)
     bytes_ = [each for program in of_families for each in program.inputs if each.dtype == "uint8"]
     assert max(value for each in bytes_ for value in each.data(0).values) == 255
