@@ -1,7 +1,7 @@
 """What ``fuzz`` finds, what it must not find, and how fast it is. The part ``speed`` needs an idle machine.
 
-planted: ten back ends that each corrupt one pair of operators. A search goes on in rounds of 30 s, for at most three
-minutes, and ends after the round that finds the fault. clean: back ends that are right. speed: programs a second.
+planted: one search on a back end with ten faults, each in a pair of operators. clean: back ends that are right.
+speed: programs a second.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from watch import target, watch
 
 BACKENDS = Path(__file__).with_name("bench_fuzz_backends.py")
 CLEAN = {f"{BACKENDS}:Eager": 10_000, "aot_eager": 1_000}
-RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 1}
-ROUND_SECONDS, ROUNDS, MOST_OPERATORS = 30, 6, 4
+RATES = {"torchscript-onnx": 10, "dynamo-onnx": 3, "inductor": 5}
+PROGRAMS, MOST_OPERATORS = 5_120, 4  # By then each pair of the commonest operators has had its turn.
 
 
 def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzData]]:
@@ -36,16 +36,20 @@ def fuzz(backend: str, *flags: object) -> tuple[list[FuzzData], dict[str, FuzzDa
 
 
 def planted(seed: int) -> bool:
+    parts, named = fuzz(f"{BACKENDS}:Planted", "--programs", PROGRAMS, "--seed", seed)
+    shrunk = [each for part in parts for each in part.findings if len(each.operators) <= MOST_OPERATORS]
     missed = 0
-    for name in PLANTED:
-        first, seconds, found = 0, 0, dict[str, FuzzData]()
-        while not found and seconds < ROUND_SECONDS * ROUNDS:
-            parts, found = fuzz(f"{BACKENDS}:{name}", "--seconds", ROUND_SECONDS, "--seed", seed, "--first", first)
-            first, seconds = first + sum(part.generated for part in parts), seconds + ROUND_SECONDS
-        sizes = [len(each.lines) - 1 for each in found.values()]
-        print(f"{name}: {', '.join(found) or 'nothing'} within {seconds} s and {first} programs", flush=True)
-        missed += len(sizes) != 1 or sizes[0] > MOST_OPERATORS
-    return target(f"faults of {len(PLANTED)} that were missed, doubled or not shrunk", missed, 1)
+    for pair in PLANTED:
+        numbers = [each.number for each in shrunk if set(pair) <= set(each.aten_operators)]
+        print(f"{' then '.join(pair)}: {f'program {min(numbers)}' if numbers else 'not found'}")
+        missed += not numbers
+    print("findings:", *named)
+    unproved = sum(not each.is_reproduced for each in named.values())
+    held = [
+        target(f"faults of {len(PLANTED)} that were missed or not shrunk", missed, 1),
+        target("findings whose reproducer does not fail", unproved, 0),
+    ]
+    return all(held)
 
 
 def clean(seed: int) -> bool:

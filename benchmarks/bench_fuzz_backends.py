@@ -1,8 +1,9 @@
-"""Back ends for ``bench_fuzz.py``: eager itself, and ten that each corrupt one combination of two ATen operators."""
+"""Back ends for ``bench_fuzz.py``: eager itself, and one that corrupts ten combinations of two ATen operators."""
 
+import copy
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -35,41 +36,42 @@ def _abort(value: torch.Tensor) -> torch.Tensor:
     os.abort()
 
 
-class Planted(NamedTuple):
-    """Runs a graph of ATen operators, and corrupts the result of ``second`` where it reads that of ``first``."""
+# By two operators: what happens to the result of the second where it reads that of the first.
+PLANTED: dict[tuple[str, str], Corruption] = {
+    ("transpose", "sum"): _one_percent,
+    ("slice", "add_"): _in_place,
+    ("cat", "_softmax"): _last_element,
+    ("convolution", "relu"): _one_percent,
+    ("expand", "cumsum"): _last_element,
+    ("sigmoid", "mul"): _one_percent,
+    ("constant_pad_nd", "avg_pool2d"): _one_percent,
+    ("flip", "gather"): _abort,
+    ("permute", "bmm"): _one_percent,
+    ("hardswish", "amin"): _one_percent,
+}
 
-    first: str
-    second: str
-    corrupt: Corruption
 
+def _name(node: Any) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+class _Corrupting(torch.fx.Interpreter):
+    def run_node(self, node: Any) -> Any:
+        value = super().run_node(node)
+        for pair in {(_name(operand), _name(node)) for operand in node.all_input_nodes} & PLANTED.keys():
+            value = PLANTED[pair](value)
+        return value
+
+
+class Planted:
     def prepare(self, request: Any) -> Callable[..., Any]:
-        def name(node: Any) -> str:
-            return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
-
-        class Corrupting(torch.fx.Interpreter):
-            def run_node(interpreter, node: Any) -> Any:
-                value = super().run_node(node)
-                is_hit = name(node) == self.second and self.first in map(name, node.all_input_nodes)
-                return self.corrupt(value) if is_hit else value
-
         graphs: dict[Any, Any] = {}
 
         def call(*inputs: torch.Tensor) -> Any:
-            if (shapes := tuple(x.shape for x in inputs)) not in graphs:
-                graphs[shapes] = Corrupting(make_fx(request.module)(*(x.clone() for x in inputs)))
-            return graphs[shapes].run(*inputs)
+            # A graph holds for one layout, and tracing may write to its inputs.
+            layouts = tuple((x.shape, x.stride()) for x in inputs)
+            if layouts not in graphs:
+                graphs[layouts] = _Corrupting(make_fx(request.module)(*copy.deepcopy(inputs)))
+            return graphs[layouts].run(*inputs)
 
         return call
-
-
-transpose_sum = Planted("transpose", "sum", _one_percent)
-slice_add_ = Planted("slice", "add_", _in_place)
-cat_softmax = Planted("cat", "_softmax", _last_element)
-convolution_relu = Planted("convolution", "relu", _one_percent)
-expand_cumsum = Planted("expand", "cumsum", _last_element)
-sigmoid_mul = Planted("sigmoid", "mul", _one_percent)
-pad_pool = Planted("constant_pad_nd", "avg_pool2d", _one_percent)
-flip_gather = Planted("flip", "gather", _abort)
-permute_bmm = Planted("permute", "bmm", _one_percent)
-hardswish_amin = Planted("hardswish", "amin", _one_percent)
-PLANTED = [name for name, value in dict(globals()).items() if isinstance(value, Planted)]
