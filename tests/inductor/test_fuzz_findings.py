@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import randint, randn
+from torch.nn import functional as F
 
 from torchparity import Target
 
@@ -36,6 +37,10 @@ PROGRAMS = {
     "any_of_bytes": (lambda x: x.any(1), lambda: (randint(256, (2, 3), dtype=torch.uint8),)),
     "floats_summed_as_bytes": (lambda x: x.sum(0, dtype=torch.int8), lambda: (3 * randn(8),)),
     "softmax_of_scaled_bytes": (lambda x: (x * 0.01).log_softmax(0), lambda: (randint(256, (4,), dtype=torch.uint8),)),
+    "columns_viewed_as_wider_integers": (
+        lambda x: (y := x.neg(), y[:, 2:].view(torch.int64)),
+        lambda: (randint(9, (2, 4), dtype=torch.int32),),
+    ),
     "scatter_on_constant": (scatter_on_constant, lambda: (torch.randperm(8).view(8, 1), randn(8).double())),
     "write_through_unfold": (write_through_unfold, lambda: (randn(4),)),
     "copy_after_indexed_write": (copy_after_indexed_write, lambda: (randn(4), torch.randperm(4))),
@@ -64,3 +69,21 @@ def test_arguments_that_begin_to_overlap(parity):
 
     x = randn(5)
     parity(Target(Model(read_after_write), (randn(5), randn(4)), more_inputs=[(x, x[:-1])], probes=False))
+
+
+def write_through_detach(x, y):
+    detached = y.detach()
+    detached.index_copy_(0, torch.zeros(1, dtype=torch.long, device=x.device), x)
+    return y, detached
+
+
+TRAINED = {
+    "pool_that_rounds_up": (lambda x: F.avg_pool2d(x, 3, ceil_mode=True), lambda: (randn(1, 4, 4),)),
+    "write_through_detach": (write_through_detach, lambda: (randn(1), randn(1))),
+}
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_gradients(parity, name):
+    function, arguments = TRAINED[name]
+    parity(Target(Model(function), arguments(), more_inputs=[arguments()], probes=False), training=True)
