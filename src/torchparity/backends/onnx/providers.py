@@ -22,6 +22,7 @@ _WITHOUT_DEVICE = {
     "in VK_ICD_FILENAMES, and set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1, as `nox -s webgpu` does",
 }
 _NEED_A_GPU = {"webgpu"}
+_READ_GPU_MEMORY = {"cuda", "tensorrt", "nvtensorrtrtx", "migraphx"}
 _SOFTWARE_DRIVERS = re.compile("lvp_icd|lavapipe|swiftshader")
 
 
@@ -101,6 +102,11 @@ def registration_source(names: list[str]) -> list[str]:
         library = f'__import__("{package}").get_library_path()' if is_packaged else repr(libraries[name])
         lines.append(f"onnxruntime.register_execution_provider_library({name!r}, {library})")
     return lines
+
+
+def reads_gpu_memory(name: str) -> bool:
+    """Whether a provider takes torch's CUDA tensors where they are. Any other gets copies on the CPU."""
+    return short_name(name) in _READ_GPU_MEMORY
 
 
 def is_on_software_driver(name: str) -> bool:

@@ -79,7 +79,7 @@ class Session:
         self.notes = [] if self.is_on_cpu_provider else providers.left_to_others(self._session, first)
         self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
         self.output_names = [value.name for value in self.outputs]
-        self._device = device if device.type == "cuda" else torch.device("cpu")
+        self._device = device if device.type == "cuda" and providers.reads_gpu_memory(first) else torch.device("cpu")
         # NumPy has no bfloat16, and going through it would copy to and from a GPU.
         self._binds = self._device.type == "cuda" or any(v.type == _BFLOAT16 for v in (*self.inputs, *self.outputs))
 
