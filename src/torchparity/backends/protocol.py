@@ -116,6 +116,7 @@ class Prepared:
 
     call: Callable[..., Any]
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # to be in force during calls
+    guards: Callable[[], AbstractContextManager[Any]] = nullcontext  # and these too, unless the calls are timed
     # Where `call` was made to draw eager's random numbers: the plain compilation, which draws its own.
     default_call: Callable[..., Any] | None = None
     reload: Callable[[], None] | None = None  # returns its own copies of the model's buffers to the start state

@@ -15,7 +15,6 @@ from torchparity.calls.trial import EXAMPLE, Trial
 from torchparity.check.workspace import Workspace
 from torchparity.comparisons.conclusion import Conclusion, Finding
 from torchparity.comparisons.reference.reference import Reference
-from torchparity.hardware import devices
 from torchparity.models.decoding import Decoder
 from torchparity.probes.base import Reach
 from torchparity.results.failure import CaseFailed
@@ -77,7 +76,7 @@ class BackendCalls:
     @contextmanager
     def running(self, *, default: bool = False) -> Iterator[Callable[..., Any]]:
         self.reset()
-        with self.prepared.settings(), devices.empty_as_nan() if self.backend.is_handwritten else nullcontext():
+        with self.prepared.settings(), self.prepared.guards():
             yield self.prepared.default_call if default and self.prepared.default_call else self.prepared.call
 
     def observe(self, trial: Trial) -> Observation | None:

@@ -8,7 +8,7 @@ import torch
 
 from torchparity.backends.existing import FreeDims, match_inputs
 from torchparity.backends.flat import identifiers
-from torchparity.calls import state
+from torchparity.calls import device_asserts, state
 from torchparity.calls.observe import call_once
 from torchparity.common.errors import UsageError
 from torchparity.hardware import devices
@@ -98,7 +98,8 @@ def _runs(loaded: LoadedModel, bound: BoundAxis, size: int) -> bool:
         with torch.no_grad(), devices.settings_restored(), state.restored(loaded.module):
             if not loaded.accepts(inputs):
                 return False
-            call_once(loaded.module, loaded, inputs)
+            with device_asserts.as_errors(loaded.device):
+                call_once(loaded.module, loaded, inputs)
     except Exception:
         return False
     return True

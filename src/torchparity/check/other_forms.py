@@ -77,6 +77,7 @@ def judge_variants(first: Judging, checklist: Checklist, accuracy: Accuracy) -> 
         found = [_named(form, each) for each in (*own.having(Finding.DIFFERS), *own.having(Finding.RAISED))]
         checklist.add(found)
         accuracy = _combined(accuracy, judging.accuracy(checklist), form, has_failed=bool(found))
+    calls.prepared.choose_variant(0)
     return accuracy, last
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchparity.calls import state
+from torchparity.calls import device_asserts, state
 from torchparity.calls.observe import call_once
 from torchparity.calls.trial import Proposal, Trial
 from torchparity.comparisons.conclusion import Conclusion, Finding
@@ -49,7 +49,7 @@ class Decisions(Probe):
 
     def _run_with_gradients(self, inputs: Inputs, watch: Watch) -> None:
         devices.seed(self.loaded.seed)
-        with state.restored(self.loaded.module), torch.enable_grad():
+        with state.restored(self.loaded.module), torch.enable_grad(), device_asserts.as_errors(self.loaded.device):
             call_once(self.loaded.module, self.loaded, inputs, watch)
 
     @functools.cached_property

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchparity.calls import device_asserts
 from torchparity.calls.flow import Labels, model_frame, name_of
 from torchparity.calls.observe import Observation
 from torchparity.comparisons.reference import answers, determinism
@@ -147,6 +148,7 @@ class Forcing:
 
     def _run(self, inputs: Inputs, watch: Watch) -> Observation | None:
         try:
-            return self._reference.observe(self._loaded.module, inputs, watch)
+            with device_asserts.as_errors(self._loaded.device):
+                return self._reference.observe(self._loaded.module, inputs, watch)
         except Exception:
             return None

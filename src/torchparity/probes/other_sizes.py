@@ -5,8 +5,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-import torch
-
 from torchparity.calls.trial import Proposal
 from torchparity.models import dynamic
 from torchparity.models.axis import Axis
@@ -36,7 +34,7 @@ class OtherSizes(Probe):
         together = {place: step for change in smaller for place, step in change.items()}
         if len(smaller) > 1:
             yield self._proposal(inputs, together)
-        for places in [] if self._indices_on_a_gpu(inputs) else groups:
+        for places in groups:
             if larger := self._accepted(inputs, places, _LARGER):
                 yield self._proposal(inputs, larger)
         yield from (self._proposal(inputs, change) for change in smaller)
@@ -49,18 +47,11 @@ class OtherSizes(Probe):
             for dim, size in enumerate(tensor.shape):
                 if (name, dim) not in declared:
                     groups[size].append((name, dim))
-        indices = self._indices_on_a_gpu(inputs)
         return [
             places
             for size, places in sorted(groups.items(), reverse=True)
             if size > _FIXED_BY_NATURE or (size > 1 and any(dim == 0 for _, dim in places))
-            if not indices or any(name in indices for name, _ in places)
         ]
-
-    def _indices_on_a_gpu(self, inputs: Inputs) -> list[str]:
-        """There an index out of range ends the process. So only such inputs are cut, and nothing is lengthened."""
-        integers = [name for name, tensor in inputs.tensors().items() if tensor.dtype in (torch.int32, torch.int64)]
-        return [] if self.loaded.device.type == "cpu" else integers
 
     def _accepted(self, inputs: Inputs, places: Sequence[Place], steps: Sequence[int]) -> dict[Place, int]:
         """All of these dimensions, or else some: one may equal a layer's width by chance."""

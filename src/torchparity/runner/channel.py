@@ -13,6 +13,7 @@ from typing import Any
 
 from torchparity.common.collector import YOUNG_OBJECTS
 from torchparity.common.errors import UsageError
+from torchparity.hardware import health
 from torchparity.results import provenance
 from torchparity.results.record import Case, Record, Result, Stage
 from torchparity.runner.process import flush_output
@@ -93,6 +94,9 @@ class Channel:
     def _ask(self, **message: Any) -> str:
         if self._connection is None:
             return ""
+        if lost := health.why_lost():  # As after any crash, the other cases then go to a new worker.
+            print(lost, flush=True)
+            os._exit(1)
         if (sources := provenance.recorded()) != self._sources:  # Sent early, so that a crash has them too.
             message["sources"] = self._sources = sources
         flush_output()

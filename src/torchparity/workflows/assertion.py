@@ -20,7 +20,7 @@ from torchparity.check.workspace import Workspace
 from torchparity.common.axes import CANDIDATE, DTYPES, SEARCH_LEVELS, choose
 from torchparity.common.errors import UsageError
 from torchparity.comparisons.metrics import requirement
-from torchparity.hardware import devices
+from torchparity.hardware import devices, health
 from torchparity.models import names
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.inputs import Inputs
@@ -168,6 +168,8 @@ def _check(target: Target, wanted: Any, options: CaseOptions) -> tuple[str, Outc
     with tempfile.TemporaryDirectory(prefix="torchparity-") as folder:
         workspace = Workspace(Path(folder), torch.get_num_threads(), shares_process=True, saved_inputs=_kept_folder)
         outcome = run_check(target, backend, options, workspace)
+    if lost := health.why_lost():
+        raise AssertionError(f"{backend.base}: {lost}. `torchparity check` names the input") from outcome.error
     if outcome.status == Status.MODEL_FAIL_TO_LOAD and outcome.error:  # The call itself is wrong.
         raise outcome.error
     return str(wanted) if is_named else backend.base, outcome

@@ -4,7 +4,6 @@
 """
 
 import functools
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,20 +12,18 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import scipy.special
-import torch
 import triton.language as tl
 from triton import knobs
 from triton.language import extra
 from triton.language.extra import libdevice
-from triton.runtime import Autotuner, JITFunction, interpreter
+from triton.runtime import JITFunction, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 
-from torchparity.backends.candidate.tuning import Tuning
+from torchparity.backends.candidate import kernel_memory
 from torchparity.backends.protocol import OutOfBounds
 from torchparity.calls.flow import tensors_in
 
 _INTERPRETED = "its Triton kernels ran in Triton's interpreter, on the CPU"
-_LEAST_ADDRESS = 2**24
 # The interpreter has no libdevice. Its fast approximations are left out, since an exact function would flatter them.
 _AS_IN_NUMPY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh floor ceil trunc rint"
 _LIBDEVICE: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
@@ -45,9 +42,7 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
 def _memory_of(arguments: list[Any]) -> list[tuple[int, int]] | None:
     """The addresses that a kernel may use. None if it may get further ones in a tensor or as a number."""
     tensors = tensors_in([getattr(each, "base", each) for each in arguments])  # A descriptor has a base.
-    numbers = [each for each in arguments if isinstance(each, int)]
-    numbers += [int(t.view(torch.int64).max()) for t in tensors if t.dtype in (torch.int64, torch.uint64) and t.numel()]
-    if max(numbers, default=0) >= _LEAST_ADDRESS:
+    if kernel_memory.may_hold_addresses(arguments):
         return None
     storages = [tensor.untyped_storage() for tensor in tensors]
     return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
@@ -108,34 +103,7 @@ def _with_bfloat16(stack: ExitStack) -> None:
     stack.enter_context(mock.patch.object(ReduceOps, "sum", add_up))
 
 
-def _with_one_config(stack: ExitStack, tuning: Tuning) -> None:
-    """The interpreter cannot tell which config a GPU would find the fastest, so each gets its turn."""
-    run = Autotuner.run
-
-    def tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        configs: dict[str, Any] = {}  # Those that differ only in their warps or stages are the same here.
-        for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
-            used = (f"{key}={value}" for key, value in config.all_kwargs().items() if key in tuner.arg_names)
-            configs.setdefault(", ".join(used), config)
-
-        def launch(name: str) -> Any:
-            with mock.patch.object(tuner, "configs", [configs[name]]):
-                return run(tuner, *args, **kwargs)
-
-        *first, last = tuning.in_order(tuner.base_fn.__name__, list(configs))
-        for name in first:
-            try:
-                return launch(name)
-            except Exception as error:  # On a GPU too, the autotuner passes over a config that is asserted away.
-                if "in _new_static_assert" not in "".join(traceback.format_exception(error)):
-                    raise
-        return launch(last)
-
-    stack.enter_context(mock.patch.object(Autotuner, "run", tuned))
-
-
-def switch_on(stack: ExitStack, notes: dict[str, None], tuning: Tuning) -> None:
+def switch_on(stack: ExitStack, notes: dict[str, None]) -> None:
     """Until the stack is closed. ``notes`` gets what a reader must know, once a kernel has run."""
     interpret = InterpretedFunction.run
 
@@ -152,7 +120,6 @@ def switch_on(stack: ExitStack, notes: dict[str, None], tuning: Tuning) -> None:
     knobs.runtime.interpret = True
     stack.enter_context(mock.patch.multiple(JITFunction, run=launch, __call__=call))
     stack.enter_context(mock.patch.object(InterpretedFunction, "run", launch))
-    _with_one_config(stack, tuning)
     _with_bfloat16(stack)
     functions = {name: functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()}
     for module in (libdevice, getattr(extra, "cuda", extra).libdevice):  # Not every build has the second.

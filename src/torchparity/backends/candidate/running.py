@@ -56,6 +56,7 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         call=generation.decoder_of(made.function) if generation else made.function,
         made=made,
         settings=settings,
+        guards=surroundings.guards,
         frozen_lines=(),
         notes=_about_new_weights(request.module),
         later_notes=lambda: list(surroundings.notes),

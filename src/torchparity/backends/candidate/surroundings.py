@@ -14,10 +14,11 @@ NOT_TIMED = "the speed of Triton's interpreter says nothing about a GPU's, so it
 
 class Surroundings:
     def __init__(self, device: torch.device) -> None:
-        self._interprets = device.type == "cpu" and importlib.util.find_spec("triton") is not None
+        has_triton = importlib.util.find_spec("triton") is not None
+        self._interprets, self._compiles = has_triton and device.type == "cpu", has_triton and device.type == "cuda"
         self._own_switches: Callable[[], None] = devices.true_float32
-        self.notes: dict[str, None] = {}  # There are some only if a Triton kernel has run.
-        self.tuning = Tuning()
+        self.notes: dict[str, None] = {}  # There are some only if a Triton kernel was interpreted.
+        self.tuning = Tuning(is_on_gpu=self._compiles)
 
     def why_not_timed(self) -> str:
         return NOT_TIMED if self.notes else ""
@@ -32,8 +33,27 @@ class Surroundings:
                 if self._interprets:
                     from torchparity.backends.candidate import interpreter
 
-                    interpreter.switch_on(stack, self.notes, self.tuning)
+                    interpreter.switch_on(stack, self.notes)
+                if (self._interprets or self._compiles) and not self.tuning.leaves_the_choice:
+                    self._take_turns(stack)
                 yield
         finally:
             self._own_switches = devices.float32_switches()
             restore()
+
+    @contextmanager
+    def guards(self) -> Iterator[None]:
+        """What else is in force in the calls that are not timed."""
+        with devices.empty_as_nan(), ExitStack() as stack:
+            if self._compiles:
+                from torchparity.backends.candidate import kernel_memory
+
+                kernel_memory.add_margins(stack)
+            if self.tuning.leaves_the_choice:  # This turn only learns which configs there are.
+                self._take_turns(stack)
+            yield
+
+    def _take_turns(self, stack: ExitStack) -> None:
+        from torchparity.backends.candidate import autotuner
+
+        autotuner.take_turns(stack, self.tuning)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchparity.calls import chunks
+from torchparity.calls import chunks, device_asserts
 from torchparity.calls.flow import Monitor, name_of
 from torchparity.calls.observe import Observation, observe
 from torchparity.calls.quantity import Kind, Quantity
@@ -121,7 +121,8 @@ class Reference:
         try:
             if not all(map(self.loaded.accepts, calls.inputs)):
                 return None, INVALID
-            seen = self.observe(self.loaded.module, calls, monitor)
+            with device_asserts.as_errors(self.loaded.device):
+                seen = self.observe(self.loaded.module, calls, monitor)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

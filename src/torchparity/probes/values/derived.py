@@ -169,10 +169,7 @@ def _nudges(name: str, tensor: torch.Tensor, last_resort: bool) -> Iterator[tupl
     if tensor.dtype == torch.bool and (tensor.numel() == 1 or last_resort):
         yield "inverted", ~tensor
     if tensor.dtype != torch.bool and not is_mask(name, tensor):
-        positive = bool((tensor > 0).all())
-        # On the CPU an index out of range is an error that drops the input. On a GPU it ends the process.
-        careful = tensor.device.type != "cpu" and not last_resort
-        for step in ((-1, 1) if positive else (1, -1))[: int(positive) if careful else 2]:
+        for step in (-1, 1) if (tensor > 0).all() else (1, -1):
             yield f"{step:+}", tensor + step
 
 

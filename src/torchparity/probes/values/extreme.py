@@ -82,7 +82,7 @@ def _empty_masks(mask: torch.Tensor) -> Iterator[Change]:
 
 
 def _extreme_integers(values: torch.Tensor, is_index: bool) -> Iterator[Change]:
-    if values.dtype != torch.bool and not values.is_complex() and values.device.type == "cpu":
+    if values.dtype != torch.bool and not values.is_complex():
         yield "with its last value 0", lambda: with_flat(values, -1, 0)
         if is_index and values.dtype.is_signed:
             yield "with its last index -1", lambda: with_flat(values, -1, -1)
