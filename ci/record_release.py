@@ -21,7 +21,10 @@ from torchparity.cli import dropin
 from torchparity.cli.main import app
 from torchparity.results import folders
 
-RELEASED = Path(__file__).parents[1] / "tests" / "released"
+ROOT = Path(__file__).resolve().parents[1]
+RELEASED = ROOT / "tests" / "released"
+# The models of the saved input and of the workaround.
+BRANCHING, POOLING = ROOT / "tests" / "faults" / "value_branch_baked.py", ROOT / "examples" / "graph_network.py"
 KEPT = (folders.RESULTS, folders.PLAN, folders.ENVIRONMENT, folders.PROBLEMS, folders.EXPECTED)
 _TORCHPARITY = [sys.executable, "-m", "torchparity"]
 _KNOWN = "--backend torchscript-onnx --expected known.csv --update-expected"
@@ -57,6 +60,16 @@ def interface() -> list[str]:
     return sorted(lines)
 
 
+def keep_one(command: str, model: Path, backend: str, pattern: str, kept: Path) -> None:
+    """Run a command on a copy of the model, so that its file names no folder of this machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(model, folder)
+        arguments = [command, f"{model.name}:build", "--backend", backend, "--out", "out"]
+        subprocess.run([*_TORCHPARITY, *arguments], cwd=folder, check=False)
+        (file,) = Path(folder, "out").glob(pattern)
+        shutil.copy(file, kept)
+
+
 def main() -> None:
     home = RELEASED / torchparity.__version__
     if home.exists():
@@ -72,6 +85,8 @@ def main() -> None:
                 if file.exists():
                     shutil.copy(file, record / folder)
         shutil.copy(scratch / "known.csv", record)
+        keep_one("check", BRANCHING, "torchscript-onnx", "inputs/*", record / "input.safetensors")
+        keep_one("explain", POOLING, "dynamo-onnx", "workaround.py", record / "workaround.py")
         subprocess.run([*_TORCHPARITY, "init", "--source", "torchparity"], cwd=scratch, check=True)
         shutil.copy(scratch / "pyproject.toml", record / "config.toml")
         (record / "exit-codes.json").write_text(json.dumps({folder: code for folder, (_, code) in RUNS.items()}) + "\n")

@@ -1,6 +1,7 @@
 """Builds the sdist and the wheel, installs the wheel into a clean environment, and uses it from an empty folder.
 
-It then follows the manual's task pages with that wheel, and with the last commit installed from a git URL.
+It then follows the manual's task pages with that wheel. The last commit, installed from a git URL, runs those too,
+and the quick bench.
 """
 
 import argparse
@@ -83,6 +84,7 @@ def main() -> None:
             [str(programs / "pip"), "install", "--quiet", "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}"],
             scratch,
         )
+        run([str(programs / "torchparity"), "bench", "--quick", "--out", "quick from git"], empty)
         follow_the_manual(programs, scratch / "from git")
         gate_a_fresh_clone(programs, scratch)
     print(f"{wheel.name} installs, its {len(COMMANDS)} commands ran, and the manual's tasks work")

@@ -1,14 +1,16 @@
 """What each release promised: its names still exist, and the files that it stored open whole."""
 
 import json
+import runpy
 import shlex
 import shutil
 
 import pytest
 from typer.testing import CliRunner
 
-from record_release import RELEASED, interface
-from torchparity import __version__
+from record_release import BRANCHING, POOLING, RELEASED, interface
+from torchparity import Target, __version__
+from torchparity.backends import registry
 from torchparity.cli.main import app
 from torchparity.common.errors import UsageError
 from torchparity.results import expectations_file, folders, gate, store
@@ -81,6 +83,20 @@ def test_expectations_a_baseline_and_config_still_apply(release):
     assert baseline.drift(trained, trained).how is None
     assert baseline.checked_against(earlier, trained, earlier.environment) == trained
     assert config.read(release / "config.toml").backends["serving"].opset == 20
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/input.safetensors")), ids=lambda path: path.parent.name)
+def test_a_saved_input_still_shows_its_fault(check, file):
+    target = Target(*runpy.run_path(str(BRANCHING))["build"]())
+    outcome = check(target, backend="torchscript-onnx", saved_input=str(file))
+    assert outcome.status == "fail_accuracy" and "negated" in outcome.accuracy.failed_input
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/workaround.py")), ids=lambda path: path.parent.name)
+def test_a_workaround_still_works(check, file):
+    target = Target(*runpy.run_path(str(POOLING))["build"]())
+    outcome = check(target, backend=registry.create("dynamo-onnx", workaround=str(file)), search="off")
+    assert outcome.status == "pass", outcome.detail
 
 
 @pytest.mark.parametrize("name", [folders.RESULTS, folders.PLAN, folders.ENVIRONMENT, folders.PROBLEMS])
