@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import typer.main
 
 import manual
+from torchparity import assert_parity
 from torchparity.cli import help as help_pages
 from torchparity.cli.main import app
 
@@ -45,6 +47,12 @@ def test_the_example_of_a_running_program_prints_the_axes_that_the_manual_shows(
     shown = re.findall(r"dynamic_axes=\[Axis\('.*", (manual.ROOT / "docs/own-models.md").read_text())
     finished = cli("check", f"{manual.ROOT}/examples/sampler.py:build", "--backend", "torchscript-onnx", code=0)
     assert shown[0] in finished.stdout
+
+
+def test_the_shortest_back_end_of_the_manual_works():
+    names = {"torch": torch}
+    exec(re.findall(r"```python\n(.*?)```", (manual.ROOT / "docs/back-ends.md").read_text(), re.DOTALL)[0], names)
+    assert_parity(torch.nn.Linear(3, 2), (torch.randn(2, 3),), backend=names["Backend"]())
 
 
 def anchors(page):
