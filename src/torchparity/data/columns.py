@@ -12,6 +12,7 @@ TEXTS = (
     "text", "sentence", "prompt", "review", "content", "question", "input",
 )  # fmt: skip
 LABELS = ("label", "labels")
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,14 @@ class Columns:
         others = [name for name in names if name and name != label]
         inputs = _find(names if self.inputs else others, self.inputs, self.usual_inputs, where)
         if not inputs and len(others) != 1:
-            raise UsageError(f"{where} has the columns {listed(names)}; name the model's input with {self.flag}")
+            how = f"name the model's input with {self.flag}, once for each column that it takes"
+            raise UsageError(f"{where} has the columns {listed(names)}; {how}")
         return inputs or _find(names, others, (), where), label
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12]) or "none"
+    shown = ", ".join(repr(name[:40]) for name in names[:_MOST_LISTED]) or "none"
+    return f"{shown} and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else shown
 
 
 def _find(names: Sequence[str], given: Sequence[str], usual: Sequence[str], where: str) -> list[str]:

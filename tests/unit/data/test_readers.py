@@ -44,6 +44,12 @@ def test_a_text_file_has_one_example_a_line(tmp_path, encoding):
     assert read(tmp_path / "a.txt") == [(text, None) for text, _ in ROWS]
 
 
+def test_a_long_list_of_columns_says_that_it_is_cut(tmp_path):
+    pyarrow.parquet.write_table(pa.table({f"f{number}": [1] for number in range(16)}), tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match=r"'f11' and 4 more; .* once for each column"):
+        read(tmp_path / "a.parquet")
+
+
 def test_columns_can_be_chosen_and_make_pairs(tmp_path):
     pyarrow.parquet.write_table(pa.table({"a": ["x"], "b": ["y"], "gold": [1]}), tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet", columns=["b", "A"], label_column="gold") == [(("y", "x"), "1")]

@@ -58,7 +58,7 @@ class CheckOptions(o.Variant):
             "or file.py:function.",
         ),
     ] = None
-    column: Annotated[_Words, Option(metavar="NAME", help="The column of --data with the input. Twice for a pair.")] = (
+    column: Annotated[_Words, Option(metavar="NAME", help="A column of --data with the input. Repeatable.")] = (
         o.repeatable()
     )
     label_column: Annotated[str | None, Option(metavar="NAME", help="The column with the labels. [default: label]")] = (
