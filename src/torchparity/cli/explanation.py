@@ -89,7 +89,7 @@ class Printer:
 
     def _results(self, found: Explanation) -> _Lines:
         needs = f" (needs {', '.join(found.reproducer_needs)})" if found.reproducer_needs else ""
-        excluded = f"{len(found.nodes_to_exclude)} nodes to leave unquantised are in {self._folder / EXCLUSIONS}"
+        excluded = f"the nodes to leave unquantised ({len(found.nodes_to_exclude)}) are in {self._folder / EXCLUSIONS}"
         is_open = found.complete and found.stage and found.confirmed is None and not found.workaround
         return [
             ("in ONNX", ", ".join(found.onnx_operators[:8])),

@@ -21,3 +21,12 @@ def cpu_name() -> str:
 def cpu_features() -> list[str]:
     present = _fact("flags", "Features").split()
     return [name for name in _FEATURES if name in present]
+
+
+def is_x86() -> bool:
+    return platform.machine() in ("x86_64", "AMD64")
+
+
+def can_saturate_int8() -> bool:
+    """Without VNNI, x86 adds pairs of int8 products in 16 bits."""
+    return is_x86() and not any("vnni" in feature for feature in cpu_features())

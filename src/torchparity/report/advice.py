@@ -11,6 +11,10 @@ _BY_STATUS = {
     Status.EAGER_TWO_RUNS_DIFFER: "Draw random numbers from torch's default generator, and keep state in buffers.",
 }
 _NOT_COMPILED = "Find the code that torch.compile cannot trace: repeat the case with TORCH_LOGS=graph_breaks set."
+_MISSED = (
+    "Run the explain command to find the layers that lose the most. "
+    "For a quantised ONNX file, add --float-onnx FILE, and it finds the nodes to exclude."
+)
 _FIXED_SIZE = ("specialized it to be a constant", "tracing inferred a static shape")
 
 
@@ -41,5 +45,12 @@ def for_result(result: Result) -> str:
         return ""
     if not result.explain:
         return _ACCEPT
+    if _misses_a_requirement(result):
+        return f"{_MISSED} {_ACCEPT}"
     unless = "If the input is realistic, run" if result.accuracy and result.accuracy.saved_input else "Run"
     return f"{unless} the explain command to find the layer and line, and rewrite that step. {_ACCEPT}"
+
+
+def _misses_a_requirement(result: Result) -> bool:
+    quality = result.accuracy.quality if result.accuracy else None
+    return quality is not None and any(False in metric.requirements.values() for metric in quality.metrics)

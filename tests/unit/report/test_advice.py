@@ -1,7 +1,7 @@
 import pytest
 
 from torchparity.report import advice
-from torchparity.results.record import Case, Cause, Stage, Status
+from torchparity.results.record import Accuracy, Case, Cause, Metric, Quality, Stage, Status
 
 CASE = Case(experiment="check", model="detr", backend="inductor")
 
@@ -28,3 +28,11 @@ def test_the_words_of_a_detail_decide_nothing():
 
 def test_a_pass_needs_no_advice():
     assert not advice.for_result(CASE.result(Status.PASS, Stage.COMPARE))
+
+
+@pytest.mark.parametrize(("is_met", "words"), [(False, "--float-onnx"), (True, "rewrite that step")])
+def test_a_missed_requirement_is_not_mended_by_a_rewrite(is_met, words):
+    metric = Metric(name="snr", output="out", value=20, interval=(19, 21), requirements={"snr>=X": is_met})
+    accuracy = Accuracy(reference="eager", inputs=[], outputs=1, quality=Quality(examples=64, metrics=[metric]))
+    result = CASE.result(Status.FAIL_ACCURACY, Stage.COMPARE, accuracy=accuracy, explain="torchparity explain")
+    assert words in advice.for_result(result)

@@ -1,7 +1,6 @@
 """An ONNX file that already exists, from any tool, matched to the PyTorch model."""
 
 import functools
-import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.common.errors import UsageError
-from torchparity.hardware.processor import cpu_features
+from torchparity.hardware.processor import can_saturate_int8, is_x86
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.transformers import hub
 from torchparity.results.record import Stage
@@ -144,10 +143,9 @@ def _input_type(wanted: Any, tensor: "torch.Tensor", casts_floats: bool) -> "tor
 
 
 def _processor_notes(files: Sequence[layout.Outline]) -> list[str]:
-    """Without VNNI, x86 adds pairs of int8 products in 16 bits."""
-    if platform.machine() not in ("x86_64", "AMD64") or not any(file.has_integer_products for file in files):
+    if not is_x86() or not any(file.has_integer_products for file in files):
         return []
     remedy = "reduce_range=True or uint8 weights avoid that"
-    if any("vnni" in feature for feature in cpu_features()):
+    if not can_saturate_int8():
         return [f"this processor has VNNI; on x86 without it, int8 products can saturate and lose more ({remedy})"]
     return [f"this processor has no VNNI, so int8 products can saturate here, and not on a newer one ({remedy})"]

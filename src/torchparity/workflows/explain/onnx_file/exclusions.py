@@ -66,7 +66,7 @@ def find(
     layers, size = [layer for layer in layers if layer.nodes], prepared.file_bytes
     grown = size + sum(layer.float_bytes for layer in layers if layer.nodes[0] in suggested)
     unchecked = (
-        f"The {len(suggested)} nodes in {EXCLUSIONS} are not checked. Leaving them unquantised would take the file "
+        f"The nodes in {EXCLUSIONS} are not checked. Leaving them unquantised would take the file "
         f"from {filesize.decimal(size)} to about {filesize.decimal(grown)}."
     )
     if whole.status == Status.PASS:

@@ -21,6 +21,7 @@ from torchparity.check.workspace import Workspace
 from torchparity.common.files import write_text
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.comparisons.reference.tolerance import margin
+from torchparity.hardware.processor import can_saturate_int8
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.decoding import TOKENS, Generation, without_padding
 from torchparity.models.inputs import Inputs
@@ -35,6 +36,14 @@ _LEAST_SUSPECT = 0.02  # A smaller error is no sign of wrong scales, however lit
 _MOST_DOUBTS, _BLOCK = 12, 128
 _LARGE = 0.2  # In a quantised file, a match with a larger error may be one of chance.
 _EXCLUDED_ERROR, _EXCLUDED_LAYERS = 0.8, 1 / 3  # the share of the squared errors to remove, with at most these layers
+_SATURATION = (
+    "int8 products can saturate on this processor, which has no VNNI, and that gives such an error too: "
+    "try reduce_range=True or uint8 weights"
+)
+_OTHER_WEIGHTS = (
+    "none of the model's weight matrices is in the file unchanged, so it may have been exported from other weights. "
+    "The target must load the weights that you exported"
+)
 
 
 def failing_inputs(reference: Reference, whole: Outcome) -> Inputs:
@@ -92,6 +101,9 @@ def investigate(
         more, notes = _lossy(points, values, layers, Effects(call, layers, real), out)
     else:
         more, notes = _first_wrong(points, values, noise)
+        matrices = [weight.detach() for weight in root.parameters() if weight.dim() > 1 and weight.numel()]
+        if more and matrices and not values.stores_any(matrices):
+            notes.append(_OTHER_WEIGHTS)
     if (blamed := more.get("module")) is not None:
         more["module_class"] = type(layers[blamed]).__name__
     return findings | more, notes
@@ -236,4 +248,6 @@ def _lossy(
         for layer in ranked[:3]
         if layer.is_suspect
     ]
+    if can_saturate_int8() and any(layer.is_suspect and layer.bits == 8 for layer in ranked):
+        notes.append(_SATURATION)
     return {"module": ranked[0].module, "layers": ranked, "nodes_to_exclude": nodes}, notes

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ _INTEGER = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulInte
 _INTEGER |= {"QLinearConv", "QLinearMatMul", "DynamicQuantizeLSTM"}
 _BLOCKED = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
 _SAMPLE = 4096
+_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}
 _BITS = {onnx.TensorProto.INT8: 8, onnx.TensorProto.UINT8: 8, onnx.TensorProto.INT4: 4, onnx.TensorProto.UINT4: 4}
 _BITS |= {onnx.TensorProto.INT16: 16, onnx.TensorProto.UINT16: 16}
 
@@ -87,6 +88,17 @@ class Values:
 
     def has(self, operator: str) -> bool:
         return any(node.op_type == operator for node in self.nodes)
+
+    def stores_any(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Told by their least and greatest values, since a file may transpose a weight, or round it."""
+        wanted = {
+            tuple(torch.stack(weight.aminmax()).to(dtype).tolist())
+            for weight in weights
+            if weight.is_floating_point()
+            for dtype in (weight.dtype, torch.float16, torch.bfloat16)
+        }
+        arrays = (onnx.numpy_helper.to_array(each) for each in self._weights.values() if each.data_type in _FLOATS)
+        return any((float(array.min()), float(array.max())) in wanted for array in arrays if array.size)
 
     def weight_bits(self, index: int) -> int | None:
         """None for a node that has no quantised weights."""

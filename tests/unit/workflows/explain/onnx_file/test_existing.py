@@ -5,6 +5,7 @@ import copy
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn, randn
 
 import onnx
@@ -66,6 +67,33 @@ def optimized(path, ending=".onnx"):
     return path.with_suffix(ending)
 
 
+def investigated(model, x, path):
+    backend, options = registry.create("onnx-file", file=str(path)), CaseOptions(search="off")
+    reference = pipeline.SharedModel(lambda: pipeline.load(Target(model, (x,)), backend, options)).reference(Steps())
+    whole = Outcome(status="fail_accuracy", stage="compare", input="example")
+    return existing.investigate(reference, backend, options, Workspace(path.parent / "work"), whole, path.parent)
+
+
+def test_a_file_from_other_weights_is_called_that(tmp_path):
+    x, path = randn(3, 4, 8), tmp_path / "m.onnx"
+    torch.onnx.export(Block().eval(), x, path, dynamo=False)
+    _, notes = investigated(Block().eval(), x, path)
+    assert any("other weights" in note for note in notes)
+
+
+@pytest.mark.parametrize("can_saturate", [True, False])
+def test_saturation_is_suspected_only_where_it_can_happen(tmp_path, monkeypatch, can_saturate):
+    monkeypatch.setattr(existing, "can_saturate_int8", lambda: can_saturate)
+    model, x, path = nn.Sequential(nn.Linear(8, 8)).eval(), randn(3, 4, 8), tmp_path / "m.onnx"
+    shipped = copy.deepcopy(model)
+    shipped[0].weight.data *= 1.2
+    torch.onnx.export(shipped, x, path, dynamo=False)
+    quantize_dynamic(path, path, reduce_range=True)
+    _, notes = investigated(model, x, path)
+    assert "scales and zero points" in notes[0]
+    assert any("saturate" in note for note in notes) == can_saturate
+
+
 @pytest.mark.parametrize("change", [lambda path: None, without_names, optimized, behind_links, in_ort_format])
 @pytest.mark.parametrize(
     ("damage", "blamed"),
@@ -80,9 +108,6 @@ def test_the_first_wrong_module_is_named(tmp_path, change, damage, blamed):
     model, x, path = nn.Sequential(Block(), Block(), Block()).eval(), randn(3, 4, 8), tmp_path / "m.onnx"
     damage(shipped := copy.deepcopy(model))
     torch.onnx.export(shipped, x, path, dynamo=False)
-    path = change(path) or path
-    backend, options = registry.create("onnx-file", file=str(path)), CaseOptions(search="off")
-    reference = pipeline.SharedModel(lambda: pipeline.load(Target(model, (x,)), backend, options)).reference(Steps())
-    whole = Outcome(status="fail_accuracy", stage="compare", input="example")
-    findings, notes = existing.investigate(reference, backend, options, Workspace(tmp_path / "work"), whole, tmp_path)
+    findings, notes = investigated(model, x, change(path) or path)
+    assert not any("other weights" in note for note in notes)
     assert findings.get("module") == blamed, (findings, notes)
