@@ -15,7 +15,7 @@ from torchparity.calls.operators import Arguments, OperatorMonitor
 
 # Of their first argument only the shape matters, and it may be a large table.
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "gather", "index", "index_select", "take"}
-_ASSERTING = _LOOKUPS | {
+ASSERTING = _LOOKUPS | {
     "_assert_async", "_index_put_impl", "bernoulli", "binary_cross_entropy", "embedding_renorm", "index_add",
     "index_copy", "index_fill", "index_put", "index_reduce", "masked_scatter", "max_unpool2d", "max_unpool3d",
     "multi_margin_loss", "multilabel_margin_loss_forward", "multinomial", "nll_loss2d_forward", "nll_loss_forward",
@@ -31,7 +31,7 @@ def as_errors(device: torch.device) -> AbstractContextManager[Any]:
 class _OnTheCpuFirst(OperatorMonitor):
     def call(self, func: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
-        if name in _ASSERTING:
+        if name in ASSERTING:
             first = torch.zeros((), dtype=args[0].dtype).expand(args[0].shape) if name in _LOOKUPS else _copy(args[0])
             # The CPU may lack a kernel for the dtype. Its draws must not count as the model's.
             with suppress(NotImplementedError), torch.random.fork_rng(devices=[]):

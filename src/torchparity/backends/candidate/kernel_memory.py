@@ -55,9 +55,8 @@ def _can_move(arguments: list[Any]) -> bool:
     return are_tensors and not may_hold_addresses(arguments)
 
 
-def _launch(kernel: Any, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not _can_move([*args, *kwargs.values()]):
-        return launch(*args, **kwargs)
+def within_margins(name: str, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Launch a kernel on copies of its tensors, which share memory as the tensors do."""
     copies: dict[int, _WithMargins] = {}
 
     def moved(value: Any) -> Any:
@@ -71,7 +70,7 @@ def _launch(kernel: Any, launch: Callable[..., Any], args: tuple[Any, ...], kwar
     compiled = launch(*map(moved, args), **{key: moved(value) for key, value in kwargs.items()})
     for copy in copies.values():
         if not copy.is_intact():
-            raise OutOfBounds(f"the Triton kernel {_name(kernel)} writes outside its tensors")
+            raise OutOfBounds(f"the Triton kernel {name} writes outside its tensors")
         copy.copy_back()
     return compiled
 
@@ -88,6 +87,11 @@ def add_margins(stack: ExitStack) -> None:
     with_grid = KernelInterface.__getitem__
 
     def guarded(kernel: Any, grid: Any) -> Callable[..., Any]:
-        return lambda *args, **kwargs: _launch(kernel, with_grid(kernel, grid), args, kwargs)
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            if _can_move([*args, *kwargs.values()]):
+                return within_margins(_name(kernel), with_grid(kernel, grid), args, kwargs)
+            return with_grid(kernel, grid)(*args, **kwargs)
+
+        return launch
 
     stack.enter_context(mock.patch.object(KernelInterface, "__getitem__", guarded))
