@@ -10,6 +10,7 @@ import torch
 from torchparity.backends.base import BaseBackend
 from torchparity.backends.protocol import Prepared
 from torchparity.calls import chunks, state
+from torchparity.comparisons.reference.tolerance import coarsest
 from torchparity.models import tree
 from torchparity.models.built import Built
 from torchparity.models.case_options import CaseOptions
@@ -20,24 +21,26 @@ _LOSS_LIMIT = 0.05  # of an output's scale
 
 def as_stated(loaded: LoadedModel, backend: BaseBackend, options: CaseOptions) -> LoadedModel:
     """By the user, or else by an existing file."""
+    if backend.precision == "float32":  # It matters to what the model computes in float64, and overrides a file's own.
+        precision = coarsest([loaded.precision, torch.float32])
+        return replace(loaded, precision=precision, finest=torch.float32, states_loss=True)
     if backend.precision:
-        return lowered(loaded, CASTS.get(backend.precision))
+        return lowered(loaded, CASTS[backend.precision])
     stored = CASTS.get(backend.stored_precision(options) or "")
-    if stored not in (None, loaded.precision):
+    if stored and stored != loaded.precision:
         return lowered(loaded, stored)
     is_coarser = backend.adds_in_half_precision and loaded.precision in CASTS.values()
     return lowered(loaded, loaded.precision) if is_coarser else loaded  # Eager's own error is then no measure of it.
 
 
-def lowered(loaded: LoadedModel, stated: torch.dtype | None) -> LoadedModel:
-    """For a back end that may compute every value in this type. None keeps the model's own."""
-    if stated is None:
-        return replace(loaded, states_loss=True)
+def lowered(loaded: LoadedModel, stated: torch.dtype) -> LoadedModel:
+    """For a back end that may compute every value in this half-precision type."""
     is_lower = torch.finfo(stated).eps > torch.finfo(loaded.precision).eps
     return replace(
         loaded,
         precision=stated if is_lower else loaded.precision,
         stated_precision=stated,
+        finest=stated,
         loss_limit=_LOSS_LIMIT if is_lower and not loaded.samples else None,
         is_mixed=False,
         states_loss=True,

@@ -15,8 +15,6 @@ from torchparity.models import tree
 from torchparity.models.decoding import TOKENS, greedy
 from torchparity.models.inputs import Calls
 
-_MOST_CALLS = 32
-
 
 class TimedAnswers:
     """Keeps the answers to the example, called in a row from the start state, and judges them afterwards."""
@@ -32,8 +30,7 @@ class TimedAnswers:
         return bool(loaded.generation or reference.state) and not (loaded.requirements or loaded.training)
 
     def keep(self, output: Any) -> None:
-        if len(self._kept) < _MOST_CALLS:
-            self._kept.append(tree.rebuild(output, "", lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf))
+        self._kept.append(tree.rebuild(output, "", lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf))
 
     def drop(self) -> None:
         self._kept = []

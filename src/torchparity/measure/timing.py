@@ -10,7 +10,7 @@ from torchparity.common import collector
 
 WARM_UP_CALLS = 2
 _SHORTEST_SAMPLE = 0.02  # seconds; quicker calls are timed several at a time
-_MOST_CALLS = 1000
+MOST_CALLS = 1000
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SHORTEST_TIMING = 10, 60, 3.0
 _QUIET_PERIOD, _QUIET_TRIES = 0.002, 100
 
@@ -85,7 +85,7 @@ def seconds(call: Callable[[], object], calls: int = 1, clock: Clock = time.perf
 
 
 def _calls_in_a_sample(seconds_a_call: float) -> int:
-    return min(_MOST_CALLS, int(_SHORTEST_SAMPLE / max(seconds_a_call, 1e-9)) + 1)
+    return min(MOST_CALLS, int(_SHORTEST_SAMPLE / max(seconds_a_call, 1e-9)) + 1)
 
 
 def until(step: Callable[[], object], repeat: int, deadline: float, clock: Clock) -> list[float]:
@@ -107,6 +107,7 @@ def interleave(
     settings: Sequence[Callable[[], AbstractContextManager[object]]] = (),
     after_round: Callable[[], None] | None = None,
     stopwatch: Clock | None = None,
+    most_calls: int = MOST_CALLS,
 ) -> list[list[float]]:
     """``repeat`` samples of each side, in milliseconds. The sides take turns at going first.
 
@@ -118,7 +119,8 @@ def interleave(
     with undisturbed():
         for side, setting in zip(sides, settings, strict=True):
             with setting():
-                calls.append(_calls_in_a_sample(min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS))))
+                fastest = min(seconds(side, 1, clock) for _ in range(WARM_UP_CALLS))
+            calls.append(min(most_calls, _calls_in_a_sample(fastest)))
         start = clock()
         for turn in range(repeat or _MOST_ROUNDS):
             if not repeat and turn >= _FEWEST_ROUNDS and clock() - start >= _SHORTEST_TIMING:

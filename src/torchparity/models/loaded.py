@@ -39,6 +39,7 @@ class LoadedModel:
     grad_inputs: frozenset[str]  # the inputs that the target itself marked as needing gradients
     states_loss: bool = False  # The user has stated a precision or a tolerance.
     stated_precision: torch.dtype | None = None  # The back end may compute every value in this type.
+    finest: torch.dtype = torch.float64  # No value is judged more finely than this.
     # Where a float32 model ships in a lower precision: the most that this may cost an output on the user's own inputs.
     loss_limit: float | None = None
     original: Any = None  # where --dtype has made it half precision for an export: its `lowering.Original`

@@ -5,8 +5,7 @@ Work is counted from the model's own operators, never by the clock, so every mac
 
 import functools
 import itertools
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -14,6 +13,7 @@ from torchparity.calls.trial import Trial
 from torchparity.common.errors import describe
 from torchparity.comparisons.reference.reference import Reference
 from torchparity.models.inputs import Inputs
+from torchparity.probes import boundaries
 from torchparity.probes.watch import Place, Watch
 
 _OVERHEAD, _USUAL_TENSORS = 1e6, 8  # of trying one input that has up to so many tensors
@@ -76,17 +76,14 @@ class Profile:
         settings = (number for _, number in self.watch.settings)
         return [*itertools.chain.from_iterable(numbers for _, numbers in functions), *settings]
 
-    def boundaries(self, frozen_lines: Collection[tuple[str, int]]) -> dict[float, str]:
-        """Those that are likely to be one, with their place: a window, and what a frozen line compares a size with."""
-        found = {number: f"the model's {key}" for key, number in self.watch.settings if "window" in key}
-        for file, line in sorted(set(frozen_lines) - {place[:2] for place in self.watch.decisions}):
-            place = Place(file, line, 0)
-            if re.search("[<>]", place.source) and not place.source.startswith("assert "):
-                words = re.findall(r"\w+", place.source)
-                literals = [(word, int(word)) for word in words if re.fullmatch(r"\d+(_\d+)*", word)]
-                named = (*literals, *self.watch.globals, *self.watch.settings)
-                found |= {number: f"the size that is compared at {place}" for key, number in named if key in words}
-        return found
+    def windows(self) -> dict[int, str]:
+        return {int(n): f"the model's {key}" for key, n in self.watch.settings if "window" in key and type(n) is int}
+
+    def compared(self, files: Iterable[str]) -> list[tuple[Place, int]]:
+        """The numbers that lines of these files compare with. A decision on a value has a probe of its own."""
+        named, decisions = dict([*self.watch.globals, *self.watch.settings]), {p[:2] for p in self.watch.decisions}
+        found = (each for file in sorted(set(files)) for each in boundaries.compared_in(file, named))
+        return [(place, number) for place, number in found if place[:2] not in decisions]
 
 
 def _settings(module: torch.nn.Module, is_users: bool) -> list[tuple[str, float]]:

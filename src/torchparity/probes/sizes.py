@@ -162,7 +162,7 @@ class Sizes(Probe):
         """An axis without an end claims every size. A window or a branch on a length says nothing of the batch."""
         names = [bound.axis.name for bound in self.loaded.axes if not (bound.axis.max or bound.axis.sizes)]
         has_length = any(BATCH not in name for name in names)
-        far = self.profile.boundaries(self.reach.frozen_lines or ()) if has_length else {}
+        far = self.profile.windows() | self._frozen_boundaries() if has_length else {}
         for size in (size for name in names for size in self.reach.size_limits.get(name, ())):
             if size > _FARTHEST_BOUNDARY:
                 far[size - 1] = "the end of the range that the export assumed"
@@ -173,6 +173,14 @@ class Sizes(Probe):
             if boundary >= self._largest:
                 reason = f"not checked past {boundary}, {what}, which is too far to reach"
                 yield Conclusion("a far boundary", Finding.LEFT_OUT, reason, advice)
+
+    def _frozen_boundaries(self) -> dict[int, str]:
+        """For a file the model has to be traced, so that is done only if it compares with a number so large."""
+        frozen, traced = self.reach.frozen_lines or (), self.reach.traced_lines
+        files = [code.co_filename for code in self.profile.watch.constants] if traced else [file for file, _ in frozen]
+        far = [(place, number) for place, number in self.profile.compared(files) if number >= self._largest]
+        lines = traced() if traced and far else frozen
+        return {number: f"the size that is compared at {place}" for place, number in far if place[:2] in lines}
 
     def _along(self, bound: BoundAxis, boundaries: list[int]) -> Iterator[Proposal]:
         return (_proposal(self.profile, {bound.axis.name: size}) for size in _sizes(bound, self.loaded, boundaries))

@@ -33,6 +33,8 @@ def for_result(result: Result) -> str:
         return cause.advice
     if result.status == Status.INCONCLUSIVE:
         return ""
+    if result.status == Status.OOM and result.stage == Stage.PLAN:  # The weights alone are too large.
+        return "Use a machine with more memory, or a back end that needs less. A smaller input does not help."
     if result.status in _BY_STATUS:
         return _BY_STATUS[result.status]
     if result.experiment == "fuzz" and result.stage != Stage.LOAD:

@@ -1,10 +1,13 @@
 """The rows of the fault matrix that a tolerance could hide, in each dtype. Each has an honest twin that must pass."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn, randn
 
-from torchparity import Target
+from torchparity import Target, Tolerance
+from torchparity.backends.candidate.backend import Candidate
 
 
 def given(function, *examples):
@@ -90,3 +93,43 @@ def test_one_per_cent_in_a_column_of_six_orders_of_magnitude(check, column):
     assert check(target, backend=lambda x: (x.double() @ weight.double()).float()).status == "pass"
     wrong = weight * (1 + 0.01 * (torch.arange(7) == column))
     assert check(target, backend=lambda x: x @ wrong).status == "fail_accuracy"
+
+
+class Scaled(nn.Module):
+    """Its sum cancels, so the rounding of float32 costs far more than an epsilon of the output."""
+
+    def __init__(self, stored, computed=torch.float64, error=0.0):
+        super().__init__()
+        self.scale, self.computed, self.error = nn.Buffer(torch.linspace(1, 2, 8).to(stored)), computed, error
+
+    def forward(self, x):
+        return ((x.to(self.computed) * self.scale.to(self.computed) + 300) - 300 + self.error).double()
+
+
+@pytest.mark.parametrize(
+    ("given_as", "stored"),
+    [(torch.float32, torch.float32), (torch.float32, torch.float64), (torch.float64, torch.float64)],
+)
+def test_float32_in_place_of_float64_fails_unless_that_precision_is_stated(check, given_as, stored):
+    first, second = randn(2, 4, 8, dtype=given_as)
+    target = Target(Scaled(stored), (first,), more_inputs=[(second,)], probes=False)
+
+    def status(model, precision=None, **fault):
+        backend = Candidate.of(Scaled(stored, **fault)).model_copy(update={"precision": precision})
+        return check(model, backend=backend).status
+
+    assert status(target) == "pass"
+    assert status(target, computed=torch.float32) == "fail_accuracy"
+    assert status(replace(target, tolerance=Tolerance(1e-10, "a test")), error=1e-7) == "fail_accuracy"
+    assert status(target, "float32", computed=torch.float32) == "pass"
+    assert status(target, "float32", error=0.1) == "fail_accuracy"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.1, "fail_accuracy")])
+def test_a_small_row_of_a_gradient(check, factor, status):
+    def rows(x, factor=1):
+        slope = 1 + (factor - 1) * (torch.arange(4) == 2)[:, None]
+        return (x.detach() + (x - x.detach()) * slope).sin() * torch.tensor([[1], [1], [1e-6], [1]])
+
+    target = given(rows, randn(4, 16), randn(4, 16))
+    assert check(target, backend=lambda x: rows(x, factor), training=True).status == status

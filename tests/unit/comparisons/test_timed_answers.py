@@ -55,6 +55,21 @@ def test_state_that_is_lost_only_while_it_is_timed(timed):
         timed(stateful(), Running(forgets_when_timed=True))
 
 
+def test_a_shortcut_that_begins_after_many_calls_in_a_row_is_never_timed(timed):
+    in_a_row = []
+
+    class Counting(Running):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            in_a_row.append(0 if gc.isenabled() else self.calls)
+            return super().forward(x)
+
+    assert timed(stateful(), Counting())
+    assert 0 < max(in_a_row) <= 32
+
+
 def test_state_that_cannot_be_put_back_is_no_failure(timed):
     def build():
         totals = [torch.zeros(4)]

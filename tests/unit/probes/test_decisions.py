@@ -242,11 +242,38 @@ class Compares(nn.Module):
         return x.sin() if x.shape[0] <= FAR else x
 
 
+class Computes(nn.Module):
+    def forward(self, x):
+        return x.sin() if x.shape[0] <= 2**9 * 1e3 else x
+
+
+class Refuses(nn.Module):
+    window_seconds = 1e6
+
+    def forward(self, x):
+        if x.shape[0] > FAR:
+            raise ValueError("too long")
+        return x.sin()
+
+
+def test_a_size_that_eager_refuses_is_no_boundary(check):
+    model = Target(Refuses(), (randn(6),), dynamic_axes=[Axis("length", {"x": 0})])
+    assert check(model, backend=TRACED, strict=True).status == "pass"
+
+
+def test_a_far_boundary_of_a_traced_file_is_listed(check, tmp_path):
+    x = randn(6)
+    file = in_a_file(tmp_path, Compares(), (x,), input_names=["x"], dynamic_axes={"x": {0: "length"}})
+    outcome = check(Compares(), x, backend=file, strict=True)
+    assert outcome.status == "inconclusive" and "past 300000, the size that is compared at" in outcome.detail
+
+
 @pytest.mark.parametrize(
     ("model", "backend", "words"),
     [
         (Windowed, None, "past 200000, the model's window"),
         (Compares, TRACED, "past 300000, the size that is compared at"),
+        (Computes, TRACED, "past 512000, the size that is compared at"),
         pytest.param(Compares, "export", "past 300000, the end", marks=pytest.mark.nightly),
     ],
 )

@@ -55,6 +55,10 @@ class Candidate(BaseBackend):
     def sources(self) -> dict[str, str]:
         return names.sources([self.function]) if self.function else {}
 
+    def least_memory(self, weights: int, *, is_half: bool) -> int:
+        """It gets a copy of the model, or has weights of its own."""
+        return weights
+
     def _value(self) -> Any:
         return names.resolve(names.split(self.function)) if self.function else self._given
 

@@ -127,7 +127,8 @@ def _order_widths(order: Order, shifts: torch.Tensor, on_example: Order | None, 
     """A generated input may push all values into a tail that is never used, so their size on the example counts."""
     if not order.site.keys.is_floating_point():
         return torch.zeros_like(order.keys)
-    if order.site.keys.element_size() == 2 or errors.coarsest:  # The margin would be a large share of each value.
+    is_half = order.site.keys.element_size() == 2 or errors.coarsest.itemsize == 2
+    if is_half:  # The margin would be a large share of each value.
         return 2 * shifts.clamp(min=shifts.median())
     typical = max(each.typical_size() for each in (order, on_example) if each)
     rounding = errors.margin_of(order.site.keys.dtype) * order.keys.nan_to_num(0, 0, 0).abs().clamp(min=typical)

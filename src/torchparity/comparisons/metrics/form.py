@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from torchparity.calls.observe import Observation
-from torchparity.calls.quantity import Kind
 from torchparity.comparisons.base import Sides
 from torchparity.comparisons.mismatches import Deviations, differs
 
@@ -18,7 +17,7 @@ def deviations(sides: Sides, eager: Observation, got: Observation) -> Deviations
     wanted, given = eager.with_effects(sides.effects), got.with_effects(sides.effects)
     found: Deviations = {}
     for name in wanted | given:
-        if name.kind == Kind.OUTPUT and name.path in sides.lacks:
+        if not sides.compares(name):
             continue
         is_effect = name in eager.effects or name in got.effects
         if name not in wanted:

@@ -104,7 +104,7 @@ def _precisions(loaded: LoadedModel, runs: Runs, found: Mapping[Quantity, object
     followed = runs.recording.precisions if runs.recorded else {}
     if not loaded.is_mixed:
         followed = {name: kind for name, kind in followed.items() if _is_widened(loaded, found.get(name), kind)}
-    return {name: followed.get(name, loaded.precision) for name in found}
+    return {name: coarsest([followed.get(name, loaded.precision), loaded.finest]) for name in found}
 
 
 def _is_widened(loaded: LoadedModel, value: object, precision: torch.dtype) -> bool:

@@ -38,7 +38,7 @@ def build(loaded: LoadedModel, steps: Steps) -> Reference:
     reference.example_output, reference.output_paths = first.output, list(outputs)
     reference.tensor_paths = [path for path, value in outputs.items() if isinstance(value, torch.Tensor | float)]
     reference.not_finite = frozenset(name for name, value in first.values.items() if not all_finite(value))
-    is_narrow = loaded.precision != torch.float64 and not loaded.states_loss
+    is_narrow = loaded.precision != torch.float64 and loaded.finest == torch.float64 and not loaded.requirements
     reference.widens = is_narrow and any(map(is_double, outputs.values()))
     reference.writes_to_arguments = any(name.kind == Kind.ARGUMENT for name in first.effects)
     with steps.attempt(Stage.LOAD, Status.MODEL_FAIL_TO_LOAD):

@@ -28,14 +28,14 @@ class Errors:
 
     draw: int = 0
     size: float = 1.0  # as a multiple of the usual errors
-    coarsest: torch.dtype | None = None  # Every value is as inexact as this dtype, if it is not more so.
+    coarsest: torch.dtype = torch.float64  # Every value is as inexact as this dtype, if it is not more so.
     of_inputs: float = 1 / 2  # as a share of the margin
     in_tails: bool = False  # Bounded functions such as sigmoid are right only to an absolute accuracy.
     spares_round_numbers: bool = False
     in_casts: bool = False  # A value gets the error of an input where it is widened.
 
     def margin_of(self, dtype: torch.dtype) -> float:
-        kind = max(dtype.to_real(), self.coarsest or torch.float64, key=lambda each: torch.finfo(each).eps)
+        kind = max(dtype.to_real(), self.coarsest, key=lambda each: torch.finfo(each).eps)
         return self.size * margin(kind) * torch.finfo(kind).eps
 
 

@@ -54,7 +54,7 @@ class Runs:
         return self.watched_by(Noise(self.stated(errors), sites, self._loaded.module))
 
     def stated(self, errors: Errors) -> Errors:
-        return replace(errors, coarsest=self._loaded.stated_precision)
+        return replace(errors, coarsest=self._loaded.finest)
 
     def watched_by(self, noise: Noise) -> Observation | None:
         """If the model's operators cannot be followed, only its inputs get errors."""

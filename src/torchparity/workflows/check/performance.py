@@ -24,6 +24,7 @@ from torchparity.results.record import Cause, CauseKind, Performance, Stage, Sta
 
 _PAUSE_SECONDS = 1.0
 _MOST_REPEATS, _REPEATS_MS = 2000, 300
+_MOST_KEPT = 32  # calls in a row, whose answers take several slow runs of eager to judge
 _ADVICE = "Have it compute the answer anew in every call, and return only when that is finished."
 _Setting = Callable[[], AbstractContextManager[object]]
 
@@ -85,13 +86,15 @@ def _measure(
             yield
 
     settings: list[_Setting] = [nullcontext, edited]
+    most_calls = timing.MOST_CALLS
     if kept and (loaded.generation or _starts_anew(backend, edited, kept)):
         sides = [_keeping(side, kept, clock) for side in sides]
         settings = [lambda: _dropping(kept, loaded.module), lambda: _judging(kept, edited)]
+        most_calls = _MOST_KEPT - 1  # Each sample follows a call that is not timed.
     with state.restored(loaded.module):
         contention = timing.Contention()
         eager_samples, backend_samples = timing.interleave(
-            sides, repeat, settings=settings, after_round=give_way, stopwatch=clock
+            sides, repeat, settings=settings, after_round=give_way, stopwatch=clock, most_calls=most_calls
         )
         if loop:
             with edited():

@@ -110,6 +110,13 @@ def test_state_starts_anew_for_each_sequence():
         quickly(Running(0.5), Running(0.6))
 
 
+def test_under_a_requirement_its_state_is_its_own_too():
+    data, require = [(1 + randn(3, 4),) for _ in range(32)], "snr>=40"
+    quickly(Running(0.5), Running(0.5), data=data, require=require)
+    with pytest.raises(AssertionError, match="in call"):
+        assert_parity(Running(0.5), data[0], candidate=Running(0.0), data=data, require=require)
+
+
 def test_a_size_that_it_refuses_is_listed_and_is_no_failure(check):
     outcome = check(torch.relu, randn(8), backend=Candidate.of(lambda: lambda x: x.view(2, 4).relu().flatten()))
     assert outcome.status == "pass" and "refuses another size" in outcome.accuracy.unchecked[0]

@@ -6,6 +6,7 @@ from torch import nn, randn
 from torchparity.backends import registry
 from torchparity.calls import weight_files
 from torchparity.models import loading
+from torchparity.report import advice
 from torchparity.results import provenance
 from torchparity.results.failure import CaseFailed
 from torchparity.runner import machine
@@ -62,6 +63,7 @@ def test_only_the_back_end_that_cannot_fit_is_refused(results):
     refused, compiled = results("sound", 2 * WEIGHTS, backend=["torchscript-onnx", "eager"], search="off")
     assert (refused.status, refused.stage) == ("OOM", "plan")
     assert "4 MiB of weights on this back end takes at least 12 MiB, and 8 MiB are free" in refused.detail
+    assert "smaller input does not help" in advice.for_result(refused)
     assert compiled.backend == "eager" and compiled.accuracy
 
 
@@ -88,6 +90,22 @@ def test_a_model_in_files_gets_the_same_check(results, name, status):
     assert roomy.status == tight.status == status
     assert room.IN_FILES in tight.accuracy.notes and room.IN_FILES not in roomy.accuracy.notes
     assert tight.accuracy.model_copy(update={"notes": roomy.accuracy.notes}) == roomy.accuracy
+
+
+def same(model):
+    return model
+
+
+def rescaled(model):
+    model.layer.weight.data *= 1.01
+    return model
+
+
+@pytest.mark.parametrize(("name", "status"), [("same", "pass"), ("rescaled", "fail_accuracy")])
+def test_room_is_made_for_the_copy_that_a_candidate_gets(results, name, status):
+    (result,) = results("sound", 1.5 * WEIGHTS, backend=[], candidate=[f"{__file__}:{name}"])
+    assert room.IN_FILES in result.accuracy.notes
+    assert result.status == status, result.detail
 
 
 def test_weights_in_files_keep_their_layout_and_their_shared_memory(monkeypatch):

@@ -114,7 +114,7 @@ class Locator:
     def _allowed(self, model: Trace, pairs: Counterparts, values: list[Value]) -> dict[Value, float]:
         """How far rounding may move each value: by what a run with the errors of honest kernels does."""
         noisy = Trace(self._paths, self._number)
-        noise = Noise(Errors(coarsest=self._loaded.stated_precision), None, self._loaded.module)
+        noise = Noise(Errors(coarsest=self._loaded.finest), None, self._loaded.module)
         with suppress(Exception):
             self._reference.observe(noisy.following(self._eager()), self._calls.map_values(noise.on_input), noise)
         share = max(self._rounding, self._loaded.tolerance.relative if self._loaded.tolerance else 0)
