@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from torchparity.models.fingerprint import raw_bytes
 
 LARGE = 2**24  # elements
 CHUNK, SMALL = 2**20, 2**13
+_PREFIX = "torchparity-"
 
 
 def _stored(parts: Iterable[torch.Tensor], shape: torch.Size) -> torch.Tensor:
-    with tempfile.NamedTemporaryFile(prefix="torchparity-") as file:
+    with tempfile.NamedTemporaryFile(prefix=_PREFIX) as file:
         for part in parts:  # Writing to the mapped pages would take several times as long.
             file.write(raw_bytes(part))
         file.flush()
@@ -30,6 +32,10 @@ def _stored(parts: Iterable[torch.Tensor], shape: torch.Size) -> torch.Tensor:
 
 def _is_in_file(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and bool(value.untyped_storage().filename)
+
+
+def is_in_a_users_file(storage: torch.UntypedStorage) -> bool:
+    return bool(storage.filename) and not Path(storage.filename or "").name.startswith(_PREFIX)
 
 
 def release(tensor: torch.Tensor) -> None:

@@ -18,7 +18,7 @@ def large_storages(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage
     for tensor in tensors:
         if is_plain(tensor) and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg()):
             storage = tensor.untyped_storage()
-            if storage.nbytes() >= _LARGE_STORAGE and not storage.filename:
+            if storage.nbytes() >= _LARGE_STORAGE and not chunks.is_in_a_users_file(storage):
                 found[storage].append(tensor)
     return found if sum(storage.nbytes() for storage in found) >= LARGE_MODEL else {}
 

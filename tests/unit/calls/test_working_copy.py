@@ -67,6 +67,17 @@ def test_each_side_keeps_its_own_writes():
         assert layer.weight.sum() == 5 * 128
 
 
+def test_weights_that_were_moved_to_files_are_not_copied_back_into_memory(monkeypatch):
+    monkeypatch.setattr(weight_files, "LARGE_MODEL", 0)
+    layer = nn.Linear(128, 128, bias=False)
+    before = layer.weight.detach().clone()
+    weight_files.InFiles([layer.weight])
+    with WorkingCopy(layer).applied():
+        assert layer.weight.untyped_storage().filename
+        scale(layer)
+    assert torch.equal(layer.weight, before)
+
+
 def test_a_back_end_may_free_the_weights():
     layer = nn.Linear(128, 128)
     before, copy = layer.weight.detach().clone(), WorkingCopy(layer)

@@ -2,15 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
+from torchparity.calls import state
 from torchparity.calls.flow import tensors_in
+from torchparity.calls.quantity import OUTPUT
 from torchparity.models import tree
 from torchparity.workflows.explain.onnx_file.matching import Point
+
+
+def is_unused(layer: nn.Module, call: Callable[[], Any], lacks: Collection[str]) -> bool:
+    """Whether none of the outputs that a file has depends on this layer's output. An export leaves such a layer out."""
+
+    def outputs() -> list[Tensor]:
+        return tensors_in([leaf for path, leaf in tree.leaves(call(), OUTPUT).items() if path not in lacks])
+
+    def spoiled(_: str, leaf: Any) -> Any:
+        return leaf * math.nan if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+
+    exact = outputs()
+    with layer.register_forward_hook(lambda _, args, output: tree.rebuild(output, "", spoiled)), suppress(Exception):
+        return all(state.identical(one, other) for one, other in zip(exact, outputs(), strict=True))
+    return False
 
 
 class Effects:

@@ -26,7 +26,7 @@ from torchparity.models.case_options import CaseOptions
 from torchparity.models.decoding import TOKENS, Generation, without_padding
 from torchparity.models.inputs import Inputs
 from torchparity.workflows.explain import steps
-from torchparity.workflows.explain.onnx_file.effects import Effects
+from torchparity.workflows.explain.onnx_file.effects import Effects, is_unused
 from torchparity.workflows.explain.onnx_file.matching import Key, Point, Walk
 from torchparity.workflows.explain.onnx_file.onnx_values import Values
 from torchparity.workflows.explain.record import EXCLUSIONS, LayerError
@@ -95,12 +95,17 @@ def investigate(
     rounding = margin(loaded.precision) * torch.finfo(loaded.precision).eps  # of one layer, as the check takes it
     noise = margin(loaded.precision) * rounding  # Several layers may lie between two values that the file has.
     banned = _fused_away(walk(set(), follow=False), values, noise)
-    points = _without_chance_matches(walk, banned, _LARGE if prepared.is_quantised else noise)
     layers = {path: layer for layer, path in paths.items()}
     if prepared.is_quantised:
+        points = _without_chance_matches(walk, banned, _LARGE)
         more, notes = _lossy(points, values, layers, Effects(call, layers, real), out)
     else:
-        more, notes = _first_wrong(points, values, noise)
+        for _ in range(_MOST_DOUBTS):
+            wrong, detail = _first_wrong(_without_chance_matches(walk, banned, noise), noise)
+            if not (wrong and is_unused(layers[wrong.key[0]], call, prepared.lacks)):
+                break
+            banned |= {(*wrong.key[:2], side) for side in ("input", "output")}
+        more, notes = _blaming(wrong, detail, values)
         matrices = [weight.detach() for weight in root.parameters() if weight.dim() > 1 and weight.numel()]
         if more and matrices and not values.stores_any(matrices):
             notes.append(_OTHER_WEIGHTS)
@@ -147,20 +152,26 @@ def _without_chance_matches(walk: Callable[[set[Key]], list[Point]], banned: set
     return points
 
 
-def _first_wrong(points: Sequence[Point], values: Values, noise: float) -> tuple[dict[str, Any], list[str]]:
+def _first_wrong(points: Sequence[Point], noise: float) -> tuple[Point | None, str]:
+    """With what is wrong about it."""
     last_right = -1
     for number, point in enumerate(points):
         if point.value and point.error > noise:
             # A layer before it that has no counterpart at all is wrong beyond recognition.
             lost = (each for each in points[last_right + 1 : number] if each.error > noise and each.key[2] == "output")
             first = next(lost, point)
-            nodes = [values.nodes[first.value.node].op_type] if first.value else []
             what = f"is off by {first.error:.2g} of its norm" if first.value else "is like no value in the file"
             place = "its output" if first.key[2] == "output" else f"what it passes to {first.key[0]}"
-            return {"module": first.owner, "onnx_operators": nodes, "part_detail": f"{place} {what}"}, []
+            return first, f"{place} {what}"
         last_right = number if point.value else last_right
-    if lost_ones := [point for point in points[last_right + 1 :] if point.error > noise]:
-        return {"module": lost_ones[0].owner, "part_detail": "from here on no value of the model is in the file"}, []
+    lost = (point for point in points[last_right + 1 :] if point.error > noise)
+    return next(lost, None), "from here on no value of the model is in the file"
+
+
+def _blaming(point: Point | None, detail: str, values: Values) -> tuple[dict[str, Any], list[str]]:
+    if point:
+        nodes = [values.nodes[point.value.node].op_type] if point.value else []
+        return {"module": point.owner, "onnx_operators": nodes, "part_detail": detail}, []
     why = "with ONNX Runtime's optimizations off, every module that has a counterpart in the file is right"
     return {}, [f"{why}. The fault may be in those optimizations, in a cache, or in an output that is no float"]
 

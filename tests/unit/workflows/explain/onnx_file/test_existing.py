@@ -111,3 +111,26 @@ def test_the_first_wrong_module_is_named(tmp_path, change, damage, blamed):
     findings, notes = investigated(model, x, change(path) or path)
     assert not any("other weights" in note for note in notes)
     assert findings.get("module") == blamed, (findings, notes)
+
+
+class Pools(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.encoder, self.pooler, self.pool = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh()), pool
+
+    def forward(self, x):
+        tokens = self.encoder(x)
+        self.pooler(tokens[:, 0])
+        return self.pool(tokens, 1)
+
+
+def test_a_layer_that_no_output_depends_on_is_not_blamed(tmp_path):
+    model, x, path = Pools(torch.mean), randn(3, 4, 8), tmp_path / "m.onnx"
+    shipped = copy.deepcopy(model)
+    shipped.pool = torch.sum
+    torch.onnx.export(shipped, x, path, dynamo=False)
+    backend, options = registry.create("onnx-file", file=str(path)), CaseOptions(search="off")
+    reference = pipeline.SharedModel(lambda: pipeline.load(Target(model, (x,)), backend, options)).reference(Steps())
+    whole = Outcome(status="fail_accuracy", stage="compare", input="example")
+    findings, notes = existing.investigate(reference, backend, options, Workspace(tmp_path / "work"), whole, tmp_path)
+    assert findings.get("module") == "", (findings, notes)
