@@ -39,5 +39,6 @@ def follow(page: Path, folder: Path, programs: Path) -> None:
     printed = finished.stdout + finished.stderr
     for line in shown:
         is_verdict = line.startswith(("PASSED", "FAILED"))
-        if line not in printed if is_verdict else _outline(line.removesuffix("...")).strip() not in _outline(printed):
+        pattern = ".*".join(re.escape(_outline(part).strip()) for part in line.split("..."))
+        if not (line in printed if is_verdict else re.search(pattern, _outline(printed))):
             raise AssertionError(f"{page.name} shows {line!r}, but its commands print:\n{printed}")

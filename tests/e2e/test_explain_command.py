@@ -30,7 +30,7 @@ def test_the_command_that_check_prints_survives_a_crash_and_writes_a_script_that
     assert (found["stage"], found["operator"]) == ("runtime_kernel", "aten.floor_divide")
     assert found["source"].endswith("floor_divide_int_min_crash.py:11")
     assert "a kernel of the runtime" in printed
-    assert "reproducer: reports/explain/reproducer.py" in printed
+    assert "reproducer: reports/explain/reproducer.py" in " ".join(printed.split())
     script = (cli.folder / found["reproducer"]).read_text()
     assert f"onnxruntime {found['versions']['onnxruntime']}" in script.replace("\n#", "")
     crashed = cli(found["reproducer"], program=("-c", WITHOUT_TORCHPARITY))

@@ -12,12 +12,16 @@ if TYPE_CHECKING:
 
 
 def prepare(prepare_graph: Callable[[Request], Any], request: Request, generation: "Generation") -> Prepared:
+    """Generation never has gradients. With them, attention with a learned bias, as in T5, takes another path."""
+    import torch
+
     parts = {}
     for graph in generation.graphs():
         (folder := request.folder / graph.name.replace(" ", "_")).mkdir(exist_ok=True)
         own = {"module": graph.module, "kwargs": graph.example, "dynamic_axes": graph.dynamic_axes, "folder": folder}
         request._enter(Stage.EXPORT)
-        call = prepare_graph(replace(request, **own, _example_output=graph.output))  # type: ignore[arg-type]
+        with torch.no_grad():
+            call = prepare_graph(replace(request, **own, _example_output=graph.output))  # type: ignore[arg-type]
         parts[graph.name] = call if isinstance(call, Prepared) else Prepared(call)
     return _joined(parts, generation)
 

@@ -130,6 +130,8 @@ class Investigation:
         backend, checks = self._backend, self._checks
         if not backend.may_edit_model or backend.compiles_when_called:
             return False
+        if checks.options.generate:  # It is then given the graphs with a cache, and never the module itself.
+            return False
 
         def run() -> Outcome:
             reference, workspace = self._model.reference(Steps()), Workspace(checks.folder, checks.threads)
