@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Axis", "Backend", "Request", "Target", "Tolerance", "assert_parity"]
 
 _HOMES = {
