@@ -61,7 +61,7 @@ def encode(name: str, calls: list[Shapes], folder: str) -> None:
 
 
 def generate(name: str, calls: list[Shapes], folder: str) -> None:
-    step = Step(transformers.AutoModelForSeq2SeqLM.from_pretrained(name, attn_implementation="eager"))
+    step = Step(transformers.AutoModelForSeq2SeqLM.from_pretrained(name))
     free = torch.export.Dim.AUTO
 
     def prompt(rows: int, length: int) -> tuple[Tensor, ...]:

@@ -16,13 +16,11 @@ from torchparity.check.pipeline import run_check
 from torchparity.check.workspace import Workspace
 from torchparity.models import loading
 from torchparity.models.case_options import CaseOptions
-from torchparity.models.suites import registry as suites
 from torchparity.results import store
 from torchparity.results.record import Accuracy
 from watch import compile_torchparity, target, watch
 
-# With its default attention T5 does not export, so it comes from the suite, which chooses the plain one.
-T5, SUITE, IN_SUITE = "google-t5/t5-small", "huggingface", "T5Small"
+T5 = "google-t5/t5-small"
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small", T5)
 BACKEND = "dynamo-onnx"
 
@@ -36,7 +34,7 @@ def count_calls(model: str, folder: Path) -> tuple[list[dict[str, list[int]]], A
         return run(session, feeds, *others)
 
     options = CaseOptions(generate=model == T5, pretrained=True)
-    built = suites.get(SUITE).load(IN_SUITE, options) if model == T5 else loading.load(f"hf:{model}", options)
+    built = loading.load(f"hf:{model}", options)
     with mock.patch.object(Session, "run", counted):
         outcome = run_check(built, registry.create(BACKEND), options, Workspace(folder))
     return calls, outcome.accuracy
@@ -45,7 +43,7 @@ def count_calls(model: str, folder: Path) -> tuple[list[dict[str, list[int]]], A
 def measure(model: str, folder: Path) -> bool:
     calls, counted = count_calls(model, folder / "count")
     (folder / "calls.json").write_text(json.dumps(calls))
-    named = ["--suite", SUITE, "--model", IN_SUITE, "--pretrained", "--generate"] if model == T5 else [f"hf:{model}"]
+    named = [f"hf:{model}", *["--generate"] * (model == T5)]
     flags = ["--backend", BACKEND, "--threads", "1", "--out", str(folder / "out")]
     ours = watch([sys.executable, "-m", "torchparity", "check", *named, *flags])
     timed = store.load(folder / "out").results[0].accuracy

@@ -95,7 +95,7 @@ def test_a_saved_input_still_shows_its_fault(check, file):
 @pytest.mark.parametrize("file", sorted(RELEASED.glob("*/workaround.py")), ids=lambda path: path.parent.name)
 def test_a_workaround_still_works(check, file):
     target = Target(*runpy.run_path(str(POOLING))["build"]())
-    outcome = check(target, backend=registry.create("dynamo-onnx", workaround=str(file)), search="off")
+    outcome = check(target, backend=registry.create("dynamo-onnx", workaround=str(file)))
     assert outcome.status == "pass", outcome.detail
 
 
