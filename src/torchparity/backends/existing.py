@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,8 +19,23 @@ if TYPE_CHECKING:
 
     from torchparity.backends.flat import FlatModel
     from torchparity.models.inputs import Inputs
+    from torchparity.models.loaded import LoadedModel
 
-FreeDims = Mapping[str, Mapping[int, str]]  # for each input, its dimensions of any size, with their names if it has any
+_RETURN_THEM = "Write a target function whose model returns those outputs too."
+
+
+@dataclass(frozen=True)
+class FreeDim:
+    """A dimension of an input whose size a file leaves open."""
+
+    symbol: str = ""  # its name or its formula, if it has one
+    min: int = 1
+    max: int | None = None
+    step: int = 1  # Its sizes are multiples of this.
+    may_be_refused: bool = False  # The file may have further conditions on it, which it enforces with an error.
+
+
+FreeDims = Mapping[str, Mapping[int, FreeDim]]  # by the path of each of the model's tensors that the file takes
 
 
 class FileBackend(BaseBackend):
@@ -68,8 +84,8 @@ class FileBackend(BaseBackend):
         """None stands for any size."""
         return None
 
-    def free_dims(self) -> FreeDims:
-        """The dynamic axes that the file declares."""
+    def free_dims(self, loaded: "LoadedModel") -> FreeDims:
+        """Nothing where the file does not fit the model. ``prepare`` says so, at its own stage."""
         return {}
 
     def varies_sizes(self, options: CaseOptions) -> bool:
@@ -121,12 +137,12 @@ def serve(
         pairs = ", ".join(f"{name} with {paired.places[name]} (by {how})" for name, how in paired.how.items())
         notes.append(f"the file's outputs were paired with the model's: {pairs}")
         remark = f"The file's outputs were paired with the model's: {pairs}"
-    if further := [name for name in answer if name not in paired.places]:
-        notes.append(f"the file has outputs that the model lacks, and these were not checked: {', '.join(further)}")
+    further = ", ".join(name for name in answer if name not in paired.places)
+    unchecked = {f"only in the file, so not compared: {further}": _RETURN_THEM} if further else {}
     if paired.swapped:
         remark += f". They are swapped: {', and '.join(paired.swapped)}. Give them the model's names or its order"
     lacks = frozenset(path for name, path in paths.items() if name not in paired.places.values())
-    return Prepared(flat.restore(run), notes=notes, lacks=lacks, pairing=remark)
+    return Prepared(flat.restore(run), notes=notes, unchecked=unchecked, lacks=lacks, pairing=remark)
 
 
 def input_type(name: str, kind: "torch.dtype", tensor: "torch.Tensor", casts_floats: bool) -> "torch.dtype":

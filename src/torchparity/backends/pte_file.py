@@ -155,14 +155,17 @@ class PteFile(FileBackend):
         prepared = serve(request, flat, outputs_of, [path for path in example.tensors() if path not in paths])
         method.reload()  # The example has run once, and may have changed its buffers.
         notes = [delegation(found.delegated, found.kept)] if found.delegates <= {_XNNPACK} else []
-        if not request.dynamic_axes and any(taken and taken.is_dynamic for taken in found.inputs):
-            notes.append("the file takes other sizes too; check them with --shapes dynamic or torchparity.Axis")
+        unchecked = dict(prepared.unchecked)
+        if not (request.dynamic_axes or self.static) and any(taken and taken.is_dynamic for taken in found.inputs):
+            reason = "the file takes other sizes too, and does not say along which dimensions"
+            unchecked[reason] = "Declare them with torchparity.Axis, or keep to the example with --shapes static."
         stats = {"operators": found.delegated + found.kept.total(), "delegated_operators": found.delegated}
         return replace(
             prepared,
             reload=method.reload,
             compilation=lambda: Compilation(seconds=0, stats=stats if found.delegates <= {_XNNPACK} else {}),
             notes=[*notes, *prepared.notes],
+            unchecked=unchecked,
             files=files,
             is_quantised=_QUANTISED in found.types,
             frozen_lines=(),

@@ -1,16 +1,15 @@
 """The dynamic axes that an existing file declares, as axes of the model that it is checked against."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 
-from torchparity.backends.existing import FreeDims, match_inputs
-from torchparity.backends.flat import identifiers
+from torchparity.backends.existing import FreeDim, FreeDims
 from torchparity.calls import device_asserts, state
 from torchparity.calls.observe import call_once
-from torchparity.common.errors import UsageError
 from torchparity.hardware import devices
 from torchparity.models import dynamic
 from torchparity.models.axis import Axis
@@ -22,26 +21,24 @@ from torchparity.models.loaded import LoadedModel
 Place = tuple[str, int]  # an input of the model, and one of its dimensions
 
 
-def attach(built: Built, loaded: LoadedModel, in_file: FreeDims) -> LoadedModel:
+def attach(built: Built, loaded: LoadedModel, taken: FreeDims) -> LoadedModel:
     """The target's own axes come first. The example stays as it is, since nothing is traced and it may be timed."""
     tensors = loaded.example.tensors()
-    try:
-        places = match_inputs(list(in_file), identifiers(tensors))
-    except UsageError:  # The back end says so, at its own stage.
-        return loaded
-    taken = {list(tensors)[place]: dims for place, dims in zip(places, in_file.values(), strict=True)}
-    free = {(name, dim): symbol for name in taken for dim, symbol in taken[name].items() if dim < tensors[name].dim()}
+    free = {(name, dim): each for name in taken for dim, each in taken[name].items() if dim < tensors[name].dim()}
+    symbols = {place: each.symbol for place, each in free.items()}
     # An input that the file does not take changes along with the others.
     followers = {(name, dim): "" for name in tensors if name not in taken for dim in range(tensors[name].dim())}
-    covered = {place for bound in loaded.axes for place in _places(bound)} | _in_formulas(free)
-    left = {place: symbol for place, symbol in (free | followers).items() if place not in covered}
+    declared = {place for bound in loaded.axes for place in _places(bound)}
+    tied = _in_formulas(symbols) - declared
+    left = {place: symbol for place, symbol in (symbols | followers).items() if place not in declared | tied}
     usual = [dynamic.bind(axis, loaded.example) for axis in built.usual_axes()] if left.keys() & free else []
     axes = list(loaded.axes)
-    for place, symbol in free.items():
+    for place, symbol in symbols.items():
         if place not in left:
             continue
         known = (bound for bound in usual if place in _places(bound) and _places(bound) <= left.keys())
-        bound = next(known, None) or _tried(loaded, place, left)
+        bound = next(known, None)
+        bound = _within(bound, free, loaded) if bound else _tried(loaded, place, left, free)
         if bound:
             name = bound.axis.name
             if any(name == other.axis.name for other in axes):
@@ -51,8 +48,25 @@ def attach(built: Built, loaded: LoadedModel, in_file: FreeDims) -> LoadedModel:
     notes = list(loaded.notes)
     if unvaried := dict.fromkeys(left[place] or _dimension(place) for place in free if place in left):
         notes.append(f"the file leaves {', '.join(unvaried)} open, but the model ran only at the example's size")
+    if tied:
+        dimensions = ", ".join(map(_dimension, sorted(tied)))
+        notes.append(f"a formula of the file ties {dimensions} together; to check other sizes, declare an Axis")
     more = [*loaded.more_inputs, *_larger_batch(loaded, axes)]
     return replace(loaded, axes=axes, notes=notes, more_inputs=more)
+
+
+def _within(bound: BoundAxis, free: Mapping[Place, FreeDim], loaded: LoadedModel) -> BoundAxis | None:
+    """The part of an axis that is in the file's range, unless that is only the example's size."""
+    dims = [free[place] for place in _places(bound) if place in free]
+    axis, size, step = bound.axis, bound.size(loaded.example), math.lcm(*(each.step for each in dims))
+    least = min(size, max(axis.min, *(each.min for each in dims)))
+    most = min(filter(None, [axis.max, *(each.max for each in dims)]), default=None)
+    wanted = axis.sizes or ([size + step, least, most or 4 * size] if step > 1 else [])
+    sizes = [each for each in wanted if least <= each <= (most or each) and each != size and each % step == 0]
+    if (most and most <= least) or (wanted and not sizes):
+        return None
+    axis = replace(axis, min=least, max=most, sizes=list(dict.fromkeys(sizes)))
+    return replace(bound, axis=axis, may_be_refused=any(each.may_be_refused for each in dims))
 
 
 def _places(bound: BoundAxis) -> set[Place]:
@@ -70,7 +84,9 @@ def _in_formulas(free: Mapping[Place, str]) -> set[Place]:
     return {place for place, symbol in free.items() if symbol in tied}
 
 
-def _tried(loaded: LoadedModel, place: Place, left: Mapping[Place, str]) -> BoundAxis | None:
+def _tried(
+    loaded: LoadedModel, place: Place, left: Mapping[Place, str], free: Mapping[Place, FreeDim]
+) -> BoundAxis | None:
     """The axis of this dimension, with the others that must change with it for the model to run.
 
     Exporters often give each input's batch or sequence a name of its own, so equal sizes are first changed together.
@@ -82,14 +98,19 @@ def _tried(loaded: LoadedModel, place: Place, left: Mapping[Place, str]) -> Boun
     aligned = [other for other in equal if other in named or other[1] == place[1]]
     for group in dict.fromkeys(map(tuple, (aligned, named, equal))):
         dims = {name: tuple(dim for each, dim in group if each == name) for name, _ in group}
-        bound = BoundAxis(Axis(symbol or _dimension(place), dims), dims)
-        if _runs(loaded, bound, size + 3):
-            return bound
-        if _runs(loaded, bound, 2 * size):  # It may take only multiples of some number.
-            return replace(bound, axis=replace(bound.axis, sizes=[2 * size]))
-        if size > 1 and _runs(loaded, bound, size - 1):  # The example may be as large as it can be.
-            return replace(bound, axis=replace(bound.axis, max=size))
+        axis = Axis(symbol or _dimension(place), dims)
+        # The model may take only multiples of some number, or the example may be as large as it can be.
+        for each in (axis, replace(axis, sizes=[2 * size]), *([replace(axis, max=size)] if size > 1 else [])):
+            bound = _within(BoundAxis(each, dims), free, loaded)
+            if bound and _runs(loaded, bound, _neighbour(bound.axis, size)):
+                return bound
     return None
+
+
+def _neighbour(axis: Axis, size: int) -> int:
+    if axis.sizes:
+        return axis.sizes[0]
+    return size - 1 if axis.max == size else min(size + 3, axis.max or size + 3)
 
 
 def _runs(loaded: LoadedModel, bound: BoundAxis, size: int) -> bool:
@@ -111,5 +132,5 @@ def _larger_batch(loaded: LoadedModel, axes: list[BoundAxis]) -> Iterator[Inputs
     batch = next((bound for bound in axes if bound.dims == dict.fromkeys(tensors, (0,))), None)
     if batch and batch.is_from_file and batch.size(loaded.example) == 1 and loaded.has_made_up_inputs:
         parts = [inputs.tensors() for inputs in loaded.more_inputs]
-        if len(parts) > 1:
+        if 1 < len(parts) <= (batch.axis.max or len(parts)) and not batch.axis.sizes:
             yield loaded.example.with_leaves({name: torch.cat([part[name] for part in parts]) for name in tensors})

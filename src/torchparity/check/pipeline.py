@@ -60,7 +60,7 @@ def _load(built: Built, backend: BaseBackend, options: CaseOptions) -> LoadedMod
     if has_data:
         loaded = batches.attach(built, loaded, options, shapes)
     if isinstance(backend, FileBackend) and backend.varies_sizes(options) and built.target.probes:
-        loaded = file_axes.attach(built, loaded, backend.free_dims())
+        loaded = file_axes.attach(built, loaded, backend.free_dims(loaded))
     return loaded_models.cut_short(loaded, backend.largest_size)
 
 

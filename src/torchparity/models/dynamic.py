@@ -21,6 +21,7 @@ class BoundAxis:
     dims: dict[str, tuple[int, ...]]
     given_size: int | None = None  # where the user's example had 0 or 1, and has been enlarged
     is_from_file: bool = False  # An existing file declares it, and the user did not.
+    may_be_refused: bool = False  # That file may raise an error at some of its sizes.
     is_cut_short: bool = False  # Its `max` is the back end's, and not the user's.
 
     def size(self, inputs: Inputs) -> int:

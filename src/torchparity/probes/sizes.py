@@ -42,7 +42,9 @@ def _resized(profile: Profile, sizes: Mapping[str, int]) -> Inputs:
 def _proposal(profile: Profile, sizes: Mapping[str, int], *, required: bool = False) -> Proposal:
     name = " and ".join(f"{axis} {size}" for axis, size in sizes.items())
     make = functools.partial(_resized, profile, sizes)
-    return Proposal(name, make, sizes, required=required, is_real=profile.loaded.data is not None)
+    may_be_refused = any(bound.may_be_refused for bound in profile.loaded.axes if bound.axis.name in sizes)
+    is_real = profile.loaded.data is not None
+    return Proposal(name, make, sizes, required=required, is_real=is_real, may_be_refused=may_be_refused)
 
 
 def _allows(bound: BoundAxis, size: int) -> bool:

@@ -172,7 +172,7 @@ def test_a_file_is_called_as_it_was_exported_and_as_far_as_it_goes(check, tmp_pa
     assert 0 < outcome.compilation.stats["delegated_operators"] < outcome.compilation.stats["operators"]
     assert check(mixed(target.module, max=8), backend=file).status == "fail_to_run"
     static = check(Target(target.module, target.args, target.kwargs), backend=file)
-    assert "takes other sizes too" in " ".join(static.accuracy.notes)
+    assert "takes other sizes too" in " ".join(static.accuracy.unchecked)
     target.module.layer.bias.data += 1e-3
     assert check(target, backend=file).status == "fail_accuracy"
     assert "the target gives input" in check(nn.Linear(4, 4), randn(3, 4), backend=file).detail

@@ -39,13 +39,13 @@ class Picking(nn.Module):
 def against(request, check, tmp_path):
     """The outcome for a file that returns what `pick` makes of a model's output, under names that say nothing."""
 
-    def run(model, pick, exported=None):
+    def run(model, pick, exported=None, **options):
         x, path, shipped = randn(3, 5, 16), tmp_path / f"model.{request.param}", Picking(exported or model, pick).eval()
         if request.param == "onnx":
             torch.onnx.export(shipped, (x,), str(path), dynamo=False, input_names=["x"])
         else:
             torch.export.save(torch.export.export(shipped, (x,)), path)
-        return check(model, x, backend=registry.create(f"{request.param}-file", file=str(path)))
+        return check(model, x, backend=registry.create(f"{request.param}-file", file=str(path)), **options)
 
     return run
 
@@ -57,8 +57,16 @@ def sentence(out):
 def test_a_pooled_embedding_is_not_taken_for_the_pooler(against):
     outcome = against(Encoder(), sentence)
     assert outcome.status == "pass", outcome.detail
-    assert any("outputs that the model lacks" in note for note in outcome.accuracy.notes)
-    assert outcome.accuracy.unchecked == ["not in the file, so not compared: out.pooler_output"]
+    lacking, further = sorted(outcome.accuracy.unchecked)
+    assert lacking == "not in the file, so not compared: out.pooler_output"
+    assert further.startswith("only in the file, so not compared: ")
+
+
+def test_an_output_that_only_the_file_has_fails_a_strict_check(against):
+    model = nn.Linear(16, 8)
+    assert against(model, lambda out: out, strict=True).status == "pass"
+    outcome = against(model, lambda out: (out, out.sum(-1)), strict=True)
+    assert outcome.status == "inconclusive" and "only in the file" in outcome.detail
 
 
 def test_a_failure_says_how_the_outputs_were_paired(against):

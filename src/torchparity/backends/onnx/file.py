@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, FreeDims, input_type, match_inputs, serve
+from torchparity.backends.existing import FileBackend, FreeDim, FreeDims, input_type, match_inputs, serve
 from torchparity.backends.onnx import layout, torchscript
 from torchparity.backends.onnx.exporter import OnnxBackend
 from torchparity.backends.onnx.layout import outline
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from torchparity.backends.onnx.runtime import Session
     from torchparity.models.decoding import Generation
+    from torchparity.models.loaded import LoadedModel
 
 _WIDENED = (
     "ONNX Runtime saved this file with float16 nodes turned into float32, so those cannot overflow in it. "
@@ -54,8 +55,19 @@ class OnnxFile(FileBackend, OnnxBackend):
     def output_names(self) -> Sequence[str]:
         return outline(self.path).outputs if self.path.is_file() else ()
 
-    def free_dims(self) -> FreeDims:
-        return outline(self.path).free_dims if self.path.is_file() else {}
+    def free_dims(self, loaded: "LoadedModel") -> FreeDims:
+        from torchparity.backends.flat import identifiers
+
+        in_file = outline(self.path).free_dims if self.path.is_file() else {}
+        paths = list(loaded.example.tensors())
+        try:
+            places = match_inputs(list(in_file), identifiers(paths))
+        except UsageError:
+            return {}
+        return {
+            paths[place]: {dim: FreeDim(symbol) for dim, symbol in dims.items()}
+            for place, dims in zip(places, in_file.values(), strict=True)
+        }
 
     def download(self, file: str) -> None:
         path, folder = hub.download(file), file.rpartition("/")[0]
@@ -130,6 +142,7 @@ def _with_files(prepared: Prepared, sessions: Mapping[Path, "Session"]) -> Prepa
         is_quantised=any(each.is_quantised for each in outlines),
         is_on_software_driver=any(session.is_on_software_driver for session in sessions.values()),
         why_not_timed=lambda: max(session.only_emulated for session in sessions.values()),
+        unchecked=prepared.unchecked,
         lacks=prepared.lacks,
         pairing=prepared.pairing,
         sessions=sessions,

@@ -1,10 +1,12 @@
 """An AOTInductor package: the exported program, compiled ahead of time into a ``.pt2`` file."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from torchparity.backends.diagnosis import FaultStage, Optimization, Rerunner, Script, keywords
 from torchparity.backends.protocol import Prepared, Request
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 # Without it, a package that is given other shapes or strides than it was built for reads memory out of bounds.
 _CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
+# That check takes 2 for the least size of every dynamic dimension, though a package without it is run at size 1 too.
+_REFUSAL_OF_ONE = "expected it to be >= 2, but got: 1"
 _STRIDES = (
     "an AOTInductor package misreads an input with other strides than its example's, such as a transposed, sliced or "
     "channels-last tensor. The check copied each input into the example's layout, and your caller must do so too"
@@ -36,7 +40,10 @@ class AotInductor(ExportedBackend):
     preload = [*ExportedBackend.preload, "torch._inductor.compile_fx"]
 
     def _config(self, request: Request) -> dict[str, Any]:
-        return ({"freezing": True} if request._options.freezing else {}) | self.options
+        config = {"freezing": True} if request._options.freezing else {}
+        if request.dynamic_axes:
+            config["aot_inductor.check_lowerbound"] = False
+        return config | self.options
 
     def preflight(self, device: "torch.device") -> None:
         for device_type in {"cpu", device.type}:  # A package's wrapper is C++ on any device.
@@ -85,6 +92,35 @@ def load_package(path: Path, device: "torch.device") -> Any:
     os.environ.setdefault(_CHECK_INPUTS, "1")
     load = private_api.get("torch._inductor:aoti_load_package")
     return load(str(path), device_index=-1 if device.index is None else device.index)
+
+
+class ExistingPackage:
+    """It checks its inputs, except those that it would refuse for a size of 1. They go to a second copy of it."""
+
+    def __init__(self, path: Path, device: "torch.device") -> None:
+        self._load = functools.partial(load_package, path, device)
+        self.checking, self._trusting = self._load(), None
+        self._refused: set[tuple[Any, ...]] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._refused or _shapes([args, kwargs]) not in self._refused:
+            try:
+                return self.checking(*args, **kwargs)
+            except RuntimeError as error:
+                if _REFUSAL_OF_ONE not in str(error):
+                    raise
+            self._refused.add(_shapes([args, kwargs]))
+        if self._trusting:
+            return self._trusting(*args, **kwargs)
+        with mock.patch.dict(os.environ, {_CHECK_INPUTS: "0"}):  # A package reads it at its first call.
+            trusting = self._trusting = self._load()
+            return trusting(*args, **kwargs)
+
+
+def _shapes(arguments: Any) -> tuple[Any, ...]:
+    from torchparity.models import tree
+
+    return tuple(getattr(leaf, "shape", None) for leaf in tree.leaves(arguments, "").values())
 
 
 def in_layout(run: Callable[..., Any], example: Sequence["torch.Tensor"]) -> tuple[Callable[..., Any], list[str]]:

@@ -1,14 +1,15 @@
 """A ``.pt2`` file that already exists, matched to the PyTorch model: an exported program or an AOTInductor package."""
 
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, positional_arguments, serve
+from torchparity.backends.existing import FileBackend, FreeDims, positional_arguments, serve
 from torchparity.backends.protocol import Prepared, Request
-from torchparity.backends.torch.aot_inductor import in_layout, load_package
+from torchparity.backends.torch import pt2_sizes
+from torchparity.backends.torch.aot_inductor import ExistingPackage, in_layout
 from torchparity.backends.torch.export import Export, Reloadable
 from torchparity.calls.quantity import OUTPUT, Kind
 from torchparity.common import private_api
@@ -18,14 +19,16 @@ from torchparity.results.record import Stage
 if TYPE_CHECKING:
     import torch
 
+    from torchparity.models.loaded import LoadedModel
+
 
 @dataclass(frozen=True)
 class _Program:
     function: Callable[..., Any]
-    positional: int  # how many arguments it takes by position
-    keywords: Sequence[str]
+    args: Sequence[Any]  # nested as they were at export, with each value's number in its place
+    keywords: Mapping[str, Any]
     names: Sequence[str]  # of all its inputs, as far as the file has them
-    is_compiled: bool
+    exported: "torch.export.ExportedProgram | None"  # None for an AOTInductor package
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -58,16 +61,16 @@ class Pt2File(FileBackend):
     def _open(self, device: "torch.device") -> _Program:
         import torch
 
-        is_compiled = self._is_compiled()
-        if is_compiled:
-            function = load_package(self.path, device)
-            spec, names = private_api.get("torch.utils._pytree:treespec_loads")(function.loader.get_call_spec()[0]), ()
+        function: Callable[..., Any]
+        if self._is_compiled():
+            function, program, names = ExistingPackage(self.path, device), None, ()
+            spec = private_api.get("torch.utils._pytree:treespec_loads")(function.checking.loader.get_call_spec()[0])
         else:
             program = torch.export.load(self.path)
             function, spec = self.function(program), program.call_spec.in_spec
             names = program.graph_signature.user_inputs
         args, kwargs = spec.unflatten(range(spec.num_leaves))
-        return _Program(function, len(args), list(kwargs), [*kwargs, *map(str, names)], is_compiled)
+        return _Program(function, args, kwargs, [*kwargs, *map(str, names)], program)
 
     def input_names(self) -> Sequence[str]:
         import torch
@@ -75,6 +78,27 @@ class Pt2File(FileBackend):
         with suppress(Exception):  # The same error then ends the case, at the right stage.
             return self._open(torch.device("cpu")).names
         return ()
+
+    def free_dims(self, loaded: "LoadedModel") -> FreeDims:
+        from torchparity.backends.flat import identifiers
+        from torchparity.models import tree
+
+        tensors = loaded.example.tensors()
+        flat_names = dict(zip(identifiers(tensors), tensors, strict=True))  # as the back end `export` writes them
+        try:
+            program = self._open(loaded.device)
+            names = positional_arguments(
+                loaded.module, loaded.example, len(program.args), list(program.keywords), list(flat_names)
+            )
+        except Exception:  # The same error then ends the case, at the right stage.
+            return {}
+        numbers: dict[str, int] = {}
+        for name, nested in [*zip(names, program.args, strict=True), *program.keywords.items()]:
+            numbers |= {flat_names.get(path, path): number for path, number in tree.leaves(nested, name).items()}
+        paths = sorted(numbers.keys() & tensors.keys(), key=numbers.__getitem__)
+        if program.exported:
+            return dict(zip(paths, pt2_sizes.of_program(program.exported), strict=False))
+        return dict(zip(paths, pt2_sizes.of_package(self.path, [tensors[path].dim() for path in paths]), strict=True))
 
     def prepare(self, request: Request) -> Prepared:
         import torch
@@ -88,7 +112,7 @@ class Pt2File(FileBackend):
         signature = program.function
         assert isinstance(signature, _Program)
         positional = positional_arguments(
-            request.module, example, signature.positional, signature.keywords, flat.input_names
+            request.module, example, len(signature.args), list(signature.keywords), flat.input_names
         )
 
         def outputs_of(*tensors: torch.Tensor) -> dict[str, Any]:
@@ -109,7 +133,7 @@ class Pt2File(FileBackend):
             for path, name in zip(example.tensors(), flat.input_names, strict=True)
             if path not in taken and name not in signature.keywords
         ]
-        run, notes = in_layout(outputs_of, flat.inputs) if signature.is_compiled else (outputs_of, [])
+        run, notes = in_layout(outputs_of, flat.inputs) if signature.exported is None else (outputs_of, [])
         prepared = serve(request, flat, run, unused)
         program.reload()  # The example has run once, and may have changed its buffers.
         notes += prepared.notes

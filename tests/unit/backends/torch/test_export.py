@@ -24,11 +24,11 @@ class Mixed(nn.Module):
     "backend", ["export", pytest.param("aot-inductor", marks=pytest.mark.needs("g++")), "openvino"]
 )
 def test_nested_arguments_pass_at_several_sizes(check, backend, tmp_path):
-    axes = [Axis("rows", {"x": 0}, min=2, max=9)]
+    axes = [Axis("rows", {"x": 0}, max=9)]
     outcome = check(
         Target(Mixed(), (randn(3, 4), randn(2)), {"batch": {"scale": randn(4)}}, dynamic_axes=axes), backend=backend
     )
-    assert (outcome.status, sorted(outcome.accuracy.dynamic_axes["rows"])) == ("pass", [*range(2, 10)]), outcome.detail
+    assert (outcome.status, sorted(outcome.accuracy.dynamic_axes["rows"])) == ("pass", [*range(1, 10)]), outcome.detail
     files = list((tmp_path / "export").iterdir())
     assert files and all(path.stat().st_size for path in files)
 

@@ -131,7 +131,8 @@ class Repairs:
         given, options = self.checks.backend, self.models[-1][1]
         if not (isinstance(given, FileBackend) and isinstance(backend, FileBackend)):
             return self.models
-        ours, theirs = ((b.input_shapes(), b.free_dims(), b.stored_precision(options)) for b in (given, backend))
+        loaded = self.model.load(Steps())
+        ours, theirs = ((b.input_shapes(), b.free_dims(loaded), b.stored_precision(options)) for b in (given, backend))
         if ours == theirs:
             return self.models
         task = self.task.model_copy(update={"settings": self.task.settings | {"saved_input": None}})
