@@ -1,8 +1,9 @@
 """What the back ends for existing files share."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -31,8 +32,19 @@ class FreeDim:
     symbol: str = ""  # its name or its formula, if it has one
     min: int = 1
     max: int | None = None
-    step: int = 1  # Its sizes are multiples of this.
+    # Where a file says exactly which sizes belong together: {"s0": 2} for a size of ``2 * s0 + 1``.
+    factors: Mapping[str, int] = field(default_factory=dict)
     may_be_refused: bool = False  # The file may have further conditions on it, which it enforces with an error.
+
+    @property
+    def step(self) -> int:
+        """From one of its sizes to the next."""
+        return math.gcd(*self.factors.values()) or 1
+
+    def nearest(self, size: int) -> int:
+        """The size itself if the file takes it, or else one that is close to it."""
+        size = max(self.min, min(size, self.max or size))
+        return size - (size - self.min) % self.step
 
 
 FreeDims = Mapping[str, Mapping[int, FreeDim]]  # by the path of each of the model's tensors that the file takes
@@ -83,6 +95,10 @@ class FileBackend(BaseBackend):
     def input_shapes(self) -> Mapping[str, Sequence[int | None]] | None:
         """None stands for any size."""
         return None
+
+    def input_ranges(self) -> Mapping[str, Sequence[int | FreeDim | None]]:
+        """The shapes again, with any limits on the open sizes. A library's example is made to fit them."""
+        return self.input_shapes() or {}
 
     def free_dims(self, loaded: "LoadedModel") -> FreeDims:
         """Nothing where the file does not fit the model. ``prepare`` says so, at its own stage."""

@@ -148,6 +148,7 @@ class Prepared:
     # Where it has no branch on a value: finds the lines that a trace of the model freezes.
     traced_lines: Callable[[], Collection[tuple[str, int]]] | None = None
     lacks: frozenset[str] = frozenset()  # the outputs of the model that it does not have
+    is_refusal: Callable[[str], bool] = lambda message: True  # whether an error only turns down a size
     pairing: str = ""  # how its outputs were paired with the model's, where names did not settle it
 
     @property

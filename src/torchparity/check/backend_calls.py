@@ -97,7 +97,9 @@ class BackendCalls:
             if is_example or failure.status != Status.FAIL_TO_RUN:
                 raise
             is_out_of_bounds = failure.cause and failure.cause.error_type == OutOfBounds.__name__
-            if is_out_of_bounds or not trial.proposal.may_be_refused:
+            message = failure.cause.message if failure.cause else failure.detail
+            is_refusal = trial.proposal.may_be_refused and self.prepared.is_refusal(message)
+            if is_out_of_bounds or not is_refusal:
                 self.errors.append(Conclusion.of(with_missing_operator(failure), trial))
             elif not self.refusals:
                 reason = f"it refuses another size, which the model takes: {failure.detail}"

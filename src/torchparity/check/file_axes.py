@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from fractions import Fraction
 
 import torch
 
@@ -21,6 +22,20 @@ from torchparity.models.loaded import LoadedModel
 Place = tuple[str, int]  # an input of the model, and one of its dimensions
 
 
+def narrow(built: Built, loaded: LoadedModel, free_dims: Callable[[LoadedModel], FreeDims]) -> LoadedModel:
+    """The axes that a flag such as ``--dynamic-batch`` has added keep to the file's range. The user's own stay."""
+    own = built.target.dynamic_axes if loaded.weights == "user" else ()
+    added = [bound for bound in loaded.axes if bound.axis not in own]
+    taken = free_dims(loaded) if added else {}
+    free = {(name, dim): each for name in taken for dim, each in taken[name].items()}
+    limited = {place for place, each in free.items() if each.min > 1 or each.max or each.step > 1}
+    axes = []
+    for bound in loaded.axes:
+        part = _within(bound, free, loaded) if bound in added and _places(bound) & limited else None
+        axes.append(replace(bound, axis=part.axis, is_cut_short=True) if part else bound)
+    return replace(loaded, axes=axes)
+
+
 def attach(built: Built, loaded: LoadedModel, taken: FreeDims) -> LoadedModel:
     """The target's own axes come first. The example stays as it is, since nothing is traced and it may be timed."""
     tensors = loaded.example.tensors()
@@ -34,7 +49,10 @@ def attach(built: Built, loaded: LoadedModel, taken: FreeDims) -> LoadedModel:
     usual = [dynamic.bind(axis, loaded.example) for axis in built.usual_axes()] if left.keys() & free else []
     axes = list(loaded.axes)
     for place, symbol in symbols.items():
-        if place not in left:
+        if place not in left or len(free[place].factors) > 1:  # A sum changes along with each of its terms.
+            continue
+        if any(symbol in free[other].factors for other in declared & free.keys()):
+            del left[place]  # It cannot change apart from an axis of the target.
             continue
         known = (bound for bound in usual if place in _places(bound) and _places(bound) <= left.keys())
         bound = next(known, None)
@@ -46,31 +64,44 @@ def attach(built: Built, loaded: LoadedModel, taken: FreeDims) -> LoadedModel:
             axes.append(replace(bound, axis=replace(bound.axis, name=name), is_from_file=True))
             left = {other: each for other, each in left.items() if other not in _places(bound)}
     notes = list(loaded.notes)
-    if unvaried := dict.fromkeys(left[place] or _dimension(place) for place in free if place in left):
+    if unvaried := dict.fromkeys(_name(place, free) for place in free if place in left):
         notes.append(f"the file leaves {', '.join(unvaried)} open, but the model ran only at the example's size")
     if tied:
         dimensions = ", ".join(map(_dimension, sorted(tied)))
-        notes.append(f"a formula of the file ties {dimensions} together; to check other sizes, declare an Axis")
+        notes.append(f"the file ties {dimensions} to a formula; to check other sizes, declare an Axis")
     more = [*loaded.more_inputs, *_larger_batch(loaded, axes)]
     return replace(loaded, axes=axes, notes=notes, more_inputs=more)
 
 
 def _within(bound: BoundAxis, free: Mapping[Place, FreeDim], loaded: LoadedModel) -> BoundAxis | None:
     """The part of an axis that is in the file's range, unless that is only the example's size."""
-    dims = [free[place] for place in _places(bound) if place in free]
-    axis, size, step = bound.axis, bound.size(loaded.example), math.lcm(*(each.step for each in dims))
-    least = min(size, max(axis.min, *(each.min for each in dims)))
+    axis, size, places = bound.axis, bound.size(loaded.example), _places(bound) & free.keys()
+    dims = [free[place] for place in places if _size(loaded, place) == size]  # The other ranges follow from these.
+    step = math.lcm(*(each.step for each in dims))
+    least = min(size, max([axis.min, *(each.min for each in dims)]))
     most = min(filter(None, [axis.max, *(each.max for each in dims)]), default=None)
-    wanted = axis.sizes or ([size + step, least, most or 4 * size] if step > 1 else [])
-    sizes = [each for each in wanted if least <= each <= (most or each) and each != size and each % step == 0]
+    wanted = axis.sizes
+    if step > 1 and not wanted:
+        last = most or 4 * size
+        wanted = [size + step, least + (size - least) % step, last - (last - size) % step]
+    sizes = [each for each in wanted if least <= each <= (most or each) and each != size and (each - size) % step == 0]
     if (most and most <= least) or (wanted and not sizes):
         return None
     axis = replace(axis, min=least, max=most, sizes=list(dict.fromkeys(sizes)))
-    return replace(bound, axis=axis, may_be_refused=any(each.may_be_refused for each in dims))
+    return replace(bound, axis=axis, may_be_refused=any(free[place].may_be_refused for place in places))
 
 
 def _places(bound: BoundAxis) -> set[Place]:
     return {(name, dim) for name, dims in bound.dims.items() for dim in dims}
+
+
+def _size(loaded: LoadedModel, place: Place) -> int:
+    return loaded.example.tensors()[place[0]].shape[place[1]]
+
+
+def _name(place: Place, free: Mapping[Place, FreeDim]) -> str:
+    """torch replaces the user's names with symbols such as ``s77``, which say nothing."""
+    return _dimension(place) if free[place].factors else free[place].symbol or _dimension(place)
 
 
 def _dimension(place: Place) -> str:
@@ -84,24 +115,39 @@ def _in_formulas(free: Mapping[Place, str]) -> set[Place]:
     return {place for place, symbol in free.items() if symbol in tied}
 
 
+def _groups(
+    loaded: LoadedModel, place: Place, left: Mapping[Place, str], free: Mapping[Place, FreeDim]
+) -> list[list[Place]]:
+    """The dimensions that may have to change along with this one, in the order in which they are tried.
+
+    Exporters often give each input's batch or sequence a name of its own, so equal sizes are first changed together,
+    unless the file says exactly which belong together.
+    """
+    symbol, size = left[place], _size(loaded, place)
+    equal = [other for other in left if _size(loaded, other) == size]
+    named = [other for other in equal if other == place or (symbol and left[other] == symbol)]
+    aligned = [other for other in equal if other in named or other[1] == place[1]]
+    if not free[place].factors:
+        return [aligned, named, equal]
+    tied = [other for other, each in free.items() if symbol in each.factors]
+    tied.sort(key=lambda other: (len(free[other].factors), _size(loaded, other)))
+    return [tied, *(list(dict.fromkeys([*tied, *others])) for others in (aligned, equal))]
+
+
 def _tried(
     loaded: LoadedModel, place: Place, left: Mapping[Place, str], free: Mapping[Place, FreeDim]
 ) -> BoundAxis | None:
-    """The axis of this dimension, with the others that must change with it for the model to run.
-
-    Exporters often give each input's batch or sequence a name of its own, so equal sizes are first changed together.
-    """
-    tensors, symbol = loaded.example.tensors(), left[place]
-    size = tensors[place[0]].shape[place[1]]
-    equal = [other for other in left if tensors[other[0]].shape[other[1]] == size]
-    named = [other for other in equal if other == place or (symbol and left[other] == symbol)]
-    aligned = [other for other in equal if other in named or other[1] == place[1]]
-    for group in dict.fromkeys(map(tuple, (aligned, named, equal))):
+    """The axis of this dimension, with the others that must change with it for the model to run."""
+    symbol = left[place]
+    factors = {other: each.factors[symbol] for other, each in free.items() if symbol in each.factors}
+    for group in dict.fromkeys(map(tuple, _groups(loaded, place, left, free))):
+        first, size = group[0], _size(loaded, group[0])
         dims = {name: tuple(dim for each, dim in group if each == name) for name, _ in group}
-        axis = Axis(symbol or _dimension(place), dims)
+        rates = {each: Fraction(factors.get(each, factors[place]), factors[first]) for each in group if factors}
+        axis = Axis(_name(first if factors else place, free), dims)
         # The model may take only multiples of some number, or the example may be as large as it can be.
         for each in (axis, replace(axis, sizes=[2 * size]), *([replace(axis, max=size)] if size > 1 else [])):
-            bound = _within(BoundAxis(each, dims), free, loaded)
+            bound = _within(BoundAxis(each, dims, rates=rates), free, loaded)
             if bound and _runs(loaded, bound, _neighbour(bound.axis, size)):
                 return bound
     return None

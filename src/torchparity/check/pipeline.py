@@ -54,6 +54,7 @@ def load(model: Built | Target, backend: BaseBackend, options: CaseOptions) -> L
 def _load(built: Built, backend: BaseBackend, options: CaseOptions) -> LoadedModel:
     loaded = loaded_models.prepare(built, options)
     if isinstance(backend, FileBackend):  # The data is fitted to a file, and any other back end to the data.
+        loaded = file_axes.narrow(built, loaded, backend.free_dims)
         loaded = loaded_models.cut_short(loaded, backend.largest_size)
     has_data = options.data is not None or options.require
     shapes = backend.input_shapes() if isinstance(backend, FileBackend) else None

@@ -1,6 +1,8 @@
 """Dynamic axes: which dimensions they stand for, and inputs at other sizes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
 
 import torch
 
@@ -23,6 +25,8 @@ class BoundAxis:
     is_from_file: bool = False  # An existing file declares it, and the user did not.
     may_be_refused: bool = False  # That file may raise an error at some of its sizes.
     is_cut_short: bool = False  # Its `max` is the back end's, and not the user's.
+    # Dimensions that grow faster or more slowly than the first, as where a file takes the sizes n and 2 * n.
+    rates: Mapping[tuple[str, int], Fraction] = field(default_factory=dict)
 
     def size(self, inputs: Inputs) -> int:
         """Its size in the first of its tensors. The others keep their distance from that."""
@@ -53,7 +57,7 @@ class BoundAxis:
 
         def along(dim: int, name: str, tensor: torch.Tensor) -> torch.Tensor:
             old = tensor.shape[dim]
-            index = torch.arange(max(old + growth, 0), device=tensor.device)
+            index = torch.arange(max(old + int(growth * self.rates.get((name, dim), 1)), 0), device=tensor.device)
             if not old:  # There is nothing to repeat.
                 shape = [*tensor.shape[:dim], len(index), *tensor.shape[dim + 1 :]]
                 noise = torch.randn(shape, generator=torch.Generator().manual_seed(size))

@@ -1,12 +1,13 @@
 """A ``.pt2`` file that already exists, matched to the PyTorch model: an exported program or an AOTInductor package."""
 
+import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from torchparity.backends.existing import FileBackend, FreeDims, positional_arguments, serve
+from torchparity.backends.existing import FileBackend, FreeDim, FreeDims, positional_arguments, serve
 from torchparity.backends.protocol import Prepared, Request
 from torchparity.backends.torch import pt2_sizes
 from torchparity.backends.torch.aot_inductor import ExistingPackage, in_layout
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
     import torch
 
     from torchparity.models.loaded import LoadedModel
+
+# How a program or a package refuses its inputs. Any other error at a size that it declares is a failure.
+_REFUSAL = re.compile(
+    r"Guard failed|Runtime assertion failed|Expected input at"
+    r"|input_handles\[|Error in op: input\b|Expected .* to be True"
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,20 @@ class Pt2File(FileBackend):
             return self._open(torch.device("cpu")).names
         return ()
 
+    def _shapes(self, program: _Program) -> dict[str, pt2_sizes.Shape]:
+        if program.exported:
+            return pt2_sizes.of_program(program.exported)
+        # A package has no names for what it takes by position. A text model's first argument is its tokens.
+        names = {0: "input_ids"} if program.args else {n: key for key, n in program.keywords.items() if type(n) is int}
+        return {names.get(index, str(index)): shape for index, shape in enumerate(pt2_sizes.of_package(self.path))}
+
+    def input_ranges(self) -> Mapping[str, pt2_sizes.Shape]:
+        import torch
+
+        with suppress(Exception):  # The same error then ends the case, at the right stage.
+            return self._shapes(self._open(torch.device("cpu")))
+        return {}
+
     def free_dims(self, loaded: "LoadedModel") -> FreeDims:
         from torchparity.backends.flat import identifiers
         from torchparity.models import tree
@@ -96,9 +117,10 @@ class Pt2File(FileBackend):
         for name, nested in [*zip(names, program.args, strict=True), *program.keywords.items()]:
             numbers |= {flat_names.get(path, path): number for path, number in tree.leaves(nested, name).items()}
         paths = sorted(numbers.keys() & tensors.keys(), key=numbers.__getitem__)
-        if program.exported:
-            return dict(zip(paths, pt2_sizes.of_program(program.exported), strict=False))
-        return dict(zip(paths, pt2_sizes.of_package(self.path, [tensors[path].dim() for path in paths]), strict=True))
+        return {
+            path: {dim: size for dim, size in enumerate(shape) if isinstance(size, FreeDim)}
+            for path, shape in zip(paths, self._shapes(program).values(), strict=False)
+        }
 
     def prepare(self, request: Request) -> Prepared:
         import torch
@@ -137,4 +159,5 @@ class Pt2File(FileBackend):
         prepared = serve(request, flat, run, unused)
         program.reload()  # The example has run once, and may have changed its buffers.
         notes += prepared.notes
+        prepared = replace(prepared, is_refusal=lambda message: bool(_REFUSAL.search(message)))
         return replace(prepared, notes=notes, reload=program.reload, files=[self.path], frozen_lines=())

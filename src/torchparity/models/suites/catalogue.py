@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from torchparity.common.axes import Mode
 
 FOLDER = Path(__file__).with_name("catalogues")
+USUAL_SEQ_LEN = 128
 
 
 class Entry(BaseModel):
@@ -20,7 +21,7 @@ class Entry(BaseModel):
     config: dict[str, Any] = {}  # what differs from the library's defaults
     reduced: dict[str, Any] = {}  # further config for --reduced, where the general rule is not enough
     hub: str | None = None  # where a transformers model's real weights are
-    seq_len: int = 128
+    seq_len: int = USUAL_SEQ_LEN
     min_seq_len: int = 8
     max_seq_len: int | None = None
     modes: list[Mode] = []  # those of the default sweep

@@ -14,7 +14,7 @@ import torch
 
 from torchparity.backends import registry
 from torchparity.backends.base import BaseBackend
-from torchparity.backends.existing import FileBackend
+from torchparity.backends.existing import FileBackend, FreeDim
 from torchparity.check import pipeline
 from torchparity.check.outcome import Outcome
 from torchparity.check.pipeline import SharedModel
@@ -28,6 +28,7 @@ from torchparity.models.built import Samples
 from torchparity.models.case_options import CaseOptions
 from torchparity.models.loaded import CASTS, LoadedModel
 from torchparity.models.suites import registry as suites
+from torchparity.models.suites.catalogue import USUAL_SEQ_LEN
 from torchparity.results import folders
 from torchparity.results.failure import CaseFailed, Steps
 from torchparity.results.payloads import CheckData
@@ -87,14 +88,21 @@ def load(case: Case, backend: BaseBackend, task: Task, numbers: Sequence[int] = 
 
 
 def _at_fixed_sizes(options: CaseOptions, case: Case, backend: FileBackend) -> CaseOptions:
-    """A library's model gets the batch and the sequence length that a file fixes, unless a flag gives them."""
-    shapes = backend.input_shapes() or {}
+    """A library's model gets a batch and a sequence length that the file takes, unless a flag gives them."""
+    shapes = backend.input_ranges()
     first, tokens = next(iter(shapes.values()), ()), shapes.get("input_ids", ())
-    if first and first[0] and not case.batch_size:
-        options = replace(options, batch_size=first[0])
+    if first and not case.batch_size:
+        options = replace(options, batch_size=_instead_of(options.batch_size, first[0]) or options.batch_size)
     if len(tokens) == 2 and not options.seq_len:
-        options = replace(options, seq_len=tokens[1])
+        options = replace(options, seq_len=_instead_of(USUAL_SEQ_LEN, tokens[1]))
     return options
+
+
+def _instead_of(usual: int, size: int | FreeDim | None) -> int | None:
+    """None where the file's range holds the usual size."""
+    if isinstance(size, FreeDim):
+        return None if size.nearest(usual) == usual else size.nearest(usual)
+    return size
 
 
 def run(task: Task, channel: Channel) -> None:
