@@ -22,12 +22,16 @@ def scatter_on_constant(index, x):
     return torch.full((8, 8), 0.1, dtype=torch.float64, device=index.device).scatter(1, index, True) + x
 
 
-# Each has its function, and one that makes its arguments.
+# Each has its function, and one that makes its arguments. A fault of a vectorised loop needs a size that is vectorised
+# under AVX-512 too.
 PROGRAMS = {
     "times_one": (lambda x: x * 1, lambda: (randn(4),)),
     "least_byte": (lambda x: x.amin(), lambda: (randint(200, 256, (64,), dtype=torch.uint8),)),
     "positions_divided_twice": (lambda x: (torch.arange(27) // 7 // 2, x.neg()), lambda: (randn(2),)),
-    "positions_as_flags": (lambda x: (torch.logical_and(torch.arange(-2, 1, 2), x > -9), x.neg()), lambda: (randn(2),)),
+    "positions_as_flags": (
+        lambda x: (torch.logical_and(torch.arange(-2, 126, 2), x > -9), x.neg()),
+        lambda: (randn(64),),
+    ),
     "split_of_mixed_cat": (
         lambda x, y: torch.cat([x, y], 1).split([2, 3], 1)[0],
         lambda: (randn(2, 2).half(), randn(2, 3)),
@@ -35,7 +39,7 @@ PROGRAMS = {
     "positions_cast_to_bool": (lambda x: torch.arange(3).bool() * 1.5 + x, lambda: (randn(3),)),
     "negated_byte_positions": (lambda x: torch.arange(3, dtype=torch.uint8).neg() * 1.5 + x, lambda: (randn(3),)),
     "any_of_bytes": (lambda x: x.any(1), lambda: (randint(256, (2, 3), dtype=torch.uint8),)),
-    "floats_summed_as_bytes": (lambda x: x.sum(0, dtype=torch.int8), lambda: (3 * randn(8),)),
+    "floats_summed_as_bytes": (lambda x: x.sum(0, dtype=torch.int8), lambda: (3 * randn(64),)),
     "softmax_of_scaled_bytes": (lambda x: (x * 0.01).log_softmax(0), lambda: (randint(256, (4,), dtype=torch.uint8),)),
     "columns_viewed_as_wider_integers": (
         lambda x: (y := x.neg(), y[:, 2:].view(torch.int64)),
