@@ -373,6 +373,7 @@ WAYS = {
     "--onnx in float16 --require": requiring("cosine>=0.9", float16_file),
     "--onnx, with the model in files": InFiles(onnx_file),
     "--pt2": Check(pt2_file),
+    "--pt2, with the file's axes": Check(pt2_file, declares_axes=False),
     "--pte": Check(pte_file),
     "--candidate": Check(candidate),
     "--workaround": Check(worked_around),
