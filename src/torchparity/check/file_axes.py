@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
@@ -16,7 +16,6 @@ from torchparity.models import dynamic
 from torchparity.models.axis import Axis
 from torchparity.models.built import Built
 from torchparity.models.dynamic import BoundAxis
-from torchparity.models.inputs import Inputs
 from torchparity.models.loaded import LoadedModel
 
 Place = tuple[str, int]  # an input of the model, and one of its dimensions
@@ -69,8 +68,7 @@ def attach(built: Built, loaded: LoadedModel, taken: FreeDims) -> LoadedModel:
     if tied:
         dimensions = ", ".join(map(_dimension, sorted(tied)))
         notes.append(f"the file ties {dimensions} to a formula; to check other sizes, declare an Axis")
-    more = [*loaded.more_inputs, *_larger_batch(loaded, axes)]
-    return replace(loaded, axes=axes, notes=notes, more_inputs=more)
+    return replace(loaded, axes=axes, notes=notes)
 
 
 def _within(bound: BoundAxis, free: Mapping[Place, FreeDim], loaded: LoadedModel) -> BoundAxis | None:
@@ -170,13 +168,3 @@ def _runs(loaded: LoadedModel, bound: BoundAxis, size: int) -> bool:
     except Exception:
         return False
     return True
-
-
-def _larger_batch(loaded: LoadedModel, axes: list[BoundAxis]) -> Iterator[Inputs]:
-    """A library's inputs as one batch. Copies of a single row would hide a file that mixes its rows up."""
-    tensors = loaded.example.tensors()
-    batch = next((bound for bound in axes if bound.dims == dict.fromkeys(tensors, (0,))), None)
-    if batch and batch.is_from_file and batch.size(loaded.example) == 1 and loaded.has_made_up_inputs:
-        parts = [inputs.tensors() for inputs in loaded.more_inputs]
-        if 1 < len(parts) <= (batch.axis.max or len(parts)) and not batch.axis.sizes:
-            yield loaded.example.with_leaves({name: torch.cat([part[name] for part in parts]) for name in tensors})

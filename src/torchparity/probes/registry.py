@@ -11,6 +11,7 @@ PROBES = {
     "derived": "values.derived:Derived",
     "later calls": "later_calls:LaterCalls",
     "first sizes": "sizes:FirstSizes",
+    "mixed rows": "mixed_rows:MixedRows",
     "data": "real_data:RealData",
     "declared sizes": "sizes:DeclaredSizes",
     "Python numbers": "values.edges:PythonNumbers",

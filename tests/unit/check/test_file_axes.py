@@ -75,7 +75,7 @@ def test_a_librarys_inputs_are_joined_into_a_batch_of_different_rows(shipped, tm
     built = Built(Target(Pool(), example(), more_inputs=[example(2), example(4)]), "seeded", has_varied_inputs=True)
     backend = shipped("the first row's mask")
     outcome = pipeline.run_check(built, backend, CaseOptions(search="off"), Workspace(tmp_path / "out"))
-    assert (outcome.status, outcome.accuracy.failed_input) == ("fail_accuracy", "input 4")
+    assert (outcome.status, outcome.accuracy.failed_input) == ("fail_accuracy", "rows 4, joined from other inputs")
 
 
 def test_shapes_static_reaches_the_back_end_and_the_command_that_repeats_the_case(shipped):
