@@ -121,6 +121,19 @@ def users_code() -> Iterator[None]:
 def _watch_opening() -> None:
     """An audit hook stays for the life of the process, so outside the user's code it must return at once."""
     sys.addaudithook(_note_opening)
+    if torch := sys.modules.get("torch"):
+        _watch_mapping(torch.UntypedStorage)
+
+
+def _watch_mapping(storage: Any) -> None:
+    """safetensors opens its file in native code, which raises no audit event, and then has torch map it."""
+    from_file = storage.from_file
+
+    def noting(filename: str, *args: Any, **kwargs: Any) -> Any:
+        _note_opening("open", (filename, "r", 0))
+        return from_file(filename, *args, **kwargs)
+
+    storage.from_file = staticmethod(noting)
 
 
 def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:

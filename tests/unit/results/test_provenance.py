@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 START = """
 import json, site, sys
@@ -60,3 +62,9 @@ def test_a_module_under_another_name_counts_as_the_package_that_holds_it(run, tm
     assert run(compare) == []
     (tmp_path / "site/outer/_vendor/vendored.py").write_text("EDITED = True")
     assert run(compare) == ["the package outer"]
+
+
+def test_it_records_the_weights_that_safetensors_reads(run, tmp_path):
+    save_file({"weight": torch.ones(3)}, tmp_path / "weights.safetensors")
+    (tmp_path / "model.py").write_text("import safetensors.torch\nsafetensors.torch.load_file('weights.safetensors')")
+    assert "weights.safetensors" in run("import torch" + RECORD)
