@@ -1,6 +1,5 @@
 """The verdict as an assertion, for a project's own tests."""
 
-import copy
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from torchparity.backends import registry, user
 from torchparity.backends.candidate.backend import Candidate
+from torchparity.backends.candidate.building import copy_of
 from torchparity.backends.protocol import Backend
 from torchparity.backends.registry import DEFAULT_BACKENDS, FILE_FLAGS
 from torchparity.check.outcome import Outcome
@@ -95,7 +95,8 @@ def assert_parity(
     try:
         target = as_target(module if isinstance(module, Target) else (module, args, kwargs or {}))
         if (dtype := choose("dtype", dtype, DTYPES)) in CASTS:
-            target = replace(target, module=copy.deepcopy(target.module))
+            twin = copy_of(target.module, f"to be cast to {dtype}", "cast it and its inputs yourself")
+            target = replace(target, module=twin)
         options = CaseOptions(dtype=dtype, training=training, shapes="dynamic_batch" if dynamic_batch else "static")
         options = replace(options, search=choose("search", search, SEARCH_LEVELS), strict=strict)
         options = replace(options, data=data, require=tuple(_listed(require)), outputs=tuple(_listed(output)))

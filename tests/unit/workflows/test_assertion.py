@@ -3,6 +3,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn, randn
+from torch.nn.utils import prune
 
 from torchparity import Target, assert_parity
 from torchparity.hardware import devices
@@ -102,3 +103,32 @@ def test_a_back_end_that_is_a_named_tuple_is_one_back_end():
 
     with pytest.raises(AssertionError, match="fail_accuracy"):
         assert_parity(nn.Linear(4, 2), (randn(3, 4),), backend=Scaled(1.01))
+
+
+def bounded(layer):
+    layer.weight.data = torch.renorm(layer.weight.data, 2, 0, 10.0)
+
+
+def masked(layer):
+    layer.weight.data *= torch.ones(16, 16).tril().to(layer.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("constrain", [bounded, masked])
+def test_the_errors_of_the_reference_never_reach_weights_that_the_model_rewrites(constrain, dtype):
+    class Constrained(nn.Linear):
+        def forward(self, x):
+            constrain(self)
+            return super().forward(x)
+
+    model = Constrained(16, 16, dtype=dtype)
+    constrain(model)
+    before = model.weight.detach().clone()
+    assert_parity(model, (randn(4, 16, dtype=dtype),), candidate=lambda model: model)
+    assert model.weight.equal(before)
+
+
+def test_a_pruned_model_can_be_cast():
+    model = prune.l1_unstructured(nn.Linear(16, 4), "weight", 0.5)
+    assert assert_parity(model, (randn(4, 16),), candidate=lambda model: model, dtype="bfloat16")
+    assert model.weight_orig.dtype == torch.float32

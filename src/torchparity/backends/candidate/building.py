@@ -21,6 +21,7 @@ from torchparity.models.inputs import Calls
 
 _FORMS = "a candidate's function takes a copy of the model, or no argument, and returns a module or a function"
 _TENSOR_NAME = re.compile(r"[a-lo-z]|inputs?|tensor|data")  # `lambda x: x` is no function of the model
+_BUILD_IT = "let the candidate's function take no argument, and build the model itself"
 _MOST_DEPTH = 3  # of functions that hold functions
 
 
@@ -154,7 +155,7 @@ def _first_is_a_model(function: Callable[..., Any]) -> bool:
     return first.name in ("model", "module")
 
 
-def copy_of(module: nn.Module) -> nn.Module:
+def copy_of(module: nn.Module, purpose: str = "for the candidate", advice: str = _BUILD_IT) -> nn.Module:
     """``deepcopy`` refuses a tensor that was computed from parameters, as the weight of ``weight_norm`` is.
 
     It also refuses an extension and a Triton kernel, which both copies can share.
@@ -165,10 +166,7 @@ def copy_of(module: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(module, computed | code)
     except Exception as error:
-        raise UsageError(
-            f"the model cannot be copied for the candidate ({describe(error, 120)}); "
-            "let the candidate's function take no argument, and build the model itself"
-        ) from None
+        raise UsageError(f"the model cannot be copied {purpose} ({describe(error, 120)}); {advice}") from None
 
 
 def _runs(made: Implementation, reference: Reference) -> bool:

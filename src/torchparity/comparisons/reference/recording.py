@@ -27,6 +27,7 @@ class Recording(Choosing):
         self._escaped = torch.float64  # of the values that Python has read, on which all later ones may depend
         self.sites: list[Site] = []
         self.precisions: dict[Any, torch.dtype] = {}  # of the outputs and gradients
+        self.written: set[int] = set()  # the addresses of the storages that were written to in place
 
     def choose(self, number: int, site: Site) -> torch.Tensor:
         choice = self._chooser(number, site) if self._chooser else site.choice
@@ -35,6 +36,8 @@ class Recording(Choosing):
         return choice
 
     def call(self, func: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+        for tensor in filter(operators.is_plain, operators.written_by(func, args, kwargs)):
+            self.written.add(tensor.untyped_storage().data_ptr())
         result = super().call(func, args, kwargs)
         if self._with_precision and name_of(func) == "lift_fresh" and is_double(result) and result.dim():
             self._types[result.untyped_storage()] = torch.float32  # NumPy may have computed it in that.

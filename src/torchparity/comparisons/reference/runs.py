@@ -1,6 +1,6 @@
 """The other runs of the eager model on one input: recorded, in float64, and with errors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 
 from torchparity.calls.flow import Monitor
 from torchparity.calls.observe import Observation
+from torchparity.calls.operators import is_plain
 from torchparity.common.errors import describe
 from torchparity.comparisons.reference.exact import InFloat64
 from torchparity.comparisons.reference.noise import Errors, Noise
@@ -29,7 +30,7 @@ class Runs:
 
     def _observe(self, calls: Calls, monitor: Monitor | None) -> Observation | None:
         try:
-            with _step_by_step(self._loaded.module):
+            with _step_by_step(self._loaded.module), _parameters_kept(self._loaded.module, self.recording.written):
                 return self._reference.observe(self._loaded.module, calls, monitor)
         except Exception as error:
             if is_out_of_memory(error):
@@ -68,3 +69,17 @@ def _step_by_step(module: torch.nn.Module) -> Iterator[None]:
     others: dict[str, Any] = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
     with torch.backends.mkldnn.flags(enabled=False, **others) if has_lstm else nullcontext():
         yield
+
+
+@contextmanager
+def _parameters_kept(module: torch.nn.Module, written: Collection[int]) -> Iterator[None]:
+    """A model that rewrites its weights, as under a constraint on their norm, would store the run's errors in them."""
+    originals = [(parameter, parameter.data) for parameter in module.parameters() if is_plain(parameter)]
+    copies = [(data, data.clone()) for _, data in originals if data.untyped_storage().data_ptr() in written]
+    try:
+        yield
+    finally:
+        for parameter, data in originals:
+            parameter.data = data
+        for data, copy in copies:
+            data.copy_(copy)
