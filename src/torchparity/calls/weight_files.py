@@ -24,7 +24,7 @@ def large_storages(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class Saved:
@@ -66,11 +66,16 @@ class InFiles:
 
     def bring_back(self) -> None:
         for group in self._groups:
-            _move(group, _bytes_of(group[0].untyped_storage()).clone())
+            move_to_a_copy(group)
         self._groups, self.bytes = [], 0
+
+
+def move_to_a_copy(tensors: list[torch.Tensor]) -> None:
+    """Of the storage that they all lie in, so that they stay views of each other."""
+    _move(tensors, _bytes_of(tensors[0].untyped_storage()).clone())
 
 
 def _move(tensors: list[torch.Tensor], home: torch.Tensor) -> None:
     for tensor in tensors:
-        moved = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        moved = torch.empty(0, dtype=tensor.dtype, device=home.device)
         tensor.data = moved.set_(home.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

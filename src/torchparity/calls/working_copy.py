@@ -1,5 +1,6 @@
 """A module as a back end has edited it, beside the module as it was."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from torchparity.calls import weight_files
+from torchparity.calls.operators import is_plain
 from torchparity.calls.state import Snapshot
 
 _EAGER, _BACK_END = "eager", "back end"
@@ -43,9 +45,15 @@ class WorkingCopy:
         large = weight_files.large_storages(tensors)
         self._shared = [_SharedStorage(storage) for storage in large]
         staying = {id(tensor) for group in large.values() for tensor in group}
-        for tensor in tensors:
-            if id(tensor) not in staying:
-                tensor.data = tensor.data.clone()
+        groups = defaultdict(list)
+        for tensor in (tensor for tensor in tensors if id(tensor) not in staying):
+            is_movable = is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+            groups[tensor.untyped_storage() if is_movable else id(tensor)].append(tensor)
+        for group in groups.values():
+            if len(group) > 1:
+                weight_files.move_to_a_copy(group)
+            else:
+                group[0].data = group[0].data.clone()
 
     def _hand_to(self, side: str) -> None:
         for storage in self._shared:

@@ -86,3 +86,13 @@ def test_a_back_end_may_free_the_weights():
     with copy.applied():
         assert layer.weight.untyped_storage().nbytes() == 0
     assert torch.equal(layer.weight, before)
+
+
+def test_buffers_that_are_views_of_each_other_stay_so():
+    model = nn.Module()
+    model.cache = nn.Buffer(torch.zeros(2, 3))
+    model.keys = nn.Buffer(model.cache[1])
+    with WorkingCopy(model).applied():
+        model.keys.add_(1)
+        assert model.cache.tolist() == [[0, 0, 0], [1, 1, 1]]
+    assert not model.cache.any()
