@@ -9,6 +9,7 @@ from torchparity.results.record import Cause, CauseKind, Stage, Status
 
 _STRICT_ADVICE = "Give an input that reaches that part with Target(more_inputs=...), or turn strict off."
 _MOST_REASONS = 4
+NOT_CHECKED = "not checked"  # in a signature
 
 
 @dataclass
@@ -52,15 +53,20 @@ class Checklist:
             return Outcome(Status.PASS, stage, "; ".join(reasons))
         raised = (each.failure.cause for each in self.having(Finding.RAISED) if each.failure)
         errors = [text for cause in raised if cause for text in cause.errors]
+        # What a file lacks is a part of any failure, so that a known one does not excuse it.
+        lacking = [each for each in self.having(Finding.NOT_CHECKED) if each.differences]
+        differences = {name: how for each in lacking for name, how in each.differences.items()}
+        also = "".join(f". Also, {each.reason}" for each in lacking[:_MOST_REASONS] if each is not deciding)
         if deciding.failure:
             outcome = Outcome.of(deciding.failure)
-            if outcome.cause:
-                outcome.cause = outcome.cause.model_copy(update={"other_errors": errors[1:]})
+            outcome.detail += also
+            if cause := outcome.cause:
+                update = {"other_errors": errors[1:], "differences": differences | dict(cause.differences)}
+                outcome.cause = cause.model_copy(update=update)
             return outcome
-        differences: dict[str, str] = {}
         is_wrong = deciding.finding == Finding.DIFFERS
         for each in reversed(self.having(deciding.finding)):
-            differences |= each.differences if is_wrong else {each.item: "not checked"}
+            differences |= each.differences if is_wrong else {each.item: NOT_CHECKED}
         cause = Cause(
             kind=CauseKind.WRONG_OUTPUT if is_wrong else CauseKind.NOT_CHECKED,
             outputs=list(map(str, deciding.quantities)),
@@ -70,4 +76,4 @@ class Checklist:
         )
         status = Status.FAIL_ACCURACY if is_wrong else Status.INCONCLUSIVE
         wrong = next(iter(deciding.quantities), None)
-        return Outcome(status, stage, deciding.reason, cause, wrong=wrong, culprit=deciding.culprit)
+        return Outcome(status, stage, deciding.reason + also, cause, wrong=wrong, culprit=deciding.culprit)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from torchparity.check.checklist import Checklist
+from torchparity.check.checklist import NOT_CHECKED, Checklist
 from torchparity.comparisons.conclusion import DATA, GRADIENTS, Conclusion, Finding, axis_item, requirement_item
 from torchparity.comparisons.metrics import requirement
 from torchparity.comparisons.reference.reference import Reference
@@ -31,6 +31,7 @@ def _missing_outputs(reference: Reference, lacks: Collection[str]) -> Iterator[C
     customary = [] if reference.chosen_outputs else extras.among(missing, reference.example_output)
     for path in missing:
         if path not in customary:
-            yield Conclusion(path, Finding.NOT_CHECKED, f"the file has no output for {path}", _LEAVE_OUT)
+            reason = f"the file has no output for {path}"
+            yield Conclusion(path, Finding.NOT_CHECKED, reason, _LEAVE_OUT, {path: NOT_CHECKED})
     if customary:
         yield Conclusion(customary[0], Finding.LEFT_OUT, f"not in the file, so not compared: {', '.join(customary)}")

@@ -18,7 +18,7 @@ from torchparity.comparisons.mismatches import Deviations, Mismatches, wrong
 from torchparity.comparisons.random_branches import RandomBranches
 from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Answer
-from torchparity.comparisons.reference.tolerance import Deviation
+from torchparity.comparisons.reference.tolerance import DTYPE_AND_VALUES, Deviation
 from torchparity.comparisons.sensitivity import Sensitivity
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.record import Stage, Status
@@ -154,7 +154,7 @@ class Elements(Comparison):
             self.notes["at a tie the back end chose otherwise than eager, and was right for its choice"] = None
             return remaining
         kinds = {deviation.kind for deviation in wrong(remaining).values()}
-        if kinds & {"dtype", "structure", "not finite"} or not ties.are_undecided(
+        if kinds & {"dtype", DTYPE_AND_VALUES, "structure", "not finite"} or not ties.are_undecided(
             is_generated=trial.proposal.is_generated
         ):
             return remaining

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchparity import Axis, Target
+from torchparity.backends import registry
 from torchparity.results import signature
 
 
@@ -51,3 +52,30 @@ def test_signatures_of_format_2_match_what_they_matched(signature_of):
     assert signature.news("out: 1e-03", signature_of(0.04, 0, 0))
     assert not signature.news("error: KeyError", signature_of(0, 0, None))
     assert not signature.news("cosine of out: missed", f"cosine of out: {signature.measured(0.9, 0.85)}")
+
+
+def test_another_dtype_does_not_excuse_other_values(check):
+    def of(gain):
+        return check(torch.tanh, torch.randn(4, 3), backend=lambda x: x.tanh().half() * gain).cause.signature
+
+    assert not signature.news(of(1), of(1))
+    assert signature.news(of(1), of(1.5))
+
+
+def test_a_wrong_output_does_not_excuse_a_missing_one(check, tmp_path):
+    class Heads(torch.nn.Module):
+        def __init__(self, gain, names):
+            super().__init__()
+            self.gain, self.names = gain, names
+
+        def forward(self, x):
+            return {name: {"a": x.tanh() * self.gain, "b": x.exp()}[name] for name in self.names}
+
+    def of(names):
+        x, path = torch.randn(4, 3), tmp_path / f"{names}.onnx"
+        torch.onnx.export(Heads(1.01, names), (x,), path, dynamo=False, output_names=list(names))
+        return check(Heads(1, "ab"), x, backend=registry.create("onnx-file", file=str(path)), search="off")
+
+    known, worse = of("ab"), of("a")
+    assert signature.news(known.cause.signature, worse.cause.signature) == ["out.b: not checked"]
+    assert "the file has no output for out.b" in worse.detail

@@ -11,6 +11,9 @@ import torch
 from torchparity.calls import chunks, state
 from torchparity.results import signature
 
+DTYPE_AND_VALUES = "dtype and values"
+_CAST_ERROR = 0.05  # as a share of the largest value
+
 
 def margin(precision: torch.dtype) -> int:
     """How many times the rounding noise is allowed.
@@ -159,9 +162,22 @@ class Expected:
         by_slice = [_along(allowed, dim, self.centre) for dim, allowed in self.slices.items()]
         return chunks.computed(at, self.centre, self.steps, *by_slice)
 
+    def _has_other_values(self, got: torch.Tensor | None) -> bool:
+        """Beyond what a cast to any float explains. A known difference of dtype must not excuse that."""
+        if got is None or not isinstance(self.centre, torch.Tensor):
+            return False
+        if got.shape != self.centre.shape:
+            return True
+        gaps = ((x.double() - y.double()).nan_to_num(0, 0, 0).abs() for x, y in chunks.split(got, self.centre))
+        allowed = _CAST_ERROR * float(self.centre.double().nan_to_num(0, 0, 0).abs().max()) if got.numel() else 0
+        return any(bool((gap > allowed).any()) for gap in gaps)
+
     def measure(self, value: Any) -> Deviation:
         if kind_of(value) != self.kind:
-            return Deviation(math.inf, f" is {kind_of(value)}, but {self.kind} in eager", "dtype")
+            message = f" is {kind_of(value)}, but {self.kind} in eager"
+            if self._has_other_values(as_tensor(value)):
+                return Deviation(math.inf, f"{message}, and has other values too", DTYPE_AND_VALUES)
+            return Deviation(math.inf, message, "dtype")
         if (got := as_tensor(value)) is None:
             same = repr(value) == repr(self.centre) or value == self.centre
             return Deviation(0.0) if same else Deviation(math.inf, f" is {value!r}, but {self.centre!r} in eager")
