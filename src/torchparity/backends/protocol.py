@@ -136,6 +136,7 @@ class Prepared:
     # Of a candidate:
     unpaired: Sequence[str] = ()  # the model's parameters and buffers that it has no partner for
     extra_parameters: Sequence[str] = ()  # its own that have none in the model
+    unfrozen: Sequence[str] = ()  # what it trains and the model does not
     variants: Callable[[], Sequence[str]] = lambda: ()  # the other ways in which it may run, as its calls have shown
     choose_variant: Callable[[int], None] = lambda number: None  # counted from 1
     other_form: OtherForm | None = None

@@ -119,11 +119,13 @@ def _observe(
         for name, tensor in given.tensors().items():
             if name in before and not state.identical(tensor.detach(), before[name]):
                 seen.effects[Quantity(Kind.ARGUMENT, name, call)] = _kept(tensor)
-        for name, tensor in start.changed_buffers(buffers).items():
-            seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
         if loaded.training:
             parameters = {name: value for name, value in loaded.module.named_parameters() if value.requires_grad}
             gradients = training.gradients(loaded, output, calls, parameters | sources, monitor)
+            buffers = dict(loaded.module.named_buffers())  # With checkpointing, the backward pass updates them too.
+        for name, tensor in start.changed_buffers(buffers).items():
+            seen.effects[Quantity(Kind.BUFFER, name, call)] = _kept(tensor)
+        if loaded.training:
             _record_gradients(seen, gradients, parameters | sources, call)
             if monitor:
                 for path, gradient in gradients.items():

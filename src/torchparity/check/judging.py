@@ -28,6 +28,7 @@ class Judging:
         sides = Sides(search.reference, calls, effects, calls.prepared.lacks, self._steps, search.profile.runs_within)
         sides.is_handwritten = calls.backend.is_handwritten
         sides.unpaired, sides.extra_parameters = calls.prepared.unpaired, calls.prepared.extra_parameters
+        sides.unfrozen = calls.prepared.unfrozen
         self.sides, self._comparisons = sides, comparisons_for(sides)
         self._probes = probes_for(search.profile, calls.reach(), level)
         self._inputs: list[str] = []

@@ -72,6 +72,7 @@ class Sides:
     is_handwritten: bool = False
     unpaired: Sequence[str] = ()
     extra_parameters: Sequence[str] = ()
+    unfrozen: Sequence[str] = ()
     loop: Callable[[], Loop] | None = None  # once it is known that the model answers alike in a loop
 
     def compares(self, name: Quantity) -> bool:

@@ -22,8 +22,12 @@ class Partners(Comparison):
             reason = f"these have no partner in the candidate, by name or by value: {_listed(unpaired)}"
             has_none = bool(trained) and set(trained) <= set(unpaired)
             yield Conclusion(GRADIENTS, Finding.NOT_CHECKED if has_none else Finding.LEFT_OUT, reason, _ADVICE)
-        if self.sides.extra_parameters:
-            reason = f"these parameters of the candidate have no partner: {_listed(self.sides.extra_parameters)}"
+        if unfrozen := self.sides.unfrozen:
+            reason = f"the candidate trains what the model does not: {_listed(unfrozen)}"
+            advice = "Call requires_grad_(False) on these parameters of the candidate, or make them buffers."
+            yield Conclusion(GRADIENTS, Finding.DIFFERS, reason, advice, dict.fromkeys(unfrozen, "trained"))
+        if extra := self.sides.extra_parameters:
+            reason = f"these parameters of the candidate, or parts of them, have no partner: {_listed(extra)}"
             yield Conclusion("the candidate's parameters", Finding.LEFT_OUT, reason, _ADVICE)
 
 

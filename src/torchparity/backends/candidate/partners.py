@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,10 @@ from torch import Tensor
 from torchparity.backends.candidate.building import Implementation, own_name
 from torchparity.calls.observe import Observation
 from torchparity.calls.operators import is_plain
-from torchparity.calls.quantity import Kind
+from torchparity.calls.quantity import OUTPUT, Kind
+from torchparity.common import private_api
 from torchparity.comparisons.reference.reference import Reference
+from torchparity.models import tree
 
 View = Callable[[Tensor], Tensor]
 
@@ -112,8 +115,24 @@ class Partners:
 
     @property
     def extra(self) -> list[str]:
-        """The candidate's trained parameters that have no partner."""
-        return [own_name(n) for n in self._free(self._own) if self._own[n].requires_grad and n in self._own_marks]
+        """The candidate's trained parameters that have no partner, or have a trained part without one."""
+        found = []
+        for n in (n for n in self._own_marks if n in self._own and self._own[n].requires_grad):
+            links = [link for link in self._links if link.own == n]
+            if not any(link.of_own is _whole for link in links):
+                left = self._own_marks[n] != 0
+                for link in links:
+                    link.of_own(left).fill_(False)
+                found += [own_name(n)] if not links or left.any() else []
+        return found
+
+    @property
+    def unfrozen(self) -> list[str]:
+        """The model's frozen parameters and its buffers whose partners get a gradient, and no trained one does."""
+        trained = {link.own for link in self._links if self._theirs[link.name].requires_grad and link.of_own is _whole}
+        frozen = (link for link in self._links if not self._theirs[link.name].requires_grad and link.own not in trained)
+        moving = (link for link in frozen if self._own[link.own].requires_grad and link.own in self._own_marks)
+        return list(dict.fromkeys(link.name for link in moving if link.of_own(self._own_marks[link.own]).any()))
 
     def _between_parameters(self) -> list[Link]:
         trained = (link for link in self._links if self._theirs[link.name].requires_grad)
@@ -163,8 +182,18 @@ class Partners:
             values = link.of_model(self._theirs[link.name]).reshape(part.shape)
             part.copy_(values if link.offset is None else values + link.offset)
 
+    def after_call(self, output: Any) -> None:
+        """The backward pass may update buffers again, as it does where it repeats a checkpointed layer."""
+        if not self._buffers:
+            return
+        self._copy_buffers()
+        engine = private_api.get("torch.autograd:Variable._execution_engine")
+        for leaf in tree.leaves(output, OUTPUT).values():
+            if isinstance(leaf, Tensor) and leaf.grad_fn:
+                leaf.register_hook(lambda _: engine.queue_callback(self._copy_buffers))
+
     @torch.no_grad()
-    def after_call(self) -> None:
+    def _copy_buffers(self) -> None:
         """The model's buffers get the values of their partners, which are then compared with eager's."""
         for link in self._links:
             if link.name in self._buffers and not isinstance(self._own[link.own], torch.nn.Parameter):

@@ -48,7 +48,7 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
         assert partners
         partners.before_call()
         output = made.function(*args, **kwargs)
-        partners.after_call()
+        partners.after_call(output)
         return output
 
     generation = reference.loaded.generation
@@ -73,6 +73,7 @@ def prepare(value: Callable[[], Any], request: Request) -> PreparedCandidate:
             found = Partners(made, reference)
         partners = found
         prepared.call, prepared.unpaired, prepared.extra_parameters = train, found.unpaired, found.extra
+        prepared.unfrozen = found.unfrozen
     return prepared
 
 

@@ -64,6 +64,7 @@ def frozen(net):
         (lambda net: Fused(net, leak=0.01), "gradient of q.weight"),
         (lambda net: Fused(net, momentum=0.2), "buffer stats.running_mean"),
         (frozen, "gradient of k.bias is lost"),
+        (lambda net: lambda x: checkpoint(net, x, use_reentrant=False), "buffer stats.running_mean"),
     ],
 )
 def test_a_fault_of_training_fails(trained, candidate, words):
@@ -88,3 +89,25 @@ def test_parameters_without_a_partner_are_listed(trained):
     assert outcome.status == "pass", outcome.detail
     assert [line.rpartition(": ")[2] for line in outcome.accuracy.unchecked] == ["q.weight", "q.twice"]
     assert trained(rewrite, strict=True).status == "inconclusive"
+
+
+def test_a_candidate_must_not_train_what_is_frozen(check):
+    model = Net()
+    model.q.requires_grad_(False)
+
+    def outcome(candidate):
+        return check(model, randn(6, 4), backend=Candidate.of(candidate), training=True, strict=True)
+
+    assert outcome(lambda net: net).status == "pass"
+    unfrozen, fused = outcome(lambda net: net.requires_grad_()), outcome(Fused)
+    assert unfrozen.status == "fail_accuracy" and "the model does not: q.weight, q.bias" in unfrozen.detail
+    assert fused.status == "inconclusive" and "no partner: matrix, shift" in fused.detail
+
+
+def test_both_sides_may_update_buffers_in_the_backward_pass(check):
+    class Checkpointed(Net):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    outcome = check(Checkpointed(), randn(6, 4), backend=Candidate.of(lambda net: net), training=True)
+    assert outcome.status == "pass", outcome.detail
