@@ -169,7 +169,7 @@ def _judge(search: Search, calls: BackendCalls, options: CaseOptions) -> Outcome
     elif deciding and deciding.trial:
         is_exported = outcome.wrong and _exports(calls.backend)
         remedy = remedies.for_repeated_tensor(search.reference.loaded.example, deciding.trial) if is_exported else ""
-        remedy = remedy or remedies.for_file_axes(search.reference.loaded.axes, deciding.trial)
+        remedy = remedy or remedies.for_file_axes(search.reference.loaded, deciding.trial)
         if deciding.trial.proposal.is_generated:
             remedies.save_input(outcome, deciding.trial, calls.workspace, remedy)
         elif remedy:

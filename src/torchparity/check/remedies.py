@@ -80,10 +80,16 @@ def _for_other_constant(example: Mapping[str, Any], given: Mapping[str, Any]) ->
     return ""
 
 
-def for_file_axes(axes: Sequence[BoundAxis], trial: Trial) -> str:
-    changed = [bound for bound in axes if bound.axis.name in trial.proposal.sizes]
+def for_file_axes(loaded: LoadedModel, trial: Trial) -> str:
+    changed = [bound for bound in loaded.axes if bound.axis.name in trial.proposal.sizes]
     if not changed or not all(bound.is_from_file for bound in changed):
         return ""
+    example = loaded.example.tensors()
+    for name, tensor in trial.inputs.tensors().items():  # An input from the data may differ where no axis is.
+        free = {dim for bound in loaded.axes for dim in bound.dims.get(name, ())}
+        sizes = enumerate(zip(tensor.shape, example.get(name, tensor).shape, strict=False))
+        if fixed := [dim for dim, (size, usual) in sizes if size != usual and dim not in free]:
+            return f"{name}.shape[{fixed[0]}] is not as in the example, and is no dynamic axis. Export it as one"
     return (
         f"The file declares {' and '.join(bound.axis.name for bound in changed)} as dynamic. If it never gets this "
         "size, give its range with an Axis, or keep to the example's sizes with --shapes static"

@@ -84,3 +84,9 @@ def test_shapes_static_reaches_the_back_end_and_the_command_that_repeats_the_cas
     assert (usual.backends["onnx-file"].static, static.backends["onnx-file"].static) == (False, True)
     assert "--shapes" not in usual.narrowed(usual.cases[0]).flags()
     assert "static" in static.narrowed(static.cases[0]).flags()
+
+
+def test_an_axis_is_not_blamed_for_data_that_differs_in_a_fixed_size(check, shipped):
+    backend = shipped(axes={"x": {0: "rows"}, "mask": {0: "rows"}})
+    outcome = check(Pool(), *example(), backend=backend, data=[(randn(1, 7, 4), torch.ones(1, 7).long())] * 3)
+    assert outcome.status == "fail_to_run" and "x.shape[1] is not as in the example" in outcome.detail, outcome.detail

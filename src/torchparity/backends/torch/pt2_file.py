@@ -156,8 +156,28 @@ class Pt2File(FileBackend):
             if path not in taken and name not in signature.keywords
         ]
         run, notes = in_layout(outputs_of, flat.inputs) if signature.exported is None else (outputs_of, [])
-        prepared = serve(request, flat, run, unused)
+        try:
+            prepared = serve(request, flat, run, unused)
+        except RuntimeError:
+            _refuse_other_floats(signature, flat.inputs)
+            raise
         program.reload()  # The example has run once, and may have changed its buffers.
         notes += prepared.notes
         prepared = replace(prepared, is_refusal=lambda message: bool(_REFUSAL.search(message)))
         return replace(prepared, notes=notes, reload=program.reload, files=[self.path], frozen_lines=())
+
+
+def _refuse_other_floats(program: _Program, inputs: Sequence["torch.Tensor"]) -> None:
+    """A program does not check the dtypes of its inputs, so the error comes from some operator inside it."""
+    import torch
+
+    nodes = program.exported.graph.find_nodes(op="placeholder") if program.exported else []
+    taken = [node.meta.get("val") for node in nodes if node.name in program.names]
+    theirs, ours = (
+        {str(each.dtype).removeprefix("torch.") for each in side if torch.is_tensor(each) and each.is_floating_point()}
+        for side in (taken, inputs)
+    )
+    if len(theirs) == len(ours) == 1 and theirs != ours:
+        kind = theirs.pop()
+        advice = f"check it with --dtype {kind}" if "16" in kind else f"let the target build the model in {kind}"
+        raise UsageError(f"the file takes its inputs as {kind}, but the model as {ours.pop()}; {advice}")

@@ -1,3 +1,4 @@
+import copy
 import zipfile
 from types import SimpleNamespace
 
@@ -195,3 +196,11 @@ def test_a_file_of_another_kind_is_refused(tmp_path):
     (tmp_path / "m.pt2").write_text("weights")
     with pytest.raises(UsageError, match=r"is not a file of torch\.export\.save"):
         registry.create("pt2-file", file=str(tmp_path / "m.pt2")).validate_for("cpu")
+
+
+def test_a_program_in_another_dtype_names_the_flag_for_it(check, tmp_path):
+    model, x, path = torch.nn.Linear(4, 2), torch.randn(3, 4), tmp_path / "half.pt2"
+    torch.export.save(torch.export.export(copy.deepcopy(model).bfloat16(), (x.bfloat16(),)), path)
+    backend = registry.create("pt2-file", file=str(path))
+    assert "check it with --dtype bfloat16" in check(model, x, backend=backend).detail
+    assert check(model, x, backend=backend, dtype="bfloat16").status == "pass"
