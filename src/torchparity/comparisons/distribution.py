@@ -26,6 +26,7 @@ from torchparity.comparisons.reference.tolerance import Deviation, as_tensor
 from torchparity.hardware import devices
 from torchparity.models import tree
 from torchparity.models.inputs import Calls, Inputs
+from torchparity.results import signature
 from torchparity.results.record import Stage, Status
 
 FALSE_ALARM_RATE = 2e-6  # for all inputs together
@@ -96,7 +97,7 @@ def is_other_draw(sides: Sides, name: Quantity, deviation: Deviation) -> bool:
     reference = sides.reference
     if name.kind != Kind.OUTPUT or name.path not in reference.random:
         return False
-    if deviation.kind in ("dtype", "structure", "not finite"):
+    if deviation.kind in (signature.DTYPE, signature.DTYPE_AND_VALUES, "structure", "not finite"):
         return False
     if deviation.kind == "shape" and name.path not in reference.random_shapes:
         return False

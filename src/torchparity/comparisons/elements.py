@@ -18,10 +18,11 @@ from torchparity.comparisons.mismatches import Deviations, Mismatches, wrong
 from torchparity.comparisons.random_branches import RandomBranches
 from torchparity.comparisons.reference import answers
 from torchparity.comparisons.reference.reference import Answer
-from torchparity.comparisons.reference.tolerance import DTYPE_AND_VALUES, Deviation
+from torchparity.comparisons.reference.tolerance import Deviation
 from torchparity.comparisons.sensitivity import Sensitivity
 from torchparity.models.loaded import LoadedModel
 from torchparity.results.record import Stage, Status
+from torchparity.results.signature import DTYPE, DTYPE_AND_VALUES
 
 _MOST_CURVES, _MOST_LISTED = 8, 32
 _TIES_WORK = 1e9  # in the units of `Watch.work`
@@ -154,7 +155,7 @@ class Elements(Comparison):
             self.notes["at a tie the back end chose otherwise than eager, and was right for its choice"] = None
             return remaining
         kinds = {deviation.kind for deviation in wrong(remaining).values()}
-        if kinds & {"dtype", DTYPE_AND_VALUES, "structure", "not finite"} or not ties.are_undecided(
+        if kinds & {DTYPE, DTYPE_AND_VALUES, "structure", "not finite"} or not ties.are_undecided(
             is_generated=trial.proposal.is_generated
         ):
             return remaining

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 ERROR = "error"
 # Where an input comes from. A failure on one of these does not excuse a failure on one that is listed before it.
 EXAMPLE, GIVEN, GENERATED = ORIGINS = ("example", "given input", "generated input")
+DTYPE, DTYPE_AND_VALUES = "dtype", "dtype and values"
 ON_GENERATED = " (on a generated input)"  # after an error
 _GROWTH = 5  # An error of up to this many times the recorded one is the same failure.
 _GROWTH_OF_POWERS = 32  # The same for a bare size, which format 2 rounded to a power of ten.
@@ -108,6 +109,8 @@ def _is_same(recorded: str, now: str) -> bool:
     old, new = _BY_ORIGIN.fullmatch(recorded), _BY_ORIGIN.fullmatch(now)
     if old and new:
         return _is_same_by_origin(old[2], new[2])
+    if recorded == DTYPE and now.startswith(DTYPE_AND_VALUES):
+        return True  # Format 2 did not look at the values.
     return _is_within(old[1] if old else recorded, new[1] if new else now, _GROWTH_OF_POWERS)
 
 

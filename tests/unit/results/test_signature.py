@@ -60,6 +60,7 @@ def test_another_dtype_does_not_excuse_other_values(check):
 
     assert not signature.news(of(1), of(1))
     assert signature.news(of(1), of(1.5))
+    assert not signature.news("out: dtype", of(1.5))  # as format 2 wrote it
 
 
 def test_a_wrong_output_does_not_excuse_a_missing_one(check, tmp_path):
@@ -79,3 +80,7 @@ def test_a_wrong_output_does_not_excuse_a_missing_one(check, tmp_path):
     known, worse = of("ab"), of("a")
     assert signature.news(known.cause.signature, worse.cause.signature) == ["out.b: not checked"]
     assert "the file has no output for out.b" in worse.detail
+
+
+def test_a_random_output_of_another_dtype_is_no_other_draw(check):
+    assert check(torch.rand_like, torch.ones(64), backend=lambda x: torch.rand(64).double()).status == "fail_accuracy"

@@ -11,7 +11,6 @@ import torch
 from torchparity.calls import chunks, state
 from torchparity.results import signature
 
-DTYPE_AND_VALUES = "dtype and values"
 _CAST_ERROR = 0.05  # as a share of the largest value
 
 
@@ -176,8 +175,8 @@ class Expected:
         if kind_of(value) != self.kind:
             message = f" is {kind_of(value)}, but {self.kind} in eager"
             if self._has_other_values(as_tensor(value)):
-                return Deviation(math.inf, f"{message}, and has other values too", DTYPE_AND_VALUES)
-            return Deviation(math.inf, message, "dtype")
+                return Deviation(math.inf, f"{message}, and has other values too", signature.DTYPE_AND_VALUES)
+            return Deviation(math.inf, message, signature.DTYPE)
         if (got := as_tensor(value)) is None:
             same = repr(value) == repr(self.centre) or value == self.centre
             return Deviation(0.0) if same else Deviation(math.inf, f" is {value!r}, but {self.centre!r} in eager")
