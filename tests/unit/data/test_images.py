@@ -20,7 +20,8 @@ def greys(path):
 @pytest.mark.parametrize(
     ("name", "image"),
     [
-        *((name, Image.fromarray(GREYS * np.uint16(257))) for name in ("a.png", "a.tif", "a.pgm")),
+        *((name, Image.fromarray(GREYS * np.uint16(257))) for name in ("a.png", "a.tif")),
+        ("a.pgm", Image.fromarray(GREYS * np.int32(257))),  # It is written with 16 bits.
         ("a.tif", Image.fromarray((GREYS * np.uint16(257)).astype(">u2"))),
         ("a.tif", Image.fromarray(GREYS / np.float32(255))),
         ("a.tif", Image.fromarray(GREYS).convert("CMYK")),
